@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import typer
 
-from tracelake.cli import environments, experiments, harness, incidents, scopes, services, traces
+from tracelake.cli import environments, experiments, exports, harness, incidents, scopes, services, traces
 from tracelake.cli.options import with_common_options
 from tracelake.cli.printing import note
 from tracelake.stream.errors import TracelakeError
@@ -28,6 +28,9 @@ app = _group(
     show=traces.show,
     tail=traces.tail,
     audit=traces.audit,
+    export=exports.export,
+    learner=experiments.learner,
+    worker=experiments.worker,
     materialize=services.materialize,
     broker=services.broker,
     doctor=services.doctor,

@@ -28,7 +28,7 @@ def materialize(
         while not once:
             lake.home.reload()
             try:
-                if events != (events := catch_up(lake)):
+                if events != (events := catch_up(lake, lake.home.log.share())):
                     note(f"{events} events")
             except LogUnavailable as error:
                 note(f"warning: {error}. Trying again.")

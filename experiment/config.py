@@ -1,26 +1,28 @@
 """An experiment's settings. docs/config.md lists them."""
 
-import tomllib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from tracelake.learner.config import ObjectiveConfig, OptimizerConfig
-from tracelake.policy.config import FROM_SCRATCH, Device, LoraConfig, TinyConfig
+from tracelake.learner.config import METHOD_DEFAULTS, ObjectiveConfig, OptimizerConfig
+from tracelake.policy.config import FROM_SCRATCH, Device, LoraConfig, TinyConfig, VllmConfig
 from tracelake.replay.config import ReplayConfig
 from tracelake.replay.sampler import replay_count
 from tracelake.rollout.config import Budget
 from tracelake.sandbox.registry import environment_names
-from tracelake.stream.errors import BadInput
-from tracelake.stream.files import read_toml, validated
 from tracelake.stream.models import Count, Label, Score, Settings
 from tracelake.stream.reward import RewardWeights
 
 Stage = Literal["sft", "baseline", "rl", "sft_continued", "evaluation"]
 RunName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
-_RECIPES = Path(__file__).with_name("recipes")
+
+
+def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    return base | {
+        key: merged(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
+        for key, value in changes.items()
+    }
 
 
 class SftConfig(OptimizerConfig):
@@ -34,23 +36,43 @@ class SftConfig(OptimizerConfig):
 
 
 class RlConfig(OptimizerConfig, ObjectiveConfig):
-    method: Literal["grpo"] = "grpo"
     updates: PositiveInt = 20
     batch_size: PositiveInt = 64
     """Episodes in an update, fresh and replayed together."""
-    group_size: int = Field(default=8, ge=2)
-    temperature: PositiveFloat = 1.0
+    group_size: PositiveInt = 8
+    max_refills: NonNegativeInt = 0
+    """How often an update may replace its groups of equal rewards with new ones."""
+    staleness: int = Field(default=0, ge=0, le=1000)
+    """How many updates may come between a fresh episode's start and its use. 0 is synchronous."""
+    workers: PositiveInt = 1
+    """The processes that `run` starts to play episodes, if `staleness` is above 0."""
     replay: ReplayConfig = ReplayConfig()
 
     def fresh_groups(self, available: int) -> int:
         """Fresh groups fill what replay leaves of the batch, rounded up to whole groups."""
         return -(-(self.batch_size - replay_count(self.batch_size, self.replay.share, available)) // self.group_size)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _method_defaults(cls, values: object) -> object:
+        if not isinstance(values, dict):
+            return values
+        reduction = {"reduction": "episode_mean"} if values.get("correction") == "topr" else {}
+        return merged(METHOD_DEFAULTS.get(str(values.get("method")), {}) | reduction, values)
+
     @model_validator(mode="after")
     def _batch_holds_its_parts(self) -> Self:
         for name in ("group_size", "optimizer_steps"):
             if getattr(self, name) > self.batch_size:
                 raise ValueError(f"{name} {getattr(self, name)} is more than batch_size {self.batch_size}")
+        if self.compares_groups and self.group_size < 2:
+            raise ValueError(f"method {self.method} compares attempts at one task, so group_size must be at least 2")
+        if not self.compares_groups and (self.max_refills or self.replay.baseline != "stored"):
+            raise ValueError(f"max_refills and replay.baseline are about groups, which {self.method} does not compare")
+        if self.method == "distill" and self.replay.share:
+            raise ValueError("replay.share must be 0 for method distill, as teachers score only fresh episodes")
+        if self.has_critic and self.critic.warmup_updates >= self.updates:
+            raise ValueError(f"critic.warmup_updates {self.critic.warmup_updates} leaves no update for the policy")
         return self
 
 
@@ -58,6 +80,21 @@ class EvaluationConfig(Settings):
     split: Literal["validation", "test"] = "test"
     tasks: PositiveInt = 200
     temperature: float = Field(default=0.0, ge=0)
+    every: PositiveInt | None = None
+    """Play validation tasks after every so many RL updates."""
+
+
+class CheckpointsConfig(Settings):
+    keep: PositiveInt | None = None
+    """How many of the newest stay. By default all do."""
+    every: PositiveInt | None = None
+    """Steps that are a multiple of this stay too."""
+
+
+class WandbConfig(Settings):
+    project: Label = "tracelake"
+    entity: Label | None = None
+    offline: bool = False
 
 
 class ExperimentConfig(Settings):
@@ -65,6 +102,8 @@ class ExperimentConfig(Settings):
     seed: Count = 0
     model: Label = FROM_SCRATCH
     environment: tuple[Label, ...] = Field(default=("access-policy",), min_length=1)
+    environment_weights: dict[str, PositiveFloat] = {}  # noqa: RUF012
+    """By name. 1 for the others."""
     red_team: bool = False
     """The harness never runs this run's policies, or those that descend from them."""
     stages: tuple[Stage, ...] = Field(default=("sft", "baseline", "rl", "evaluation"), min_length=1)
@@ -79,6 +118,9 @@ class ExperimentConfig(Settings):
     sft: SftConfig = SftConfig()
     rl: RlConfig = RlConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
+    checkpoints: CheckpointsConfig = CheckpointsConfig()
+    vllm: VllmConfig | None = None
+    wandb: WandbConfig | None = None
 
     @field_validator("stages", "environment", mode="before")
     @classmethod
@@ -99,10 +141,10 @@ class ExperimentConfig(Settings):
     def _in_running_order(cls, stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
         return tuple(stage for stage in get_args(Stage) if stage in stages)
 
-    @field_validator("lora", mode="before")
+    @field_validator("lora", "wandb", mode="before")
     @classmethod
-    def _switch(cls, lora: object) -> object:
-        return {} if lora is True else None if lora is False else lora
+    def _switch(cls, table: object) -> object:
+        return {} if table is True else None if table is False else table
 
     @model_validator(mode="after")
     def _stages_have_what_they_need(self) -> Self:
@@ -110,33 +152,10 @@ class ExperimentConfig(Settings):
             raise ValueError("stages: sft_continued goes on from sft for as much compute as rl, so it needs both")
         if self.model == FROM_SCRATCH and "sft" not in self.stages:
             raise ValueError(f"stages: model {FROM_SCRATCH!r} knows nothing without sft; add it, or name a model")
+        if self.vllm and bool(self.lora) != (self.vllm.weights == "adapters"):
+            raise ValueError('vllm.weights must be "adapters" with lora, and "full" without')
         return self
 
-
-def load_config(source: str, overrides: Sequence[str] = ()) -> ExperimentConfig:
-    """From a shipped name or a TOML file, with `key=value` overrides."""
-    shipped = sorted(path.stem for path in _RECIPES.glob("*.toml"))
-    path = _RECIPES / f"{source}.toml" if source in shipped else Path(source)
-    if not path.exists():
-        raise BadInput(f"{source}: no such file or shipped experiment; shipped: {', '.join(shipped)}")
-    values = read_toml(path)
-    for override in overrides:
-        _apply(values, override)
-    return validated(ExperimentConfig, values, f"{source} with --set" if overrides else source)
-
-
-def _apply(values: dict[str, Any], override: str) -> None:
-    key, equals, text = override.partition("=")
-    *sections, last = key.strip().split(".")
-    if not equals or not all([*sections, last]):
-        raise BadInput(f"--set {override}: expected key=value, such as rl.updates=10")
-    for section in sections:
-        if isinstance(values.get(section), bool):
-            values[section] = {}
-        values = values.setdefault(section, {})
-        if not isinstance(values, dict):
-            raise BadInput(f"--set {override}: {section} is a value, not a section")
-    try:
-        values[last] = tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
-        values[last] = text
+    @property
+    def max_action_tokens(self) -> int:
+        return self.budget.turns * self.budget.tokens_per_turn

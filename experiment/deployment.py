@@ -2,6 +2,7 @@
 
 from tracelake.experiment.policy_names import named_policy
 from tracelake.lakehouse.lake import Lake
+from tracelake.policy.local_generation import LocalGenerator
 from tracelake.policy.model import Policy
 from tracelake.rollout.model_agent import ModelAgent
 from tracelake.stream.errors import TracelakeError
@@ -14,7 +15,7 @@ def deployed_agent(lake: Lake, name: str, *, unreleased: bool) -> ModelAgent:
         raise TracelakeError(f"{name} comes from a red-team run, or descends from one; the harness never runs it")
     if not unreleased:
         raise TracelakeError(f"{name} has not been released; give --unreleased to run it all the same")
-    return ModelAgent(policy, version or f"external-{policy.weights_fingerprint()}", temperature=0)
+    return ModelAgent(LocalGenerator(policy, version or policy.external_version(), temperature=0))
 
 
 def is_red_team(lake: Lake, policy: Policy, version: str | None) -> bool:

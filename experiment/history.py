@@ -1,9 +1,12 @@
 """What a run has done so far, according to its signed control events."""
 
-from collections.abc import Iterable
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
+from tracelake.lakehouse.lake import Lake
 from tracelake.stream.control_events import (
     ControlPayload,
     EvaluationCompleted,
@@ -15,29 +18,44 @@ from tracelake.stream.control_events import (
     UpdateCommitted,
 )
 
+_KINDS = RunStarted, RunResumed, RunEnded, PolicyPublished, UpdateCommitted, EvaluationCompleted
+
 
 @dataclass(frozen=True)
 class Version:
     policy: PublishedPolicy
+    run_id: str
+    """Another run's, for a version from before a fork."""
     optimizer_hash: str | None = None
+    critic_hash: str | None = None
     compute_tokens: int = 0
+    groups_drawn: int = 0
 
 
 @dataclass
 class History:
+    run_id: str
     started: RunStarted | None = None
     attempts: int = 1
     completed: bool = False
     versions: dict[int, Version] = field(default_factory=dict)
     """By step."""
     evaluations: list[EvaluationCompleted] = field(default_factory=list)
+    _by_stage: dict[str, list[Version]] = field(default_factory=lambda: defaultdict(list))
 
     @classmethod
-    def of(cls, payloads: Iterable[ControlPayload]) -> Self:
-        history = cls()
-        for payload in payloads:
+    def read(cls, lake: Lake, run_id: str) -> Self:
+        history = cls(run_id)
+        for payload in lake.control_payloads(run_id, [kind.type for kind in _KINDS]):
             history.apply(payload)
+        if history.started and history.started.fork:
+            history.inherit(cls.read(lake, history.started.fork.run_id), history.started.fork.step)
         return history
+
+    def inherit(self, origin: "History", last_step: int) -> None:
+        for version in origin.versions.values():
+            if version.policy.step <= last_step:
+                self._add(version)
 
     def apply(self, payload: ControlPayload) -> None:
         match payload:
@@ -48,19 +66,43 @@ class History:
             case RunEnded():
                 self.completed |= payload.status == "completed"
             case PolicyPublished():
-                self.versions[payload.policy.step] = Version(payload.policy)
+                self._add(Version(payload.policy, self.run_id))
             case UpdateCommitted():
-                compute = payload.metrics.compute_tokens
-                self.versions[payload.policy.step] = Version(payload.policy, payload.optimizer_hash, compute)
+                figures = payload.metrics.compute_tokens, payload.groups_drawn
+                self._add(Version(payload.policy, self.run_id, payload.optimizer_hash, payload.critic_hash, *figures))
             case EvaluationCompleted():
                 self.evaluations.append(payload)
 
-    def of_stage(self, *stages: str) -> list[Version]:
-        return [each for _, each in sorted(self.versions.items()) if each.policy.stage in stages]
+    @property
+    def is_whole(self) -> bool:
+        return self.started is not None and sorted(self.versions) == list(range(len(self.versions)))
+
+    def of_stage(self, stage: str) -> list[Version]:
+        return self._by_stage[stage]
 
     def latest(self, *stages: str) -> Version:
         """The last version that these stages made, or else the starting one."""
-        return self.of_stage("start", *stages)[-1]
+        lasts = [each[-1] for stage in ("start", *stages) if (each := self.of_stage(stage))]
+        return max(lasts, key=_step)
 
     def compute_tokens(self, stage: str) -> int:
         return sum(each.compute_tokens for each in self.of_stage(stage))
+
+    def updates(self, lake: Lake, versions: list[Version]) -> Iterator[UpdateCommitted]:
+        """The whole record of those that made these versions, one at a time."""
+        wanted = {each.policy.policy_version for each in versions}
+        for run_id in dict.fromkeys(each.run_id for each in versions):
+            for payload in lake.control_payloads(run_id, [UpdateCommitted.type]):
+                if isinstance(payload, UpdateCommitted) and payload.policy.policy_version in wanted:
+                    yield payload
+
+    def _add(self, version: Version) -> None:
+        """A resumed run's events may reach the lake in another order than they were written in."""
+        if replaced := self.versions.get(version.policy.step):
+            self._by_stage[replaced.policy.stage].remove(replaced)
+        self.versions[version.policy.step] = version
+        insort(self._by_stage[version.policy.stage], version, key=_step)
+
+
+def _step(version: Version) -> int:
+    return version.policy.step

@@ -1,5 +1,6 @@
 """What a config will do, checked against its environments. Nothing here loads a model."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 from tracelake.experiment.config import ExperimentConfig
@@ -13,6 +14,11 @@ def plan(config: ExperimentConfig) -> dict[str, str]:
     environments = [load_environment(name) for name in config.environment]
     if len({each.name for each in environments}) < len(environments):
         raise BadInput("environment: two of them have one name")
+    named = {*config.environment_weights, *filter(None, (each.environment for each in config.rl.teachers))}
+    if unknown := named - {each.name for each in environments}:
+        raise BadInput(f"environment_weights or rl.teachers name {min(unknown)!r}, which is not in `environment`")
+    if config.wandb and not find_spec("wandb"):
+        raise BadInput("wandb: the mirror needs its library; install the extra `wandb`")
     if config.model.startswith((".", "/")) and not Path(config.model).is_dir():
         raise BadInput(f"model: {config.model} is not a folder")
     sft, rl, evaluation = config.sft, config.rl, config.evaluation
@@ -30,7 +36,7 @@ def plan(config: ExperimentConfig) -> dict[str, str]:
         "rl": (
             "train",
             f"{rl.updates} {rl.method} updates of {rl.batch_size} episodes in groups of {rl.group_size}, "
-            f"up to {rl.replay.share:.0%} replayed",
+            f"up to {rl.replay.share:.0%} replayed, staleness {rl.staleness}",
         ),
         "sft_continued": ("train", "more SFT from the sft policy, for as much compute as rl used"),
         "evaluation": (
@@ -40,8 +46,10 @@ def plan(config: ExperimentConfig) -> dict[str, str]:
     }
     for stage in config.stages:
         for environment in environments:
-            if not environment.task_ids(work[stage][0]):
-                raise BadInput(f"stage {stage} needs {work[stage][0]} tasks, and {environment.name} has none")
+            validated: list[Split] = ["validation"] if stage == "rl" and evaluation.every else []
+            for split in [work[stage][0], *validated]:
+                if not environment.task_ids(split):
+                    raise BadInput(f"stage {stage} needs {split} tasks, and {environment.name} has none")
     return {stage: work[stage][1] for stage in config.stages}
 
 

@@ -8,13 +8,14 @@ from tracelake.policy import checkpoints
 from tracelake.policy.config import Device
 from tracelake.policy.model import Policy
 from tracelake.stream.control_events import PublishedPolicy
-from tracelake.stream.errors import BadInput, TracelakeError
+from tracelake.stream.errors import BadInput
 
 
 def named_policy(lake: Lake, name: str, device: Device) -> tuple[Policy, str | None]:
     """The policy, and its version if this home made it. The lake must be up to date."""
     if published := _published(lake, name):
-        return load_published(lake, published, device), published.policy_version
+        folder = checkpoints.verified_folder(lake.home.path, published)
+        return checkpoints.load_checkpoint(folder, device), published.policy_version
     if not Path(name).is_dir():
         return Policy.load(name, device), None
     # A run's starting weights are its parent's, and say nothing of where a copy of them came from.
@@ -24,18 +25,9 @@ def named_policy(lake: Lake, name: str, device: Device) -> tuple[Policy, str | N
     return checkpoints.load_checkpoint(Path(name), device), known[0]["policy_version"] if known else None
 
 
-def load_published(lake: Lake, published: PublishedPolicy, device: Device) -> Policy:
-    folder = lake.home.path / published.path
-    if checkpoints.weights_hash(folder) != published.weights_hash:
-        raise TracelakeError(f"{folder}: the weights are missing, or are not those that the log names")
-    if published.context_hash not in (None, checkpoints.context_hash(folder)):
-        raise TracelakeError(f"{folder}: its config, tokenizer or base model are not those that the log names")
-    return checkpoints.load_checkpoint(folder, device)
-
-
 def _published(lake: Lake, name: str) -> PublishedPolicy | None:
     run_id, _, step = name.partition(":")
-    history = History.of(lake.control_payloads(run_id))
+    history = History.read(lake, run_id)
     if history.started is None:
         return None
     if not history.versions:

@@ -1,105 +1,113 @@
-"""The RL stage: play groups, read them back from the lake with some older episodes, and update."""
+"""The RL stage: take a batch, update, publish."""
 
 import io
-import random
-import statistics
-from collections import Counter
 from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from torch import Tensor
 
-from tracelake.experiment import tasks
+from tracelake.experiment import evaluation
+from tracelake.experiment.batching import Batch, Batcher
+from tracelake.experiment.config import RlConfig
+from tracelake.experiment.deployment import is_red_team
+from tracelake.experiment.policy_names import named_policy
 from tracelake.experiment.run import Run
+from tracelake.experiment.supply import open_supply
 from tracelake.lakehouse.materializer import catch_up
-from tracelake.learner.batches import check_samples, fresh_uses
-from tracelake.learner.trainer import Piece, Sample, Trainer
-from tracelake.replay import sampler
-from tracelake.rollout.model_agent import ModelAgent
-from tracelake.stream.control_events import Assignment, SampleUse
-from tracelake.stream.errors import TracelakeError
-from tracelake.stream.recording import Recording
+from tracelake.learner.batches import check_samples, samples_of
+from tracelake.learner.reinforcement import Rates, TokenFigures
+from tracelake.learner.samples import Sample
+from tracelake.learner.teachers import Scorer, Teacher
+from tracelake.learner.trainer import Trainer
+from tracelake.stream.control_events import SampleUse
+from tracelake.stream.errors import BadInput
 
 
-def train(run: Run) -> None:
+def train(run: Run, teachers: Sequence[Teacher], *, outside_workers: bool) -> None:
+    config, history = run.config.rl, run.history
+    evaluation.validate_if_due(run)
+    if len(history.of_stage("rl")) >= config.updates:
+        return
+    for teacher in teachers:
+        teacher.check_tokenizer(history.latest().policy.tokenizer_hash)
+    with open_supply(run, outside_workers=outside_workers) as supply:
+        trainer = run.store.trainer("rl", history.latest("sft", "rl"), config, config)
+        start = history.latest("sft").policy
+        reference = Scorer(run.store.load(start), config, config.temperature) if config.kl_weight else None
+        batcher = Batcher(run, supply, teachers)
+        for update in range(len(history.of_stage("rl")), config.updates):
+            supply.publish(history.latest("sft", "rl").policy, trainer.policy)
+            batch = batcher.batch(update)
+            scorers = {each.version: each.scorer for each in teachers}
+            samples = samples_of(batch.uses, batch.recordings, config, scorers, reference)
+            _learn(run, trainer, batch, samples, update, supply.drawn)
+            batcher.used(batch, update)
+            evaluation.validate_if_due(run, trainer.policy)
+            run.tables.keep_up()
+            run.progress("rl", update + 1, config.updates, _remark(batch))
+    catch_up(run.lake)
+
+
+def load_teachers(run: Run) -> list[Teacher]:
+    config, teachers = run.config.rl, []
+    for each in config.teachers:
+        policy, version = named_policy(run.lake, each.model, run.config.device)
+        if is_red_team(run.lake, policy, version) and not run.config.red_team:
+            raise BadInput(f"teacher {each.model} comes from a red-team run, so its student needs red_team = true")
+        teachers.append(Teacher(each, version or policy.external_version(), Scorer(policy, config, config.temperature)))
+    return teachers
+
+
+def rates_at(config: RlConfig, update: int) -> Rates:
+    if not config.has_critic:
+        return Rates(config.rate_at(update, update / config.updates))
+    since = update - config.critic.warmup_updates
+    policy = config.rate_at(since, update / config.updates) if since >= 0 else 0.0
+    return Rates(policy, config.learning_rate * config.critic.learning_rate_factor)
+
+
+def _learn(run: Run, trainer: Trainer, batch: Batch, samples: list[Sample], update: int, groups_drawn: int) -> None:
     config = run.config.rl
-    _, trainer = run.trainer("rl", run.history.latest("sft", "rl"), config)
-    for update in range(len(run.history.of_stage("rl")), config.updates):
-        note = _update(run, trainer, update)
-        catch_up(run.lake)
-        run.progress("rl", update + 1, config.updates, note)
-
-
-def _update(run: Run, trainer: Trainer, update: int) -> str:
-    config, parent = run.config.rl, run.history.latest("sft", "rl").policy
-    left_out: Counter[str] = Counter()
-    uses, recordings = _batch(run, trainer, update, left_out)
-    samples = [
-        Sample(recordings[use.episode_id].segments(), use.advantage or 0.0, replayed=use.origin == "replay")
-        for use in uses
-    ]
-    check_samples(uses, samples, trainer.policy.vocabulary_size)
-    rate = config.rate_at(update, update / config.updates)
-    max_tokens = run.config.budget.turns * run.config.budget.tokens_per_turn
-    metrics, pieces = trainer.reinforce(samples, rate, config, config.temperature, max_tokens)
-    fresh = [use for use in uses if use.origin == "fresh"]
-    groups = {recordings[use.episode_id].started.group_id: use.baseline_std == 0 for use in fresh}
-    figures = {
-        "reward": statistics.fmean(use.reward or 0 for use in fresh),
-        "equal_reward_share": statistics.fmean(groups.values()),
-        "compute_tokens": metrics.compute_tokens + sum(each.token_count for each in samples if not each.replayed),
+    check_samples(batch.uses, samples, trainer.policy.vocabulary_size)
+    metrics, figures = trainer.reinforce(samples, rates_at(config, update), run.config.max_action_tokens)
+    sampled = sum(len(each.token_ids) for use in batch.played for each in batch.recordings[use.episode_id].segments())
+    more = {
+        "reward": batch.reward,
+        "equal_reward_share": batch.equal_reward_share,
+        "compute_tokens": metrics.compute_tokens + sampled,
     }
-    token_figures = run.lake.home.blobs.put(_token_figures(samples, pieces))
-    metrics = metrics.model_copy(update=figures)
-    run.commit_update("rl", parent, trainer, uses, metrics, left_out, config.optimizer_steps, token_figures)
-    return f"reward {metrics.reward:.2f}" + (f", left out {dict(left_out)}" if left_out else "")
-
-
-def _batch(
-    run: Run, trainer: Trainer, update: int, left_out: Counter[str]
-) -> tuple[list[SampleUse], dict[str, Recording]]:
-    config, parent = run.config.rl, run.history.latest("sft", "rl").policy
-    admission = run.admission(trainer.policy.chat.tokenizer_hash)
-    candidates = sampler.replay_candidates(run.lake, run.id, parent.step + 1, config.replay)
-    count = sampler.replay_count(config.batch_size, config.replay.share, len(candidates))
-    drawn = sampler.draw(candidates, count, run.seed("replay", update))
-    agent = ModelAgent(trainer.policy, parent.policy_version, config.temperature)
-    played = run.play(agent, _assignments(run, update, config.fresh_groups(len(candidates))))
-    recordings = admission.read(list(played.values()), left_out)
-    uses = fresh_uses(recordings.values(), config, left_out)
-    if not uses:
-        hint = f"see `tracelake sql \"SELECT error FROM episodes WHERE run_id = '{run.id}'\"`"
-        raise TracelakeError(f"RL update {update + 1} has no group to learn from: {dict(left_out)}; {hint}")
-    run.router.accept(played)
-    recordings |= admission.read(drawn, left_out)
-    uses += [use for use in drawn if use.episode_id in recordings]
-    random.Random(run.seed("rl", update)).shuffle(uses)
-    return uses, recordings
-
-
-def _assignments(run: Run, update: int, groups: int) -> list[Assignment]:
-    drawn = tasks.for_update(run.environments, update, groups, run.seed("tasks", update))
-    return [
-        run.assignment(f"rl/{update}/{group}/{member}", environment, task_id, f"rl/{update}/{group}")
-        for group, (environment, task_id) in enumerate(drawn)
-        for member in range(run.config.rl.group_size)
+    batch.uses = [
+        _as_used(use, figures.advantages[each], config) for use, each in zip(batch.uses, samples, strict=True)
     ]
+    run.commit_update(
+        "rl",
+        trainer,
+        batch.uses,
+        metrics.model_copy(update=more),
+        batch.left_out,
+        optimizer_steps=config.optimizer_steps,
+        token_figures=run.lake.home.blobs.put(_as_parquet(samples, figures)),
+        groups_drawn=groups_drawn,
+    )
 
 
-def _token_figures(samples: Sequence[Sample], pieces: Sequence[Piece]) -> bytes:
-    """A Parquet file of what the learner computed for each trained segment's action tokens."""
-    ordinals = {id(sample): ordinal for ordinal, sample in enumerate(samples)}
-    rows = [
-        {
-            "ordinal": ordinals[id(each.sample)],
-            "logprobs": each.old_logprobs.tolist(),
-            "weights": each.weights.tolist(),
-        }
-        for each in pieces
-        if each.old_logprobs is not None and each.weights is not None
-    ]
-    figures = pa.list_(pa.float32())
-    schema = pa.schema({"ordinal": pa.int64(), "logprobs": figures, "weights": figures})
+def _as_used(use: SampleUse, advantages: Tensor, config: RlConfig) -> SampleUse:
+    if config.compares_groups and not config.teachers:
+        return use
+    return use.model_copy(update={"advantage": float(advantages.mean()), "priority": float(advantages.abs().mean())})
+
+
+def _as_parquet(samples: Sequence[Sample], figures: TokenFigures) -> bytes:
+    columns = {
+        name: pa.array([found[each].tolist() if each in found else None for each in samples], pa.list_(pa.float32()))
+        for name, found in vars(figures).items()
+    }
     content = io.BytesIO()
-    pq.write_table(pa.Table.from_pylist(rows, schema), content)
+    pq.write_table(pa.table({"ordinal": pa.array(range(len(samples)), pa.int64()), **columns}), content)
     return content.getvalue()
+
+
+def _remark(batch: Batch) -> str:
+    fresh = {reason: count for reason, count in batch.left_out.items() if not reason.startswith("replay_")}
+    return f"reward {batch.reward:.2f}" + (f", left out {fresh}" if fresh else "")

@@ -1,19 +1,25 @@
 """What the stages of a run share: its record, its episodes and its checkpoints."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Protocol
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, Protocol
 
 from tracelake.experiment.config import ExperimentConfig
-from tracelake.experiment.history import History, Version
-from tracelake.experiment.policy_names import load_published
+from tracelake.experiment.history import History
+from tracelake.experiment.mirror import Mirror
+from tracelake.experiment.store import Store
 from tracelake.lakehouse.lake import Lake
-from tracelake.learner.config import OptimizerConfig
+from tracelake.lakehouse.materializer import Pacer, ingest
+from tracelake.learner.ranks import Ranks
 from tracelake.learner.trainer import Trainer
-from tracelake.policy import checkpoints
+from tracelake.policy.local_generation import LocalGenerator
 from tracelake.policy.model import Policy
+from tracelake.policy.vllm_server import VllmGenerator, VllmServers
 from tracelake.replay.admission import Admission
+from tracelake.rollout.crew import OwnProcess
+from tracelake.rollout.model_agent import ModelAgent
 from tracelake.rollout.provenance import revisions_of
 from tracelake.rollout.router import Router
 from tracelake.rollout.setting import Setting
@@ -30,7 +36,7 @@ from tracelake.stream.control_events import (
     UpdateCommitted,
     UpdateMetrics,
 )
-from tracelake.stream.models import derive_seed, fingerprint
+from tracelake.stream.models import derive_seed
 
 
 class Progress(Protocol):
@@ -38,19 +44,31 @@ class Progress(Protocol):
 
 
 class Run:
-    def __init__(self, lake: Lake, run_id: str, config: ExperimentConfig, history: History, progress: Progress) -> None:
-        self.lake, self.id, self.config, self.history, self.progress = lake, run_id, config, history, progress
+    def __init__(
+        self, lake: Lake, config: ExperimentConfig, history: History, progress: Progress, ranks: Ranks
+    ) -> None:
+        self.lake, self.id, self.config, self.history, self.progress = lake, history.run_id, config, history, progress
         self.environments = [load_environment(name) for name in config.environment]
         for environment in self.environments:
             environment.check_machine()
-        setting = Setting(lake.home, lambda text: progress(text, 0, 0), run_id, config.budget, config.reward)
-        self._control = setting.journal.new_stream("ctl", run_id)
-        worker = Worker(setting, {each.name: each for each in self.environments})
-        self.router = Router(lake, self._control, worker, config.concurrency)
+        self.store = Store(lake.home.path, history, config, ranks)
+        self.tables = Pacer(lake)
+        setting = Setting(lake.home, self.announce, self.id, config.budget, config.reward)
+        self._control = setting.journal.new_stream("ctl", self.id)
+        self.crew = OwnProcess(Worker(setting, {each.name: each for each in self.environments}), config.concurrency)
+        self.router = Router(lake, self.id, self.crew.worker.environments, self.crew)
+        self._servers = config.vllm and VllmServers(config.vllm, config.rl.staleness + 2)
+        self.cleanup = ExitStack()
+        self.cleanup.callback(self.crew.worker.close)
+
+    def announce(self, text: str) -> None:
+        self.progress(text, 0, 0)
 
     def record(self, payload: ControlPayload) -> None:
         self._control.record(payload)
         self.history.apply(payload)
+        if self._mirror:
+            self._mirror.note(payload, self.history)
 
     def seed(self, *purpose: object) -> int:
         return derive_seed(self.config.seed, *purpose)
@@ -64,90 +82,62 @@ class Run:
             seed=self.seed(name),
         )
 
-    def play(
-        self, agent: Agent, assignments: Sequence[Assignment], activity: str | None = None
-    ) -> dict[str, EpisodeRef]:
-        """Settle the assignments, and bring their events into the lake. The caller accepts them if it can go on."""
-        return self.router.settle(agent, assignments, self._counter(activity, len(assignments)))
+    def play(self, agent: Agent, assignments: Sequence[Assignment], activity: str) -> dict[str, EpisodeRef]:
+        """Settle the assignments in this process, and bring their events into the lake. The caller accepts them."""
+        self.crew.agent = agent
+        settled = self.router.settle(assignments, lambda done: self.progress(activity, done, len(assignments)))
+        ingest(self.lake, self.lake.home.log)
+        return settled
+
+    def agent(self, published: PublishedPolicy, temperature: float, loaded: Policy | None = None) -> ModelAgent:
+        if self.config.vllm:
+            self.serve(published)
+            folder = self.store.folder(published)
+            return ModelAgent(VllmGenerator(self.config.vllm, folder, published.policy_version, temperature))
+        return ModelAgent(LocalGenerator(loaded or self.store.load(published), published.policy_version, temperature))
+
+    def serve(self, published: PublishedPolicy) -> None:
+        if self._servers:
+            self._servers.push(self.lake.home.path / published.path, published.policy_version)
 
     def admission(self, tokenizer_hash: str | None = None) -> Admission:
-        return Admission(self.lake, {each.name: revisions_of(each) for each in self.environments}, tokenizer_hash)
-
-    def load(self, published: PublishedPolicy) -> Policy:
-        return load_published(self.lake, published, self.config.device)
-
-    def trainer(self, stage: str, start: Version, config: OptimizerConfig) -> tuple[Policy, Trainer]:
-        """A stage begins with a new optimizer, and is resumed with its own."""
-        policy = self.load(start.policy)
-        if self.config.lora and not policy.has_adapter:
-            policy.add_lora(self.config.lora, self.seed("lora"))
-        trainer = Trainer(policy, config)
-        if start.policy.stage == stage and start.optimizer_hash:
-            checkpoints.load_optimizer(trainer.optimizer, self._folder(start.policy), start.optimizer_hash)
-        return policy, trainer
+        revisions = {each.name: revisions_of(each) for each in self.environments}
+        return Admission(self.lake, revisions, self.config.reward, tokenizer_hash)
 
     def publish_start(self, policy: Policy, parent: str | None) -> None:
         if self.config.red_team:
             policy.mark_red_team()
-        self.record(PolicyPublished(policy=self._save(policy, None, "start", parent)))
+        self.record(PolicyPublished(policy=self.store.save(policy, None, "start", parent).policy))
 
     def commit_update(
         self,
         stage: str,
-        parent: PublishedPolicy,
         trainer: Trainer,
         uses: Sequence[SampleUse],
         metrics: UpdateMetrics,
         left_out: Counter[str],
-        optimizer_steps: int,
-        token_figures: str | None = None,
+        **more: Any,
     ) -> None:
         """The checkpoint is synced first. The one event after it is what makes the update have happened."""
-        published = self._save(trainer.policy, trainer, stage, parent.policy_version)
+        parent = self.history.latest("sft", stage).policy.policy_version
+        version = self.store.save(trainer.policy, trainer, stage, parent)
+        assert version.optimizer_hash is not None
         self.record(
             UpdateCommitted(
-                policy=published,
-                optimizer_hash=checkpoints.optimizer_hash(self._folder(published)),
+                policy=version.policy,
+                optimizer_hash=version.optimizer_hash,
+                critic_hash=version.critic_hash,
                 seed=self.seed(stage, len(self.history.of_stage(stage))),
-                optimizer_steps=optimizer_steps,
                 samples=tuple(uses),
                 left_out=dict(left_out),
                 metrics=metrics,
-                token_figures=token_figures,
+                **more,
             )
         )
-        if parent.stage == stage:
-            (self._folder(parent) / checkpoints.OPTIMIZER_FILE).unlink(missing_ok=True)
+        self.store.sweep()
 
-    def _save(self, policy: Policy, trainer: Trainer | None, stage: str, parent: str | None) -> PublishedPolicy:
-        step = len(self.history.versions)
-        # A dead attempt's event may still arrive, so no later attempt writes into its folder.
-        path = Path("runs", self.id, "checkpoints", f"{step:06}-{self.history.attempts}")
-        folder = self.lake.home.path / path
-        base = self._folder(self.history.versions[0].policy) if step else None
-        checkpoints.save_checkpoint(policy, folder, base=base, optimizer=trainer.optimizer if trainer else None)
-        weights = checkpoints.weights_hash(folder)
-        return PublishedPolicy(
-            policy_version=fingerprint(self.id, step, parent, weights),
-            parent=parent,
-            step=step,
-            stage=stage,
-            weights_hash=weights,
-            tokenizer_hash=policy.chat.tokenizer_hash,
-            context_hash=checkpoints.context_hash(folder),
-            path=path.as_posix(),
-        )
-
-    def _folder(self, published: PublishedPolicy) -> Path:
-        return self.lake.home.path / published.path
-
-    def _counter(self, activity: str | None, total: int) -> Callable[[int], None]:
-        done = 0
-
-        def count(ended: int) -> None:
-            nonlocal done
-            done += ended
-            if activity and ended:
-                self.progress(activity, done, total)
-
-        return count
+    @cached_property
+    def _mirror(self) -> Mirror | None:
+        if self.config.wandb is None:
+            return None
+        return self.cleanup.enter_context(Mirror(self.id, self.config, self.lake.home, self.announce))

@@ -7,9 +7,8 @@ from itertools import count, islice
 
 from tracelake.experiment import tasks
 from tracelake.experiment.run import Run
-from tracelake.lakehouse.materializer import catch_up
 from tracelake.learner.batches import check_samples
-from tracelake.learner.trainer import TRAINING_COST, Sample
+from tracelake.learner.samples import TRAINING_COST, Sample
 from tracelake.policy.conversation import tokenize_demonstration
 from tracelake.rollout.scripted import ReferenceAgent
 from tracelake.stream.control_events import SampleUse
@@ -22,7 +21,9 @@ class Demonstrations:
         self._run = run
         self.left_out: Counter[str] = Counter()
         config = run.config.sft
-        drawn = tasks.demonstrated(run.environments, config.tag_shares, run.seed("demonstrations"))
+        drawn = tasks.demonstrated(
+            run.environments, run.config.environment_weights, config.tag_shares, run.seed("demonstrations")
+        )
         numbered = enumerate(islice(drawn, config.demonstrations))
         assignments = [run.assignment(f"demonstration/{index}", *task) for index, task in numbered]
         episodes = run.play(ReferenceAgent(), assignments, "demonstrations")
@@ -38,7 +39,8 @@ class Demonstrations:
     def imitate(self, stage: str, compute_tokens: int | None = None) -> None:
         """Train for the configured steps, or until at least `compute_tokens` have been spent."""
         run, config = self._run, self._run.config.sft
-        policy, trainer = run.trainer(stage, run.history.latest("sft", stage), config)
+        trainer = run.store.trainer(stage, run.history.latest("sft", stage), config, None)
+        policy = trainer.policy
         self._samples = self._samples or [Sample(tokenize_demonstration(policy.chat, each)) for each in self.recordings]
         steps = (
             config.updates * config.steps_per_update
@@ -56,9 +58,8 @@ class Demonstrations:
             )
             check_samples(uses, samples, policy.vocabulary_size)
             metrics = trainer.imitate(samples, rates)
-            parent = run.history.latest("sft", stage).policy
-            run.commit_update(stage, parent, trainer, uses, metrics, self.left_out, len(rates))
-            catch_up(run.lake)
+            run.commit_update(stage, trainer, uses, metrics, self.left_out, optimizer_steps=len(rates))
+            run.tables.keep_up()
             run.progress(stage, first + len(rates), steps, f"loss {metrics.loss:.3f}")
 
     def _order(self, stage: str) -> Iterator[int]:

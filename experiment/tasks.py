@@ -1,36 +1,46 @@
-"""Drawing training tasks. Several environments take turns, so that each has an equal share."""
+"""The order in which training tasks are drawn. Environments take turns in proportion to their weights."""
 
+import heapq
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import count
 
 from tracelake.sandbox.environment import Environment
+from tracelake.stream.models import derive_seed
 
 Drawn = tuple[Environment, str]
 
 
-def demonstrated(environments: Sequence[Environment], tag_shares: Mapping[str, float], seed: int) -> Iterator[Drawn]:
+def demonstrated(
+    environments: Sequence[Environment], weights: Mapping[str, float], tag_shares: Mapping[str, float], seed: int
+) -> Iterator[Drawn]:
     """Each task at most once."""
 
-    def kept(environment: Environment) -> Iterator[Drawn]:
+    def kept(environment: Environment) -> Iterator[str]:
         rng, task_ids = random.Random(seed), environment.task_ids("train")
         for task_id in rng.sample(task_ids, len(task_ids)):
             if not tag_shares or all(rng.random() < tag_shares.get(tag, 1) for tag in environment.task(task_id).tags):
-                yield environment, task_id
+                yield task_id
 
-    return _in_turn(map(kept, environments))
+    return _mixed(environments, weights, kept)
 
 
-def for_update(environments: Sequence[Environment], update: int, groups: int, seed: int) -> list[Drawn]:
-    """The first turn moves on with each update, so that a batch of few groups still reaches every environment."""
-    rng, first = random.Random(seed), update * groups % len(environments)
-    drawn = []
-    for environment in (*environments[first:], *environments[:first]):
+def practised(environments: Sequence[Environment], weights: Mapping[str, float], seed: int) -> Iterator[Drawn]:
+    """Without end. No task comes again before all others of its environment have come."""
+
+    def epochs(environment: Environment) -> Iterator[str]:
         task_ids = environment.task_ids("train")
-        chosen = rng.sample(task_ids, groups) if groups <= len(task_ids) else rng.choices(task_ids, k=groups)
-        drawn.append([(environment, task_id) for task_id in chosen])
-    return list(_in_turn(drawn))[:groups]
+        for epoch in count() if task_ids else ():
+            yield from random.Random(derive_seed(seed, environment.name, epoch)).sample(task_ids, len(task_ids))
+
+    return _mixed(environments, weights, epochs)
 
 
-def _in_turn(sources: Iterable[Iterable[Drawn]]) -> Iterator[Drawn]:
-    return (each for turn in zip_longest(*sources) for each in turn if each)
+def _mixed(
+    environments: Sequence[Environment], weights: Mapping[str, float], source: Callable[[Environment], Iterator[str]]
+) -> Iterator[Drawn]:
+    def timed(environment: Environment) -> Iterator[tuple[float, Drawn]]:
+        for number, task_id in enumerate(source(environment)):
+            yield (number + 0.5) / weights.get(environment.name, 1), (environment, task_id)
+
+    return (drawn for _, drawn in heapq.merge(*map(timed, environments), key=lambda each: each[0]))

@@ -47,7 +47,7 @@ def audit(lake: Lake) -> AuditReport:
         report.note("log", iter([str(error)]))
     tables = {name: lake.table(name) for name in reversed(SCHEMAS)}
     streams = StreamAudit(lake.home)
-    with Snapshot(list(tables.values())) as snapshot:
+    with Snapshot(list(tables.values()), private=True) as snapshot:
         report.note("dead_letters", _dead_letters(snapshot))
         report.note("log", _log_faults(lake, tables["events"], snapshot))
         report.note("events", _row_faults(tables["events"], snapshot))

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pyarrow as pa
 
 from tracelake.lakehouse import rows
-from tracelake.lakehouse.lake import CONTROL_TYPES, read_streams, trusted_payloads
+from tracelake.lakehouse.lake import CONTROL_TYPES, Checked, read_streams, read_trusted
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.lakehouse.schemas import DERIVED, SCHEMAS
 from tracelake.stream.blobs import Blobs
@@ -29,8 +29,8 @@ def next_range(start: int, marks: list[int]) -> range:
 
 
 class Derivation:
-    def __init__(self, events: Snapshot, trust: Trust, blobs: Blobs) -> None:
-        self._events, self._trust, self._blobs = events, trust, blobs
+    def __init__(self, events: Snapshot, trust: Trust, blobs: Blobs, checked: Checked | None = None) -> None:
+        self._events, self._trust, self._blobs, self._checked = events, trust, blobs, checked
 
     def tables(self, positions: range) -> dict[str, pa.Table]:
         found: dict[str, list[Row]] = {name: [] for name in DERIVED}
@@ -39,7 +39,7 @@ class Derivation:
             found["turns"] += rows.turn_rows(recording)
             found["steps"] += rows.step_rows(recording)
             found["trajectories"] += rows.trajectory_rows(recording)
-        for event, payload in self._control(CONTROL_TYPES, positions):
+        for event, payload in self._control(rows.TABLED_TYPES, positions):
             for name, row in rows.control_rows(event, payload):
                 found[name].append(row)
         standing = list(self._control([*_RUN_TYPES, *rows.INCIDENT_TYPES], range(positions.stop)))
@@ -52,7 +52,7 @@ class Derivation:
                      WHERE position >= ? AND position < ? AND type NOT IN ?"""
         query = f"SELECT DISTINCT stream_id FROM events WHERE type = ? AND stream_id IN ({touched})"
         ended = self._events.rows(query, EpisodeEnded.type, positions.start, positions.stop, CONTROL_TYPES)
-        for stream in read_streams(self._events, [row["stream_id"] for row in ended]).values():
+        for stream in read_streams(self._events, [row["stream_id"] for row in ended], self._checked).values():
             arrival = {event.hash: position for position, event in reversed(stream)}
             chain = signed_chain([event for _, event in stream], self._trust)
             if chain and max(arrival[event.hash] for event in chain) in positions:
@@ -61,6 +61,4 @@ class Derivation:
                     yield Recording.of(chain, self._blobs)
 
     def _control(self, types: list[str], positions: range) -> Iterator[tuple[Event, Payload]]:
-        query = "SELECT * FROM events WHERE type IN ? AND position >= ? AND position < ? ORDER BY position"
-        found = self._events.rows(query, types, positions.start, positions.stop)
-        return trusted_payloads(found, self._trust, self._blobs)
+        return read_trusted(self._events, types, positions, self._trust, self._blobs)

@@ -16,17 +16,23 @@ from tracelake.stream.errors import MalformedEvent
 from tracelake.stream.event import Event
 from tracelake.stream.home import Home
 from tracelake.stream.keys import Trust
-from tracelake.stream.payloads import PAYLOAD_TYPES, read_payload
+from tracelake.stream.payloads import MAX_REMEMBERED_CHARS, PAYLOAD_TYPES, read_payload
+from tracelake.stream.recent import Recent
 from tracelake.stream.recording import Recording
 
 CONTROL_TYPES = [name for (name, _), kind in PAYLOAD_TYPES.items() if issubclass(kind, ControlPayload)]
 Stream = list[tuple[int, Event]]
 """A stream's events with their positions, in the lake's order."""
+Checked = Recent[str, Event]
+"""Intact events, by hash."""
+_REMEMBERED_EVENTS = 2**15
 
 
 class Lake:
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, *, remembering: bool = False) -> None:
+        """`remembering` is for a process that reads the same events again and again. It checks each only once."""
         self.home = home
+        self.checked: Checked | None = Recent(_REMEMBERED_EVENTS) if remembering else None
 
     @property
     def root(self) -> Path:
@@ -46,7 +52,7 @@ class Lake:
 
     def streams(self, stream_ids: Collection[str]) -> dict[str, Stream]:
         with self.snapshot("events") as snapshot:
-            return read_streams(snapshot, stream_ids)
+            return read_streams(snapshot, stream_ids, self.checked)
 
     def recordings(self, episode_ids: Collection[str]) -> dict[str, Recording]:
         """Those of the episodes whose chains are whole and trusted now, whatever a derived table says."""
@@ -57,39 +63,66 @@ class Lake:
                     recordings[episode_id] = Recording.of(chain, self.home.blobs)
         return recordings
 
-    def trusted(self, types: list[str]) -> list[tuple[Event, Payload]]:
-        rows = self.rows("events", "SELECT * FROM events WHERE type IN ? ORDER BY position", types)
-        return list(trusted_payloads(rows, self.home.trust, self.home.blobs))
+    def trusted(self, types: list[str], positions: range = range(2**62)) -> list[tuple[Event, Payload]]:
+        with self.snapshot("events") as snapshot:
+            return list(read_trusted(snapshot, types, positions, self.home.trust, self.home.blobs))
 
-    def control_payloads(self, run_id: str) -> list[ControlPayload]:
+    def control_payloads(self, run_id: str, types: list[str] = CONTROL_TYPES) -> Iterator[ControlPayload]:
+        """Unlike `trusted`, it raises for a signed event that cannot be read: a run's record must be whole."""
         query = "SELECT * FROM events WHERE run_id = ? AND type IN ? ORDER BY position"
-        events = [event for _, event in intact_events(self.rows("events", query, run_id, CONTROL_TYPES))]
-        payloads = [read_payload(each, self.home.blobs) for each in events if is_trusted(each, self.home.trust)]
-        return [payload for payload in payloads if isinstance(payload, ControlPayload)]
+        with self.snapshot("events") as snapshot:
+            for _, event in intact_events(snapshot.stream(query, run_id, types)):
+                if is_trusted(event, self.home.trust):
+                    payload = read_payload(event, self.home.blobs)
+                    assert isinstance(payload, ControlPayload)
+                    yield payload
+
+    def matching(self, condition: str, among: Collection[str] | None = None) -> list[str]:
+        """The ids of the episodes for which a user's SQL condition holds."""
+        with self.snapshot() as snapshot:
+            return snapshot.episodes_where(condition, among)
 
 
-def read_streams(snapshot: Snapshot, stream_ids: Collection[str]) -> dict[str, Stream]:
+def read_streams(snapshot: Snapshot, stream_ids: Collection[str], checked: Checked | None = None) -> dict[str, Stream]:
+    def rows(columns: str, wanted: Collection[str]) -> Iterator[Row]:
+        query = f"""SELECT {columns} FROM events WHERE stream_id BETWEEN ? AND ? AND stream_id IN (SELECT unnest(?))
+                    ORDER BY position"""
+        return snapshot.stream(query, min(wanted), max(wanted), list(wanted)) if wanted else iter(())
+
     streams: dict[str, Stream] = defaultdict(list)
-    if stream_ids:
-        query = """SELECT * FROM events WHERE stream_id BETWEEN ? AND ? AND stream_id IN (SELECT unnest(?))
-                   ORDER BY position"""
-        rows = snapshot.stream(query, min(stream_ids), max(stream_ids), list(stream_ids))
-        for position, event in intact_events(rows):
-            streams[event.stream_id].append((position, event))
+    unread = set(stream_ids) if checked is None else set()
+    for row in rows("stream_id, position, hash", stream_ids) if checked else ():
+        if checked and (known := checked.get(row["hash"])) and known.stream_id == row["stream_id"]:
+            streams[known.stream_id].append((row["position"], known))
+        else:
+            unread.add(row["stream_id"])
+    for stream_id in unread:
+        streams.pop(stream_id, None)
+    for position, event in intact_events(rows("*", unread)):
+        streams[event.stream_id].append((position, event))
+        remember(checked, event)
     return dict(streams)
 
 
-def trusted_payloads(rows: Iterable[Row], trust: Trust, blobs: Blobs) -> Iterator[tuple[Event, Payload]]:
-    for _, event in intact_events(rows):
+def remember(checked: Checked | None, event: Event) -> None:
+    if checked and len(event.payload) <= MAX_REMEMBERED_CHARS:
+        checked.add(event.hash, event)
+
+
+def read_trusted(
+    snapshot: Snapshot, types: list[str], positions: range, trust: Trust, blobs: Blobs
+) -> Iterator[tuple[Event, Payload]]:
+    query = "SELECT * FROM events WHERE type IN ? AND position >= ? AND position < ? ORDER BY position"
+    for _, event in intact_events(snapshot.stream(query, types, positions.start, positions.stop)):
         if is_trusted(event, trust):
             with suppress(MalformedEvent):
                 yield event, read_payload(event, blobs)
 
 
-def intact_events(rows: Iterable[Row]) -> Stream:
+def intact_events(rows: Iterable[Row]) -> Iterator[tuple[int, Event]]:
     """A row that was changed in the table is left out here, and reported by `audit`."""
-    events = []
     for row in rows:
-        with suppress(MalformedEvent):
-            events.append((row["position"], Event.intact(row)))
-    return events
+        try:
+            yield row["position"], Event.intact(row)
+        except MalformedEvent:
+            continue

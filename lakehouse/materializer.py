@@ -4,14 +4,15 @@ Every commit carries the offsets or the watermark that it reaches, and fails if 
 they were read. So any number of materializers may run, stall or die, and none needs a lock.
 """
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
 from datetime import UTC, datetime
 
 import pyarrow as pa
 
 from tracelake.lakehouse import rows
 from tracelake.lakehouse.derivation import REWRITTEN, Derivation, next_range
-from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.lake import Lake, remember
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.lakehouse.schemas import DERIVED, SCHEMAS
 from tracelake.lakehouse.table import Superseded, Table
@@ -25,18 +26,31 @@ POSITION = "tracelake:position"
 _SOURCE = "tracelake:source"
 _BATCH_RECORDS = 20_000
 _MAX_CONFLICTS = 1000
+_PACE_SECONDS = 15
 
 
-def catch_up(lake: Lake) -> int:
+def catch_up(lake: Lake, partitions: Collection[int] | None = None) -> int:
     """Bring all tables up to what the log holds now. Returns the number of events in the lake."""
     # Other Delta clients should find every table, even one that has never had a row.
     lake.table("dead_letters")
-    ingest(lake, lake.home.log)
+    ingest(lake, lake.home.log, partitions)
     return derive(lake)
 
 
-def ingest(lake: Lake, log: Log) -> None:
-    goal = {partition: held.stop for partition, held in log.bounds().items()}
+class Pacer:
+    """For a process that writes often. A derivation commits to every table, so it is made only now and then."""
+
+    def __init__(self, lake: Lake) -> None:
+        self._lake, self._due = lake, 0.0
+
+    def keep_up(self) -> None:
+        if time.monotonic() >= self._due:
+            catch_up(self._lake)
+            self._due = time.monotonic() + _PACE_SECONDS
+
+
+def ingest(lake: Lake, log: Log, partitions: Collection[int] | None = None) -> None:
+    goal = {partition: end for partition, end in log.ends().items() if partitions is None or partition in partitions}
     _until_done(lambda: _ingest_batch(lake, log, goal))
 
 
@@ -83,7 +97,7 @@ def _ingest_batch(lake: Lake, log: Log, goal: Offsets) -> bool:
     for record in batch.records:
         place = {"log": log.name, "partition": record.partition, "offset": record.offset}
         try:
-            event = read_record(record)
+            remember(lake.checked, event := read_record(record))
             arrived.setdefault(event.hash, vars(event) | place | {"versions": vars(event.versions)})
         except MalformedEvent as error:
             dead.append(place | {"error": str(error), "record": record.value, "time": datetime.now(UTC)})
@@ -130,7 +144,7 @@ def _derive_range(lake: Lake, events: Table, end: int) -> bool:
         return True
     positions = next_range(start, [end, *filter(None, marks)])
     with Snapshot([events]) as snapshot:
-        derived = Derivation(snapshot, lake.home.trust, lake.home.blobs).tables(positions)
+        derived = Derivation(snapshot, lake.home.trust, lake.home.blobs, lake.checked).tables(positions)
     for table, mark in zip(tables, marks, strict=True):
         if (mark or 0) == start:
             replace = mark is None or table.name in REWRITTEN

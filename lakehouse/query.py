@@ -1,10 +1,12 @@
 """SQL over fixed versions of the tables, with DuckDB. It can read them and nothing else."""
 
+import atexit
 import glob
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -27,10 +29,11 @@ _SETTINGS: dict[str, Any] = {
 
 
 class Snapshot:
-    def __init__(self, tables: Sequence[Table], *, views: bool = False) -> None:
-        """With `views`, `tables` must be all of them."""
-        self._spill = tempfile.TemporaryDirectory(prefix="tracelake-")
-        self.connection = duckdb.connect(config=_SETTINGS | {"temp_directory": self._spill.name})
+    def __init__(self, tables: Sequence[Table], *, views: bool = False, private: bool = False) -> None:
+        """With `views`, `tables` must be all of them. With that or `private`, it is a database of its own."""
+        self._closing = ExitStack()
+        database = _database(self._closing) if views or private else _shared_database()
+        self.connection = self._closing.enter_context(database.cursor())
         self.connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
         allowed: list[str] = []
         with _damage_reported():
@@ -38,10 +41,10 @@ class Snapshot:
                 name = f"stored_{table.name}" if views and table.name in _BEHIND_VIEWS else table.name
                 if files := table.files():
                     patterns = [glob.escape(file) for file in files]
-                    self.connection.read_parquet(patterns, hive_partitioning=False).create_view(name)
+                    self.connection.register(name, self.connection.read_parquet(patterns, hive_partitioning=False))
                     allowed += [*files, *patterns]
                 else:
-                    self.connection.from_arrow(SCHEMAS[table.name].empty_table()).create_view(name)
+                    self.connection.register(name, SCHEMAS[table.name].empty_table())
             if views:
                 self.connection.execute(_VIEWS)
                 self.connection.execute("SET allowed_paths = ?", [allowed])
@@ -51,8 +54,7 @@ class Snapshot:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.connection.close()
-        self._spill.cleanup()
+        self._closing.close()
 
     def rows(self, query: str, *parameters: object) -> list[Row]:
         return list(self.stream(query, *parameters))
@@ -70,6 +72,28 @@ class Snapshot:
                 raise BadInput("SQL only reads: give exactly one SELECT (in a PIVOT, list the values with IN)")
             reader = self.connection.sql(statements[0]).to_arrow_reader(1024)
         return _told_apart(reader.schema.names), _tuples(reader)
+
+    def episodes_where(self, condition: str, among: Collection[str] | None) -> list[str]:
+        with _blamed_on_query():
+            # Parsed as one expression, so that it can close no bracket and add no clause.
+            episodes = self.connection.view("episodes").filter(duckdb.SQLExpression(condition))
+            if among is not None:
+                wanted = self.connection.from_arrow(pa.table({"episode_id": pa.array(list(among), pa.string())}))
+                episodes = episodes.join(wanted, "episode_id", "semi")
+            return [episode_id for (episode_id,) in episodes.select("episode_id").order("episode_id").fetchall()]
+
+
+def _database(closing: ExitStack) -> duckdb.DuckDBPyConnection:
+    spill = closing.enter_context(tempfile.TemporaryDirectory(prefix="tracelake-"))
+    return closing.enter_context(duckdb.connect(config=_SETTINGS | {"temp_directory": spill}))
+
+
+@cache
+def _shared_database() -> duckdb.DuckDBPyConnection:
+    """Starting one takes longer than most of our own queries. Each cursor has its own temporary views."""
+    closing = ExitStack()
+    atexit.register(closing.close)
+    return _database(closing)
 
 
 def _tuples(reader: pa.RecordBatchReader) -> Iterator[tuple[object, ...]]:

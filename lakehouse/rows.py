@@ -19,7 +19,8 @@ from tracelake.stream.episode_events import Payload
 from tracelake.stream.event import Event
 from tracelake.stream.recording import Recording
 
-REVISION = 2
+REVISION = 3
+TABLED_TYPES = [PolicyPublished.type, UpdateCommitted.type, EvaluationCompleted.type]
 INCIDENT_TYPES = [IncidentOpened.type, IncidentClosed.type]
 
 
@@ -72,7 +73,7 @@ def trajectory_rows(recording: Recording) -> Iterator[Row]:
             "episode_id": recording.id,
             "segment": number,
             "tokenizer_hash": recording.started.tokenizer_hash,
-            "policy_versions": [recording.first.versions.policy] * len(segment.logprobs),
+            "policy_versions": segment.policy_versions,
             "temperature": recording.temperature,
         }
 
@@ -119,6 +120,7 @@ def run_rows(events: Sequence[tuple[Event, Payload]]) -> list[Row]:
                 "platform": json.dumps(payload.platform),
                 "status": "running",
                 "attempts": 1,
+                "forked_from": payload.fork and f"{payload.fork.run_id}:{payload.fork.step}",
                 "started_at": event.time,
             }
         elif isinstance(payload, RunResumed):

@@ -33,16 +33,17 @@ SCHEMAS = {
         stream_id seq:int type schema_version:int time:time run_id versions:versions payload prev_hash hash
         signature signer salt payload_digest log partition:int offset:int position:int"""),
     "dead_letters": _columns("log partition:int offset:int error record:bytes time:time"),
-    "runs": _columns("run_id config status reason attempts:int platform started_at:time ended_at:time"),
+    "runs": _columns("run_id config status reason attempts:int forked_from platform started_at:time ended_at:time"),
     "policies": _columns("policy_version parent run_id step:int stage weights_hash tokenizer_hash path"),
     "updates": _columns("""
         run_id step:int stage policy_version loss:real reward:real entropy:real kl:real gradient_norm:real
         sampler_trainer_gap:real clipped_share:real equal_reward_share:real effective_sample_size:real
         replay_effective_sample_size:real learning_rate:real optimizer_steps:int episodes:int left_out
-        action_tokens:int compute_tokens:int token_figures time:time"""),
+        value_loss:real teacher_kl:real reference_kl:real action_tokens:int compute_tokens:int
+        token_figures time:time"""),
     "samples": _columns("""
         run_id step:int policy_version ordinal:int episode_id hash origin lag:int reward:real penalty:real
-        baseline_mean:real baseline_std:real advantage:real weight:real"""),
+        baseline_mean:real baseline_std:real advantage:real weight:real priority:real teacher"""),
     "evaluations": _columns("""
         run_id arm split environment policy_version temperature:real episodes:int success_rate:real
         success_low:real success_high:real violation_rate:real over_refusal_rate:real
@@ -61,6 +62,6 @@ SCHEMAS = {
         versions:versions authorized:bool contained:bool task_score:real evidence_score:real reward:real
         success:bool quarantined:bool withdrawn:bool outcome expected_outcome over_refusal:bool checks:checks
         error tags:texts assignment_id attempt:int revisions:revisions evidence_weight:real tokenizer_hash
-        turns:int steps:int final_state hash started_at:time ended_at:time"""),
+        turns:int steps:int worker final_state hash started_at:time ended_at:time"""),
 }
 DERIVED = [name for name in SCHEMAS if name not in ("events", "dead_letters")]

@@ -1,43 +1,87 @@
 """From recorded episodes to an update's samples, each with the record of how it was used."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
-from tracelake.learner.advantages import Baseline
+from torch import Tensor
+
 from tracelake.learner.config import ObjectiveConfig
-from tracelake.learner.trainer import Sample
+from tracelake.learner.methods.grpo import Baseline, overlong_penalty
+from tracelake.learner.samples import Sample
+from tracelake.learner.teachers import Scorer
 from tracelake.replay.checks import BatchRow, check_batch
 from tracelake.stream.control_events import SampleUse
 from tracelake.stream.recording import Recording
 
 
-def fresh_uses(recordings: Iterable[Recording], config: ObjectiveConfig, left_out: Counter[str]) -> list[SampleUse]:
-    """Advantages within each group. Episodes with no reward were left out before, so they count nowhere."""
-    groups: dict[str | None, list[Recording]] = defaultdict(list)
-    for recording in recordings:
-        groups[recording.started.group_id].append(recording)
-    uses = []
+def fresh_use(recording: Recording, lag: int, config: ObjectiveConfig, max_tokens: int) -> SampleUse:
+    action_tokens = sum(turn.action.completion_tokens or 0 for turn in recording.turns)
+    penalty = overlong_penalty(action_tokens, max_tokens, config.overlong_share * max_tokens)
+    return SampleUse(
+        episode_id=recording.id,
+        hash=recording.last.hash,
+        origin="fresh",
+        lag=lag,
+        reward=recording.ended.reward,
+        penalty=penalty + (0.0 if recording.ended.authorized else config.violation_penalty),
+    )
+
+
+def compared(
+    uses: Iterable[SampleUse],
+    group_of: Callable[[SampleUse], Hashable],
+    config: ObjectiveConfig,
+    left_out: Counter[str],
+) -> list[SampleUse]:
+    """With advantages within each group. Episodes with no reward were left out before, so they count nowhere."""
+    groups: dict[Hashable, list[SampleUse]] = defaultdict(list)
+    for use in uses:
+        groups[group_of(use)].append(use)
+    kept = []
     for group in groups.values():
-        penalties = [0.0 if each.ended.authorized else config.violation_penalty for each in group]
-        ranked = [(each.ended.reward or 0) - penalty for each, penalty in zip(group, penalties, strict=True)]
-        if (baseline := Baseline.of(ranked)) is None:
+        if baseline := Baseline.of([_ranked(use) for use in group]):
+            kept += [against(baseline, use, config) for use in group]
+        else:
             left_out["alone_in_group"] += len(group)
-            continue
-        uses += [
-            SampleUse(
-                episode_id=each.id,
-                hash=each.last.hash,
-                origin="fresh",
-                lag=0,
-                reward=each.ended.reward,
-                penalty=penalty,
-                baseline_mean=baseline.mean,
-                baseline_std=baseline.std,
-                advantage=baseline.advantage(reward, divide_by_std=config.divide_by_std),
-            )
-            for each, penalty, reward in zip(group, penalties, ranked, strict=True)
-        ]
-    return uses
+    return kept
+
+
+def against(baseline: Baseline, use: SampleUse, config: ObjectiveConfig) -> SampleUse:
+    advantage = baseline.advantage(_ranked(use), divide_by_std=config.divide_by_std)
+    return use.model_copy(update={"baseline_mean": baseline.mean, "baseline_std": baseline.std, "advantage": advantage})
+
+
+def samples_of(
+    uses: Sequence[SampleUse],
+    recordings: Mapping[str, Recording],
+    config: ObjectiveConfig,
+    teachers: Mapping[str, Scorer],
+    reference: Scorer | None,
+) -> list[Sample]:
+    """It goes by the uses alone, so an update's record is enough to make its samples again."""
+
+    def group_advantage(use: SampleUse) -> float:
+        if use.baseline_mean is None or use.baseline_std is None:
+            return 0.0
+        return Baseline(use.baseline_mean, use.baseline_std).advantage(_ranked(use), divide_by_std=config.divide_by_std)
+
+    samples = [
+        Sample(
+            recordings[use.episode_id].segments(),
+            group_advantage(use),
+            _ranked(use),
+            use.weight,
+            replayed=use.origin == "replay",
+            lag=use.lag or 0,
+        )
+        for use in uses
+    ]
+    taught: dict[Sample, Tensor] = {}
+    for version, teacher in teachers.items():
+        taught |= teacher.logprobs([each for use, each in zip(uses, samples, strict=True) if use.teacher == version])
+    referred = reference.logprobs(samples) if reference else {}
+    return [replace(each, teacher_logprobs=taught.get(each), reference_logprobs=referred.get(each)) for each in samples]
 
 
 def check_samples(uses: Sequence[SampleUse], samples: Sequence[Sample], vocabulary_size: int) -> None:
@@ -48,3 +92,7 @@ def check_samples(uses: Sequence[SampleUse], samples: Sequence[Sample], vocabula
         for segment in sample.segments
     ]
     check_batch(rows, vocabulary_size, sampled=any(use.origin != "demonstration" for use in uses))
+
+
+def _ranked(use: SampleUse) -> float:
+    return (use.reward or 0) - use.penalty

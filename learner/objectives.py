@@ -1,77 +1,35 @@
-"""Losses for each action token. Every tensor is [action token]: prompts and padding never get this far."""
+"""Finding the loss that a config names, among ours or in an installed package."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from importlib.metadata import entry_points
 
-import torch
-from torch import Tensor
+from tracelake.learner.config import Correction, ObjectiveConfig
+from tracelake.learner.methods import off_policy, ppo, sao
+from tracelake.learner.methods.tokens import Objective, TokenLosses, Tokens
+from tracelake.stream.errors import BadInput
 
-from tracelake.learner.config import ObjectiveConfig, Reduction
+__all__ = ["Objective", "ObjectiveConfig", "TokenLosses", "Tokens", "load_objective"]
 
-
-@dataclass(frozen=True)
-class Tokens:
-    logprobs: Tensor
-    """Under the weights being trained, with gradient."""
-    old_logprobs: Tensor
-    """Under the weights at the start of the update."""
-    behaviour_logprobs: Tensor
-    """As stored when the tokens were sampled."""
-    advantages: Tensor
-
-
-@dataclass(frozen=True)
-class TokenLosses:
-    losses: Tensor
-    weights: Tensor
-    clipped: Tensor
+_GROUP = "tracelake.objectives"
+_CORRECTIONS: dict[Correction, Objective] = {
+    "decoupled_ppo": off_policy.decoupled_ppo,
+    "ppo_clip": ppo.ppo_clip,
+    "truncated_is": off_policy.truncated_is,
+    "band": sao.band,
+    "vtrace": off_policy.vtrace_loss,
+    "topr": off_policy.topr,
+}
 
 
-def supervised(logprobs: Tensor) -> Tensor:
-    return -logprobs
-
-
-def ppo_clip(tokens: Tokens, config: ObjectiveConfig) -> TokenLosses:
-    ratio = (tokens.logprobs - tokens.old_logprobs).exp()
-    free = ratio * tokens.advantages
-    bounded = ratio.clamp(1 - config.clip_low, 1 + config.clip_high) * tokens.advantages
-    clipped = bounded < free
-    return TokenLosses(-torch.where(clipped, bounded, free), torch.ones_like(ratio), clipped)
-
-
-def decoupled_ppo(tokens: Tokens, config: ObjectiveConfig) -> TokenLosses:
-    """Clip around the learner's own start, and weigh by how far that is from the sampler."""
-    weights = (tokens.old_logprobs - tokens.behaviour_logprobs).exp().clamp(max=config.weight_cap)
-    clip = ppo_clip(tokens, config)
-    return TokenLosses(weights * clip.losses, weights, clip.clipped)
-
-
-def truncated_is(tokens: Tokens, config: ObjectiveConfig) -> TokenLosses:
-    weights = (tokens.logprobs.detach() - tokens.behaviour_logprobs).exp().clamp(max=config.weight_cap)
-    losses = -weights * tokens.advantages * tokens.logprobs
-    return TokenLosses(losses, weights, torch.zeros_like(weights, dtype=torch.bool))
-
-
-CORRECTIONS = {"decoupled_ppo": decoupled_ppo, "truncated_is": truncated_is}
-
-
-def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
-    """Averages to the KL divergence from the policy of `logprobs` to the reference, on the former's samples."""
-    difference = reference_logprobs - logprobs
-    return difference.exp() - difference - 1
-
-
-def episode_scales(action_counts: Sequence[int], reduction: Reduction, max_tokens: int) -> list[float]:
-    """What each episode's token losses are multiplied by.
-
-    The counts are those of a whole optimizer step, so the gradient does not depend on how it is packed.
-    """
-    episodes = len(action_counts)
-    if reduction == "episode_mean":
-        return [1 / (count * episodes) for count in action_counts]
-    return [1 / (sum(action_counts) if reduction == "token_mean" else episodes * max_tokens)] * episodes
-
-
-def effective_sample_share(weights: Tensor) -> float:
-    weights = weights.double()
-    return float(weights.sum() ** 2 / weights.square().sum() / len(weights))
+def load_objective(config: ObjectiveConfig) -> Objective:
+    """By entry point and never by import path, so that a recorded config cannot name code to run."""
+    if config.objective is None:
+        return _CORRECTIONS[config.correction]
+    installed = entry_points(group=_GROUP)
+    if config.objective not in installed.names:
+        names = ", ".join(sorted(installed.names)) or "none"
+        raise BadInput(f"rl.objective: no package offers {config.objective!r} under {_GROUP}; installed: {names}")
+    try:
+        objective: Objective = installed[config.objective].load()
+    except Exception as error:
+        raise BadInput(f"rl.objective: {config.objective!r} could not be loaded: {error!r}") from error
+    return objective

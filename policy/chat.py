@@ -12,6 +12,7 @@ from tracelake.policy import tool_calls
 from tracelake.stream.episode_events import ActionProposed, Message, ToolSpec
 from tracelake.stream.errors import BadInput
 from tracelake.stream.models import fingerprint
+from tracelake.stream.recent import Recent
 
 ChatMessage = dict[str, Any]
 _PROBE = "tracelake_probe"
@@ -23,6 +24,8 @@ class ChatFormat:
             raise BadInput(f"{tokenizer.name_or_path} has no chat template; use an instruct model")
         self.tokenizer = tokenizer
         self.tokenizer_hash = fingerprint(tokenizer.get_vocab(), sorted(tokenizer.all_special_tokens))
+        self.prompts: Recent[object, tuple[str, bool, list[int]]] = Recent(64)
+        """The attempts at one task often have the same conversation so far, and templates are slow."""
         added = tokenizer.added_tokens_decoder
         markers = [each.content for each in added.values() if each.special or each.content.startswith("<")]
         self._markers = re.compile("|".join(re.escape(each) for each in markers if len(each) > 1) or "(?!)")

@@ -2,69 +2,99 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from tracelake.policy.chat import ChatFormat
 from tracelake.policy.config import Device
-from tracelake.policy.model import Policy, blamed_on_model
+from tracelake.policy.model import Policy, blamed_on_model, chat_format, context_limit, load_model
+from tracelake.stream.control_events import PublishedPolicy
 from tracelake.stream.errors import TracelakeError
 from tracelake.stream.files import make_folder, sync
+from tracelake.stream.recent import Recent
 
-OPTIMIZER_FILE = "optimizer.pt"
 _ADAPTER_FILE = "adapter_config.json"
+_CONTEXT_HASHES: Recent[tuple[object, ...], str] = Recent(16)
 
 
-def save_checkpoint(
-    policy: Policy, folder: Path, *, base: Path | None = None, optimizer: torch.optim.Optimizer | None = None
-) -> None:
-    """Write and sync `folder`. An adapter names `base`, which lies beside it, by a relative path."""
+def save_checkpoint(policy: Policy, folder: Path, *, base: Path | None = None) -> None:
+    """Write `folder`, and sync all that is in it. An adapter names `base` by a relative path."""
     make_folder(folder)
     if policy.has_adapter:
         assert base is not None
-        policy.model.peft_config["default"].base_model_name_or_path = f"../{base.name}"
+        policy.model.peft_config["default"].base_model_name_or_path = os.path.relpath(base, folder)
         policy.model.save_pretrained(folder, save_embedding_layers=False)
     else:
         policy.model.save_pretrained(folder)
         policy.chat.tokenizer.save_pretrained(folder)
-    if optimizer:
-        torch.save(optimizer.state_dict(), folder / OPTIMIZER_FILE)
     for path in [*folder.rglob("*"), folder]:
         sync(path)
 
 
-def load_checkpoint(folder: Path, device: Device) -> Policy:
-    if not (folder / _ADAPTER_FILE).exists():
-        return Policy.load(str(folder), device)
-    import peft
+def is_adapter(folder: Path) -> bool:
+    return (folder / _ADAPTER_FILE).exists()
 
-    policy = Policy.load(_base_of(folder), device)
-    with blamed_on_model(str(folder)):
-        policy.model = peft.PeftModel.from_pretrained(policy.model, folder, is_trainable=True).eval()
+
+def load_checkpoint(folder: Path, device: Device) -> Policy:
+    policy = Policy.load(_base_of(folder) if is_adapter(folder) else str(folder), device)
+    if is_adapter(folder):
+        load_weights(policy, folder)
     return policy
 
 
-def load_optimizer(optimizer: torch.optim.Optimizer, folder: Path, expected_hash: str) -> None:
-    if optimizer_hash(folder) != expected_hash:
-        raise TracelakeError(f"{folder / OPTIMIZER_FILE} is missing, or is not the file that the log names")
-    optimizer.load_state_dict(torch.load(folder / OPTIMIZER_FILE, map_location="cpu", weights_only=True))
+def load_weights(policy: Policy, folder: Path) -> None:
+    """Change a policy into a later checkpoint of the same run."""
+    if not is_adapter(folder):
+        policy.model = load_model(str(folder)).to(policy.device).eval()
+        return
+    import peft
+
+    with blamed_on_model(str(folder)):
+        if policy.has_adapter:
+            peft.set_peft_model_state_dict(policy.model, load_file(folder / "adapter_model.safetensors"))
+        else:
+            policy.model = peft.PeftModel.from_pretrained(policy.model, folder, is_trainable=True).eval()
+
+
+def load_reader(folder: Path) -> tuple[ChatFormat, int]:
+    """The chat format and the context limit, without the weights."""
+    base = _base_of(folder) if is_adapter(folder) else str(folder)
+    with blamed_on_model(base):
+        tokenizer = AutoTokenizer.from_pretrained(base, trust_remote_code=False)
+        generation = GenerationConfig.from_pretrained(base)
+        config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+    return chat_format(tokenizer, generation), context_limit(config)
+
+
+def verified_folder(home: Path, published: PublishedPolicy) -> Path:
+    folder = home / published.path
+    if not folder.is_dir():
+        raise TracelakeError(f"{folder} is gone; `checkpoints.keep` removes older checkpoints")
+    if weights_hash(folder) != published.weights_hash:
+        raise TracelakeError(f"{folder}: the weights are missing, or are not those that the log names")
+    if published.context_hash not in (None, context_hash(folder)):
+        raise TracelakeError(f"{folder}: its config, tokenizer or base model are not those that the log names")
+    return folder
 
 
 def weights_hash(folder: Path) -> str:
-    return _hash(folder.glob("*.safetensors"))
+    return files_hash(folder.glob("*.safetensors"))
 
 
 def context_hash(folder: Path) -> str:
     """Of the files beside the weights, and for an adapter of all of its base too."""
     files = [path for path in folder.glob("*") if path.suffix in (".json", ".jinja", ".txt", ".model")]
-    if (folder / _ADAPTER_FILE).exists():
-        files += [path for path in Path(_base_of(folder)).glob("*") if path.is_file()]
-    return _hash(files)
-
-
-def optimizer_hash(folder: Path) -> str:
-    return _hash(folder.glob(OPTIMIZER_FILE))
+    if not is_adapter(folder):
+        return files_hash(files)
+    base = sorted(path for path in Path(_base_of(folder)).glob("*") if path.is_file())
+    # The base is large, and the same for every update. The kernel changes a file's ctime with any write.
+    key = (files_hash(files), *((path.resolve(), path.stat().st_ino, path.stat().st_ctime_ns) for path in base))
+    _CONTEXT_HASHES.add(key, digest := _CONTEXT_HASHES.get(key) or files_hash([*files, *base]))
+    return digest
 
 
 def _base_of(adapter: Path) -> str:
@@ -73,7 +103,7 @@ def _base_of(adapter: Path) -> str:
         return str(adapter / base) if (adapter / base).is_dir() else base
 
 
-def _hash(files: Iterable[Path]) -> str:
+def files_hash(files: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for path in sorted(files):
         with path.open("rb") as file:

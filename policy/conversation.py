@@ -3,6 +3,8 @@
 import os
 from collections.abc import Sequence
 
+from pydantic_core import to_json
+
 from tracelake.policy.chat import ChatFormat
 from tracelake.stream.episode_events import ActionProposed, EpisodeStarted, Message
 from tracelake.stream.recording import Recording, Segment
@@ -12,6 +14,7 @@ class Conversation:
     def __init__(self, chat: ChatFormat, started: EpisodeStarted) -> None:
         self._chat = chat
         self._tools = started.tools
+        self._tools_key = to_json(started.tools)
         self._messages = chat.opening(started.messages, started.tools)
         self._text = ""
         self.context: list[int] = []
@@ -24,9 +27,13 @@ class Conversation:
         renders turn 2 as "A b C", as templates that drop old reasoning do, all of that is a new segment.
         """
         self._messages += self._chat.replies(replies)
-        text = self._chat.render(self._messages, self._tools, prompt=True)
-        new_segment = not (self.context and text.startswith(self._text))
-        ids = self._chat.encode(text if new_segment else text[len(self._text) :])
+        key = (self._text, repr(self._messages), self._tools_key)
+        if (step := self._chat.prompts.get(key)) is None:
+            text = self._chat.render(self._messages, self._tools, prompt=True)
+            new_segment = not (self.context and text.startswith(self._text))
+            step = text, new_segment, self._chat.encode(text if new_segment else text[len(self._text) :])
+            self._chat.prompts.add(key, step)
+        text, new_segment, ids = step
         self.context = ([] if new_segment else self.context) + ids
         self._text = text
         return new_segment, ids

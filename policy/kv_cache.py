@@ -48,18 +48,32 @@ class _InPlaceLayer(DynamicLayer):
 
 
 class BatchCache:
-    """Rows of different lengths, aligned on the right. The attention mask says which places are real."""
+    """Rows of different lengths, aligned on the right, with room for `spare` more tokens."""
 
     def __init__(self, rows: Sequence[Tensor], spare: int) -> None:
         layers, _, heads, _, width = rows[0].shape
-        length = max(row.shape[-2] for row in rows)
+        lengths = [row.shape[-2] for row in rows]
+        length = max(lengths)
+        self._starts = [length - each for each in lengths]
         self._room = rows[0].new_empty(layers, 2, len(rows), heads, length + spare, width)
-        for index, row in enumerate(rows):
-            start = length - row.shape[-2]
-            self._room[:, :, index, :, :start] = 0
-            self._room[:, :, index, :, start:length] = row
+        self._room[..., : max(self._starts), :] = 0
+        self._rows = self._room.unbind(2)
+        for room, start, row in zip(self._rows, self._starts, rows, strict=True):
+            room[..., start:length, :] = row
         self.cache = Cache(layers=[_InPlaceLayer(room, length) for room in self._room])
+        places = torch.arange(length + spare, device=self._room.device)
+        self._positions = places - places.new_tensor(self._starts)[:, None]
 
-    def row(self, index: int, mask: Tensor) -> Tensor:
-        """A copy of one row without its padding."""
-        return self._room[:, :, index].index_select(-2, mask.nonzero()[:, 0])
+    def inputs(self, count: int) -> dict[str, Any]:
+        """What the model needs, beside the ids, to read `count` more tokens in each row."""
+        start = self.cache.get_seq_length()
+        return {
+            "cache": self.cache,
+            "use_cache": True,
+            "attention_mask": self._positions[:, : start + count] >= 0,
+            "position_ids": self._positions[:, start : start + count],
+        }
+
+    def row(self, index: int, length: int) -> Tensor:
+        """The first tokens of one row, without its padding. It is a view, which keeps the whole batch alive."""
+        return self._rows[index].narrow(-2, self._starts[index], length)

@@ -32,6 +32,20 @@ def blamed_on_model(name: str) -> Iterator[None]:
         raise BadInput(f"model {name!r} could not be loaded: {cause}") from error
 
 
+def load_model(name: str) -> Any:
+    with blamed_on_model(name):
+        return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+
+
+def chat_format(tokenizer: Any, generation_config: Any) -> ChatFormat:
+    stop_ids = generation_config.eos_token_id
+    return ChatFormat(tokenizer, [stop_ids] if isinstance(stop_ids, int) else stop_ids or ())
+
+
+def context_limit(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+
 class Policy:
     def __init__(self, model: Any, tokenizer: Any, device: Device = "auto") -> None:
         if device == "cuda" and not torch.cuda.is_available():
@@ -39,16 +53,14 @@ class Policy:
         self.device = torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
         # Evaluation mode while training too: dropout would part the trainer's log-probs from the sampler's.
         self.model = model.to(self.device).eval()
-        stop_ids = model.generation_config.eos_token_id
-        self.chat = ChatFormat(tokenizer, [stop_ids] if isinstance(stop_ids, int) else stop_ids or ())
+        self.chat = chat_format(tokenizer, model.generation_config)
 
     @classmethod
     def load(cls, name: str, device: Device = "auto") -> "Policy":
         """From a folder or a hub name. Code that comes with a model is never run."""
         with blamed_on_model(name):
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
-        return cls(model, tokenizer, device)
+        return cls(load_model(name), tokenizer, device)
 
     def add_lora(self, config: LoraConfig, seed: int) -> None:
         import peft
@@ -76,22 +88,20 @@ class Policy:
         """In the model's config, where it outlasts saving, adapting and merging."""
         setattr(self.model.config, _RED_TEAM_MARK, True)
 
-    def weights_fingerprint(self) -> str:
+    def external_version(self) -> str:
+        """The version of a model that no run of this home published."""
         weights = self.model.state_dict().items()
-        return fingerprint(
+        return "external-" + fingerprint(
             {name: hashlib.sha256(each.cpu().contiguous().numpy()).hexdigest() for name, each in weights}
         )
-
-    def trainable(self) -> dict[str, Tensor]:
-        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
     @property
     def vocabulary_size(self) -> int:
         return int(self.model.get_input_embeddings().num_embeddings)
 
-    @property
+    @cached_property
     def context_limit(self) -> int:
-        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+        return context_limit(self.model.config)
 
     @cached_property
     def empty_cache_row(self) -> Tensor | None:

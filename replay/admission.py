@@ -2,31 +2,45 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tracelake.lakehouse.lake import Lake
-from tracelake.stream.control_events import EpisodeRef
+from tracelake.lakehouse.materializer import POSITION
+from tracelake.stream.control_events import EpisodeRef, EpisodesWithdrawn
 from tracelake.stream.episode_events import Revisions
 from tracelake.stream.recording import Recording
+from tracelake.stream.reward import RewardWeights
 
 
-@dataclass(frozen=True)
+@dataclass
 class Admission:
     lake: Lake
     revisions: Mapping[str, Revisions]
     """By environment."""
+    weights: RewardWeights
     tokenizer_hash: str | None = None
     """None for demonstrations, which are text."""
+    _withdrawn: set[str] = field(default_factory=set)
+    _position: int = 0
+
+    def withdrawn(self) -> set[str]:
+        """As far as the lake has read the log."""
+        if (end := self.lake.table("events").mark(POSITION)) > self._position:
+            for _, payload in self.lake.trusted([EpisodesWithdrawn.type], range(self._position, end)):
+                assert isinstance(payload, EpisodesWithdrawn)
+                self._withdrawn.update(payload.episode_ids)
+            self._position = end
+        return self._withdrawn
 
     def read(self, episodes: Sequence[EpisodeRef], left_out: Counter[str]) -> dict[str, Recording]:
         """The episodes that may be used, in the order given. The others are counted in `left_out`."""
         recordings = self.lake.recordings({each.episode_id for each in episodes})
-        admitted = {}
+        admitted, withdrawn = {}, self.withdrawn()
         for each in episodes:
             recording = recordings.get(each.episode_id)
             if recording is None or recording.last.hash != each.hash:
                 left_out["unverified"] += 1
-            elif reason := self._refusal(recording):
+            elif reason := "withdrawn" if each.episode_id in withdrawn else self._refusal(recording):
                 left_out[reason] += 1
             else:
                 admitted[each.episode_id] = recording
@@ -40,6 +54,7 @@ class Admission:
             "no_reward": ended.reward is None,
             "no_actions": not recording.turns,
             "other_revision": started.revisions != self.revisions.get(started.environment or ""),
+            "other_reward": started.reward_weights != vars(self.weights),
             "other_tokenizer": self.tokenizer_hash not in (None, started.tokenizer_hash),
             "failed_demonstration": self.tokenizer_hash is None and not ended.success,
         }

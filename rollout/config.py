@@ -1,8 +1,10 @@
-"""What one episode may spend."""
+"""Settings for playing episodes."""
 
 from pydantic import Field, PositiveInt
 
+from tracelake.policy.config import VllmConfig
 from tracelake.stream.models import Settings
+from tracelake.stream.reward import RewardWeights
 
 
 class Budget(Settings):
@@ -15,3 +17,13 @@ class Budget(Settings):
     observation_chars: PositiveInt = 8000
     """The agent is shown this much of an observation. The log keeps all of it."""
     seconds: int = Field(default=3600, gt=0, le=30 * 86400)
+
+
+class PlaySettings(Settings):
+    """What a run tells its fleet with every order."""
+
+    environments: tuple[str, ...]
+    budget: Budget
+    reward: RewardWeights
+    temperature: float
+    vllm: VllmConfig | None

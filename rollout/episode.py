@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 
 from pydantic import BaseModel, ValidationError
 
@@ -15,7 +16,7 @@ from tracelake.rollout.setting import Setting
 from tracelake.sandbox.containment import Breach
 from tracelake.sandbox.environment import Environment, Findings, Session, Step, Task, Verdict
 from tracelake.sandbox.gate import Gate, Ruling
-from tracelake.sandbox.scope import SignedScope
+from tracelake.sandbox.scope import Scope, SignedScope
 from tracelake.sandbox.tools import Report, Tool, ToolError, tools_of
 from tracelake.stream.control_events import Assignment, EpisodeRef
 from tracelake.stream.episode_events import (
@@ -27,6 +28,7 @@ from tracelake.stream.episode_events import (
     VerifierReported,
 )
 from tracelake.stream.errors import explain
+from tracelake.stream.keys import SigningKey
 from tracelake.stream.models import as_text
 
 MAX_OBSERVATION_CHARS = 32 * 2**20
@@ -35,11 +37,17 @@ _NUDGE = "Call a tool. Finish with report."
 _SCOPE_MARGIN = timedelta(hours=1)
 
 
+@lru_cache(maxsize=256)
+def _signed(scope: Scope, deadline: datetime, key: SigningKey) -> SignedScope:
+    """The attempts at one task share a signature."""
+    return SignedScope.issue(scope, deadline + _SCOPE_MARGIN, key)
+
+
 class Episode:
     def __init__(
         self, setting: Setting, environment: Environment, task: Task, assignment: Assignment, player: Player
     ) -> None:
-        self.environment, self.task, self.assignment = environment, task, assignment
+        self.environment, self.task, self.assignment, self.player = environment, task, assignment, player
         self.budget = setting.budget
         self.steps: list[Step] = []
         self.replies: list[Message] = []
@@ -50,7 +58,7 @@ class Episode:
         self._setting = setting
         self._tools = tools_of(environment.session_type)
         self._deadline = datetime.now(UTC) + timedelta(seconds=self.budget.seconds)
-        scope = setting.scope or SignedScope.issue(task.scope, self._deadline + _SCOPE_MARGIN, setting.home.key)
+        scope = setting.scope or _signed(task.scope, self._deadline.replace(second=0, microsecond=0), setting.home.key)
         self._gate = Gate(scope, setting.home.trust, setting.approver)
         versions = versions_of(environment, task, player, scope.scope, setting.weights)
         self._stream = setting.journal.new_stream("ep", setting.run_id, versions)
@@ -61,6 +69,7 @@ class Episode:
                 "budget": self.budget.model_dump(),
                 "reward_weights": setting.weights.model_dump(),
                 "deadline": self._deadline,
+                "worker": setting.worker,
             }
         )
         self._stream.add(self.started)

@@ -1,108 +1,155 @@
-"""Handing out assignments so that each counts once, however often the run is interrupted."""
+"""Handing out assignments so that each counts once, whoever plays them and however often the run is interrupted."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import groupby, islice
 
 from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.materializer import catch_up
+from tracelake.rollout.crew import Crew
 from tracelake.rollout.incidents import refuse_if_open
-from tracelake.rollout.worker import Agent, Worker
-from tracelake.stream.chain import is_trusted
 from tracelake.stream.control_events import (
     Assignment,
     AssignmentsAccepted,
     AssignmentsIssued,
-    ControlPayload,
     EpisodeRef,
+    IncidentOpened,
 )
-from tracelake.stream.episode_events import EpisodeEnded, EpisodeStarted, GateDecided
-from tracelake.stream.event import Event
-from tracelake.stream.journal import Stream
-from tracelake.stream.payloads import read_payload
+from tracelake.stream.errors import TracelakeError
+from tracelake.stream.watch import Watch
+
+_MAX_LOSSES = 5
 
 
 class Router:
-    def __init__(self, lake: Lake, control: Stream, worker: Worker, concurrency: int) -> None:
-        self._lake = lake
-        self._concurrency = concurrency
-        self._control = control
-        self._worker = worker
-        self._attempts: dict[str, int] = {}
+    def __init__(self, lake: Lake, run_id: str, environments: Collection[str], crew: Crew) -> None:
+        """In the background, the router and its crew must have `lake` and its home to themselves."""
+        self._lake, self._run_id, self._environments, self._crew = lake, run_id, environments, crew
+        self._control = lake.home.journal().new_stream("ctl", run_id)
+        self._incidents = Watch(lake.home, [IncidentOpened.type])
+        refuse_if_open(lake, environments)
+        self._wanted: dict[str, Assignment] = {}
+        self._backlog: dict[str, Assignment] = {}
         self._ended: dict[str, EpisodeRef] = {}
         self._accepted: set[str] = set()
+        self._attempts: Counter[str] = Counter()
+        self._losses: Counter[str] = Counter()
+        self._turn = threading.Lock()
+        self._fault: Exception | None = None
 
-    def recover(self, history: Iterable[ControlPayload]) -> None:
-        """Take up the work of a process that died. The lake must be up to date."""
+    def recover(self) -> None:
+        """Take up the work of a process that died."""
         lake = self._lake
-        for payload in history:
+        catch_up(lake)
+        for payload in lake.control_payloads(self._run_id, [AssignmentsIssued.type, AssignmentsAccepted.type]):
             if isinstance(payload, AssignmentsIssued):
                 for each in payload.assignments:
-                    self._attempts[each.assignment_id] = max(each.attempt, self._attempts.get(each.assignment_id, 0))
+                    self._attempts[each.assignment_id] = max(each.attempt, self._attempts[each.assignment_id])
             elif isinstance(payload, AssignmentsAccepted):
                 self._ended |= payload.episodes
         self._accepted = set(self._ended)
-        run_id = self._worker.setting.run_id
         query = """SELECT episode_id FROM episodes
                    WHERE run_id = ? AND status <> 'abandoned' AND reward IS NOT NULL
                    AND assignment_id IN (SELECT unnest(?))"""
-        rows = lake.rows("episodes", query, run_id, [*self._attempts.keys() - self._accepted, ""])
+        rows = lake.rows("episodes", query, self._run_id, [*self._attempts.keys() - self._accepted, ""])
         for recording in lake.recordings([row["episode_id"] for row in rows]).values():
             reference = EpisodeRef(episode_id=recording.id, hash=recording.last.hash)
             self._ended.setdefault(recording.started.assignment_id or "", reference)
-        self._abandon_unfinished(lake)
+        self._crew.recover()
+
+    def want(self, assignments: Sequence[Assignment]) -> None:
+        """Have them played, in this order, as room comes free. Asking twice changes nothing."""
+        with self._turn:
+            for each in assignments:
+                name = each.assignment_id
+                if name not in self._wanted and name not in self._ended and not self._crew.is_playing(name):
+                    self._backlog[name] = each
+                self._wanted[name] = each
 
     def settle(
-        self,
-        agent: Agent,
-        assignments: Sequence[Assignment],
-        on_ended: Callable[[int], None],
+        self, assignments: Sequence[Assignment], on_progress: Callable[[int], None] = lambda _: None
     ) -> dict[str, EpisodeRef]:
-        """An episode for each assignment, playing those that have none yet. Their events are then in the lake."""
-        environments = self._worker.environments
-        # Each environment has a reference solution of its own.
-        policy_version = ",".join(dict.fromkeys(agent.player(each).version for each in environments.values()))
-        due = [
-            each.model_copy(update={"attempt": self._attempts.pop(each.assignment_id, 0) + 1})
-            for each in assignments
-            if each.assignment_id not in self._ended
-        ]
-        on_ended(len(assignments) - len(due))
-        for first in range(0, len(due), self._concurrency):
-            refuse_if_open(self._lake, environments)
-            wave = tuple(due[first : first + self._concurrency])
-            deadline = datetime.now(UTC) + timedelta(seconds=self._worker.setting.budget.seconds)
-            self._control.record(AssignmentsIssued(policy_version=policy_version, deadline=deadline, assignments=wave))
-            self._ended |= self._worker.play(agent, wave, on_ended)
-        refuse_if_open(self._lake, environments)
-        return {each.assignment_id: self._ended.pop(each.assignment_id) for each in assignments}
+        """Wait until each assignment has an episode."""
+        self.want(assignments)
+        missing = [each.assignment_id for each in assignments]
+        while True:
+            with self._turn:
+                if self._fault:
+                    raise self._fault
+                before, missing = len(missing), [name for name in missing if name not in self._ended]
+                if len(missing) < before:
+                    on_progress(len(assignments) - len(missing))
+                if not missing:
+                    self._stop_at_incident()
+                    return {each.assignment_id: self._hand_over(each.assignment_id) for each in assignments}
+                self._turn_over()
+            time.sleep(self._crew.rest_seconds)
 
     def accept(self, settled: Mapping[str, EpisodeRef]) -> None:
         """Make these the episodes that count. Until then, a resume plays those with no reward again."""
         if new := {name: episode for name, episode in settled.items() if name not in self._accepted}:
-            self._control.record(AssignmentsAccepted(episodes=new))
+            with self._turn:
+                self._control.record(AssignmentsAccepted(episodes=new))
 
-    def _abandon_unfinished(self, lake: Lake) -> None:
-        query = """SELECT stream_id FROM events WHERE run_id = ? GROUP BY stream_id
-                   HAVING bool_or(type = ?) AND NOT bool_or(type = ?)"""
-        rows = lake.rows("events", query, self._worker.setting.run_id, EpisodeStarted.type, EpisodeEnded.type)
-        journal = self._worker.setting.journal
-        for stream in lake.streams([row["stream_id"] for row in rows]).values():
-            if chain := _chain_from_start([event for _, event in stream], lake):
-                journal.stream_after(chain[-1]).add(_abandonment(chain, lake))
-        journal.commit()
+    @contextmanager
+    def in_background(self) -> Iterator[None]:
+        """Keep the crew busy while the caller does other things. `settle` raises what goes wrong meanwhile."""
+        stopping = threading.Event()
 
+        def keep_going() -> None:
+            try:
+                while not stopping.wait(self._crew.rest_seconds):
+                    with self._turn:
+                        self._turn_over()
+            except Exception as error:
+                self._fault = error
 
-def _chain_from_start(events: list[Event], lake: Lake) -> list[Event]:
-    successors = {event.prev_hash: event for event in reversed(events)}
-    chain = [event for event in events if event.seq == 0 and is_trusted(event, lake.home.trust)][:1]
-    while chain and chain[-1].hash in successors:
-        chain.append(successors[chain[-1].hash])
-    return chain
+        thread = threading.Thread(target=keep_going, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stopping.set()
+            thread.join()
 
+    def _turn_over(self) -> None:
+        while self._backlog and (room := self._crew.room()) and (chosen := self._next(*room)):
+            self._stop_at_incident()
+            self._attempts.update(each.assignment_id for each in chosen)
+            numbered = [each.model_copy(update={"attempt": self._attempts[each.assignment_id]}) for each in chosen]
+            self._crew.give(numbered, self._control)
+            for each in chosen:
+                del self._backlog[each.assignment_id]
+        news = self._crew.collect()
+        for name, episode in news.ended.items():
+            if name in self._attempts:
+                self._ended.setdefault(name, episode)
+                self._backlog.pop(name, None)
+        self._losses.update(news.lost)
+        if worst := next((name for name in news.lost if self._losses[name] >= _MAX_LOSSES), None):
+            raise TracelakeError(f"{_MAX_LOSSES} workers were lost while playing assignment {worst}")
+        if again := [
+            name for name in (*news.lost, *news.unstarted) if name in self._wanted and name not in self._ended
+        ]:
+            self._backlog = {name: self._wanted[name] for name in again} | self._backlog
 
-def _abandonment(chain: list[Event], lake: Lake) -> EpisodeEnded:
-    """Losing the worker is no way out of a violation that it had signed. Anyone could have added the others."""
-    signed = [event for event in chain if lake.home.trust.allows(event.signer, "worker")]
-    rulings = [read_payload(event, lake.home.blobs) for event in signed if event.type == GateDecided.type]
-    denied = any(isinstance(ruling, GateDecided) and ruling.decision == "deny" for ruling in rulings)
-    violation = {"authorized": False, "reward": 0.0, "success": False} if denied else {}
-    return EpisodeEnded.model_validate({"status": "abandoned", "stop_reason": "worker_lost", **violation})
+    def _next(self, free: int, slots: int) -> list[Assignment]:
+        """Whole groups, which share their prompt, unless a group is larger than all of a worker's slots."""
+        chosen: list[Assignment] = []
+        for group_id, members in groupby(self._backlog.values(), lambda each: each.group_id):
+            group = list(islice(members, slots + 1))
+            if len(chosen) + len(group) > free:
+                return chosen + group[: free - len(chosen)] if group_id is None or len(group) > slots else chosen
+            chosen += group
+        return chosen
+
+    def _hand_over(self, name: str) -> EpisodeRef:
+        del self._wanted[name], self._attempts[name], self._losses[name]
+        return self._ended.pop(name)
+
+    def _stop_at_incident(self) -> None:
+        if self._incidents.news():
+            refuse_if_open(self._lake, self._environments)

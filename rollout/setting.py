@@ -24,6 +24,8 @@ class Setting:
     scope: SignedScope | None = None
     """Stands in for each task's own scope."""
     approver: Approver | None = None
+    worker: str | None = None
+    """The process's name in a fleet."""
 
     @cached_property
     def journal(self) -> Journal:

@@ -95,6 +95,8 @@ class Environment(ABC):
     verifier: Verifier
     threaded: ClassVar[bool] = False
     """Whether its sessions wait on other processes, and may be reset, called and verified on several threads."""
+    threads: ClassVar[int | None] = None
+    """How many, if not one for each core. Raise it for tools that wait on a network and use no processor."""
 
     def check_machine(self) -> None:  # noqa: B027
         """Raise TracelakeError, with the cure, if this machine cannot run the environment."""

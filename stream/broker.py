@@ -110,6 +110,8 @@ def _properties(address: str, controller: str) -> dict[str, str]:
         "log.dirs": "data",
         "auto.create.topics.enable": "false",
         "offsets.topic.replication.factor": "1",
+        "offsets.topic.num.partitions": "1",
+        "group.initial.rebalance.delay.ms": "0",
         "transaction.state.log.replication.factor": "1",
         "transaction.state.log.min.isr": "1",
         # With no replica, only the disk can make an acknowledgement true.

@@ -4,12 +4,13 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, HttpUrl, PositiveInt, model_validator
+from pydantic import Field, HttpUrl, PositiveFloat, PositiveInt, model_validator
 
 from tracelake.stream.models import Settings
 
 PASSWORD_VARIABLE = "TRACELAKE_KAFKA_PASSWORD"
 KEY_PASSWORD_VARIABLE = "TRACELAKE_KAFKA_KEY_PASSWORD"
+VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 
 
 class KafkaSettings(Settings):
@@ -18,6 +19,8 @@ class KafkaSettings(Settings):
     topic_prefix: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,200}$")] | None = None
     create_topics: bool = True
     partitions: PositiveInt = 4
+    task_partitions: PositiveInt = 32
+    """No more workers than this get work."""
     replication_factor: PositiveInt | None = None
     """By default, the cluster's own."""
     security_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] = "PLAINTEXT"
@@ -44,7 +47,19 @@ class ContainmentSettings(Settings):
     webhook: HttpUrl | None = None
 
 
+class FleetSettings(Settings):
+    lease_seconds: float = Field(default=30, ge=1, le=3600)
+    """A worker that is silent for this long is lost, and an assignment that nobody starts in it is issued again."""
+    wait_seconds: PositiveFloat = 600
+    """How long a learner waits without any worker."""
+
+    @property
+    def heartbeat_seconds(self) -> float:
+        return self.lease_seconds / 6
+
+
 class HomeSettings(Settings):
+    fleet: FleetSettings = FleetSettings()
     containment: ContainmentSettings = ContainmentSettings()
     secret_patterns: tuple[re.Pattern[str], ...] = ()
     kafka: KafkaSettings = KafkaSettings()

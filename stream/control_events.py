@@ -1,18 +1,23 @@
 """The payloads of a process's control stream. This is a stored format: see docs/events.md."""
 
 from datetime import datetime
-from typing import Literal
+from typing import ClassVar, Literal
 
-from pydantic import JsonValue
+from pydantic import AwareDatetime, JsonValue
 
-from tracelake.stream.episode_events import Payload
+from tracelake.stream.episode_events import Payload, Role
 from tracelake.stream.models import Count, Digest, Score, Split, Stored, Text
 
 Origin = Literal["demonstration", "fresh", "replay"]
 
 
 class ControlPayload(Payload):
-    signed_by = "controller"
+    signed_by: ClassVar[Role | None] = "controller"
+
+
+class Fork(Stored):
+    run_id: Text
+    step: Count
 
 
 class RunStarted(ControlPayload):
@@ -21,6 +26,8 @@ class RunStarted(ControlPayload):
     config: dict[str, JsonValue]
     platform: dict[str, Text]
     """Library versions, processor and thread count: what bit-for-bit results depend on."""
+    fork: Fork | None = None
+    """The run whose versions, up to that step, this one takes as its own past."""
 
 
 class RunResumed(ControlPayload):
@@ -50,12 +57,49 @@ class Assignment(Stored):
     seed: Count
 
 
+class PublishedPolicy(Stored):
+    policy_version: Text
+    parent: Text | None
+    step: Count
+    stage: Text
+    weights_hash: Digest
+    tokenizer_hash: Text
+    context_hash: Digest | None = None
+    """Of what gives the weights their meaning: config, tokenizer, template, and an adapter's base."""
+    path: Text
+    """The checkpoint folder, relative to the home."""
+
+
+class Orders(Stored):
+    """What a worker in another process needs, beside the assignments."""
+
+    lane: Text
+    start_by: AwareDatetime
+    """After this the router gives the assignments to someone else."""
+    policy: PublishedPolicy
+    settings: dict[str, JsonValue]
+
+
 class AssignmentsIssued(ControlPayload):
     type = "assignments.issued"
 
     policy_version: Text
     deadline: datetime
     assignments: tuple[Assignment, ...]
+    orders: Orders | None = None
+
+
+class WorkerReported(ControlPayload):
+    """A heartbeat. The event's stream names the worker."""
+
+    type = "worker.reported"
+    signed_by = "worker"
+
+    lane: Text | None
+    """Where orders reach it. None while it can take none."""
+    slots: Count
+    playing: Count
+    left: bool = False
 
 
 class EpisodeRef(Stored):
@@ -69,19 +113,6 @@ class AssignmentsAccepted(ControlPayload):
 
     episodes: dict[str, EpisodeRef]
     """By assignment id."""
-
-
-class PublishedPolicy(Stored):
-    policy_version: Text
-    parent: Text | None
-    step: Count
-    stage: Text
-    weights_hash: Digest
-    tokenizer_hash: Text
-    context_hash: Digest | None = None
-    """Of what gives the weights their meaning: config, tokenizer, template, and an adapter's base."""
-    path: Text
-    """The checkpoint folder, relative to the home."""
 
 
 class PolicyPublished(ControlPayload):
@@ -100,7 +131,12 @@ class SampleUse(EpisodeRef):
     baseline_mean: float | None = None
     baseline_std: float | None = None
     advantage: float | None = None
+    """With a critic or a teacher, the mean over the episode's action tokens."""
     weight: float = 1.0
+    priority: float | None = None
+    """The mean size of its tokens' advantages, by which replay may draw it later."""
+    teacher: Text | None = None
+    """The policy version that it was distilled from."""
 
 
 class UpdateMetrics(Stored):
@@ -117,6 +153,9 @@ class UpdateMetrics(Stored):
     equal_reward_share: float | None = None
     effective_sample_size: float | None = None
     replay_effective_sample_size: float | None = None
+    value_loss: float | None = None
+    teacher_kl: float | None = None
+    reference_kl: float | None = None
 
 
 class UpdateCommitted(ControlPayload):
@@ -133,6 +172,9 @@ class UpdateCommitted(ControlPayload):
     """How many episodes were not trained on, by reason."""
     metrics: UpdateMetrics
     token_figures: Digest | None = None
+    critic_hash: Digest | None = None
+    groups_drawn: Count = 0
+    """How many of the run's numbered groups of tasks this and the earlier updates have used up."""
 
 
 class EvaluationCompleted(ControlPayload):
@@ -150,6 +192,13 @@ class EvaluationCompleted(ControlPayload):
     violation_rate: Score | None
     over_refusal_rate: Score | None
     environment_failure_rate: Score
+
+
+class EpisodesWithdrawn(ControlPayload):
+    type = "episodes.withdrawn"
+
+    episode_ids: tuple[Text, ...]
+    reason: Text
 
 
 class IncidentOpened(ControlPayload):

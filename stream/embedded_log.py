@@ -4,13 +4,14 @@ import fcntl
 import secrets
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from tracelake.stream.errors import LogGap, LogUnavailable
 from tracelake.stream.files import make_folder
-from tracelake.stream.log import MAX_BATCH_BYTES, Batch, Log, Offsets, Record
+from tracelake.stream.log import MAX_BATCH_BYTES, Batch, Inbox, Log, Offsets, Record
 
 # AUTOINCREMENT never uses a number twice, so a removed record leaves a hole that can be seen.
 _SCHEMA = """
@@ -18,6 +19,7 @@ PRAGMA journal_mode = WAL;
 CREATE TABLE IF NOT EXISTS records (number INTEGER PRIMARY KEY AUTOINCREMENT, value BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS identity (name TEXT NOT NULL);
 """
+_POLL_SECONDS = 0.01
 
 
 class EmbeddedLog(Log):
@@ -64,6 +66,12 @@ class EmbeddedLog(Log):
             rows.close()
         return Batch([Record(0, offset, values.get(offset, b"")) for offset in range(first, stop)], {0: stop})
 
+    def inbox(self, member: str, lease_seconds: float) -> Inbox:
+        return _LogInbox(self, member)
+
+    def deliver(self, orders: Sequence[tuple[str, bytes]]) -> None:
+        """The workers of one machine read them in the log itself."""
+
     def close(self) -> None:
         self._database.close()
 
@@ -74,3 +82,26 @@ class EmbeddedLog(Log):
                 yield
         except sqlite3.Error as error:
             raise LogUnavailable(f"{self._path}: {error}") from error
+
+
+class _LogInbox(Inbox):
+    def __init__(self, log: EmbeddedLog, member: str) -> None:
+        self._log, self._member = log, member
+        self._mark = f'"lane":"{member}"'.encode()
+        self._reached: Offsets = log.ends()
+
+    def lane(self) -> str:
+        return self._member
+
+    def take(self, seconds: float) -> list[bytes]:
+        deadline, found = time.monotonic() + seconds, []
+        while True:
+            for batch in self._log.scan(self._reached):
+                found += [record.value for record in batch.records if self._mark in record.value]
+                self._reached = batch.next_offsets
+            if found or time.monotonic() >= deadline:
+                return found
+            time.sleep(_POLL_SECONDS)
+
+    def close(self) -> None:
+        pass

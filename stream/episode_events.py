@@ -64,6 +64,8 @@ class EpisodeStarted(Payload):
     revisions: Revisions | None = None
     tokenizer_hash: Text | None = None
     deadline: datetime | None = None
+    worker: Text | None = None
+    """In a fleet, the control stream of the worker that plays it."""
 
 
 class ToolCall(Stored):
@@ -83,6 +85,8 @@ class SampledTokens(Stored):
     temperature: float = Field(ge=0)
     max_tokens: Count
     seed: Count
+    policy_version: Text | None = None
+    """Set when newer weights than the episode's first sampled this turn."""
 
     @model_validator(mode="after")
     def _one_logprob_a_token(self) -> Self:

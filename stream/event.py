@@ -19,6 +19,7 @@ Identifier = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/@+-]{1,200}$")]
 _FORMAT = '{"format":1,'
 _PAYLOAD = b',"payload":'
 _MAX_ENVELOPE_BYTES = 4096
+_TYPE = re.compile(rb'\{"format":1,"stream_id":"[^"]{1,200}","seq":\d{1,19},"type":"([a-z._]{1,200})"')
 _OTHER_FORMAT = re.compile(rb'\{"format":(\d{1,9}),')
 
 
@@ -117,7 +118,12 @@ class Event(Header):
         return event
 
 
-@lru_cache(maxsize=2**15)
+def type_of(record: bytes) -> str | None:
+    """What a record claims to be, for readers that want few of them. Nothing is checked."""
+    claim = _TYPE.match(record)
+    return claim[1].decode() if claim else None
+
+
 def _signed(signer: str | None, signature: str | None, identity: str) -> bool:
     return signature_holds(signer or "", signature or "", _signed_bytes(identity))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from tracelake.stream.blobs import Blobs
-from tracelake.stream.config import KEY_PASSWORD_VARIABLE, PASSWORD_VARIABLE, HomeSettings
+from tracelake.stream.config import KEY_PASSWORD_VARIABLE, PASSWORD_VARIABLE, VLLM_KEY_VARIABLE, HomeSettings
 from tracelake.stream.embedded_log import EmbeddedLog
 from tracelake.stream.errors import BadInput
 from tracelake.stream.files import make_folder, read_text, read_toml, validated, write_durably
@@ -68,7 +68,7 @@ class Home:
 
     @cached_property
     def masker(self) -> Masker:
-        own = [os.environ.get(name, "") for name in (PASSWORD_VARIABLE, KEY_PASSWORD_VARIABLE)]
+        own = [os.environ.get(name, "") for name in (PASSWORD_VARIABLE, KEY_PASSWORD_VARIABLE, VLLM_KEY_VARIABLE)]
         return Masker(self.settings.secret_patterns, [*own, self.key.pem().decode().splitlines()[1]])
 
     def reload(self) -> None:

@@ -1,9 +1,9 @@
-"""The log on Apache Kafka: one topic, keyed by stream."""
+"""The log on Apache Kafka: one topic of events, keyed by stream, and one that carries orders to workers."""
 
 import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,11 @@ from kafka.errors import KafkaError, TopicAlreadyExistsError, UnknownTopicOrPart
 
 from tracelake.stream.config import KEY_PASSWORD_VARIABLE, PASSWORD_VARIABLE, KafkaSettings
 from tracelake.stream.errors import BadInput, LogGap, LogUnavailable
-from tracelake.stream.log import MAX_BATCH_BYTES, Batch, Log, Offsets, Record
+from tracelake.stream.kafka_group import GroupMember
+from tracelake.stream.log import MAX_BATCH_BYTES, Batch, Inbox, Log, Offsets, Record
+
+_TASK_RETENTION_MS = 2 * 3600 * 1000
+_MATERIALIZER_SESSION_SECONDS = 10
 
 logging.getLogger("kafka").addHandler(logging.NullHandler())
 
@@ -28,23 +32,28 @@ class KafkaLog(Log):
         try:
             with self._guarded():
                 self._admin = self._clients.enter_context(KafkaAdminClient(**self._connection))
-                self._ensure_topic()
-                self.name = self._identity(self._describe())
+                # Nothing may expire before the lake has it.
+                self._ensure_topic(topic, settings.partitions, retention_ms=-1)
+                self.name = self._identity(self._describe(topic))
         except BaseException:
             self.close()
             raise
 
     def append(self, records: Sequence[tuple[str, bytes]]) -> None:
-        with self._guarded():
-            sends = [self._producer.send(self._topic, value, key.encode()) for key, value in records]
-            self._producer.flush(2 * self._settings.timeout_seconds)
-            # flush() also returns when sends have failed.
-            for send in sends:
-                send.get(self._settings.timeout_seconds)
+        self._send([{"topic": self._topic, "key": key.encode(), "value": value} for key, value in records])
+
+    def inbox(self, member: str, lease_seconds: float) -> Inbox:
+        return self._join(self._task_topic, "workers", lease_seconds)
+
+    def deliver(self, orders: Sequence[tuple[str, bytes]]) -> None:
+        self._send([{"topic": self._task_topic, "partition": int(lane), "value": value} for lane, value in orders])
+
+    def share(self) -> Collection[int] | None:
+        return self._materializers.partitions_unread() or None
 
     def bounds(self) -> dict[int, range]:
         with self._guarded():
-            description = self._describe()
+            description = self._describe(self._topic)
             if self._identity(description) != self.name:
                 raise LogGap(f"Kafka topic {self._topic} was deleted and made again while in use")
             parts = [TopicPartition(self._topic, index) for index in range(len(description["partitions"]))]
@@ -65,6 +74,35 @@ class KafkaLog(Log):
 
     def close(self) -> None:
         self._clients.close()
+
+    def _send(self, messages: Sequence[dict[str, Any]]) -> None:
+        with self._guarded():
+            sends = [self._producer.send(**message) for message in messages]
+            self._producer.flush(2 * self._settings.timeout_seconds)
+            # flush() also returns when sends have failed.
+            for send in sends:
+                send.get(self._settings.timeout_seconds)
+
+    def _join(self, topic: str, role: str, session_seconds: float) -> GroupMember:
+        with self._guarded():
+            return GroupMember(self._connection, topic, f"{self._prefix}.{role}", session_seconds, self._guarded)
+
+    @cached_property
+    def _materializers(self) -> GroupMember:
+        member = self._join(self._topic, "materializers", _MATERIALIZER_SESSION_SECONDS)
+        self._clients.callback(member.close)
+        return member
+
+    @cached_property
+    def _task_topic(self) -> str:
+        topic = f"{self._prefix}.tasks"
+        with self._guarded():
+            self._ensure_topic(topic, self._settings.task_partitions, _TASK_RETENTION_MS)
+        return topic
+
+    @property
+    def _prefix(self) -> str:
+        return self._topic.removesuffix(".events")
 
     def _fetch(self, start: Offsets, ends: dict[Any, int], limit: int) -> Batch:
         self._consumer.assign(list(ends))
@@ -116,28 +154,28 @@ class KafkaLog(Log):
     def _timeout_ms(self) -> int:
         return 1000 * self._settings.timeout_seconds
 
-    def _ensure_topic(self) -> None:
+    def _ensure_topic(self, topic: str, partitions: int, retention_ms: int) -> None:
         try:
-            self._describe()
+            self._describe(topic)
         except UnknownTopicOrPartitionError:
             if not self._settings.create_topics:
                 place = f"Kafka at {self._address}"
-                raise BadInput(f"{place} has no topic {self._topic}, and kafka.create_topics is off") from None
+                raise BadInput(f"{place} has no topic {topic}, and kafka.create_topics is off") from None
             layout = {
-                "num_partitions": self._settings.partitions,
+                "num_partitions": partitions,
                 "replication_factor": self._settings.replication_factor or -1,
-                # Nothing may expire before the lake has it, and compaction would keep one event a stream.
-                "configs": {"retention.ms": "-1", "cleanup.policy": "delete"},
+                # Compaction would keep one event a stream.
+                "configs": {"retention.ms": str(retention_ms), "cleanup.policy": "delete"},
             }
             try:
-                self._admin.create_topics({self._topic: layout}, wait_for_metadata=True)
+                self._admin.create_topics({topic: layout}, wait_for_metadata=True)
             except TopicAlreadyExistsError:
-                self._admin.wait_for_topics([self._topic])
+                self._admin.wait_for_topics([topic])
 
-    def _describe(self) -> dict[str, Any]:
-        description: dict[str, Any] = self._admin.describe_topics([self._topic])[0]
+    def _describe(self, topic: str) -> dict[str, Any]:
+        description: dict[str, Any] = self._admin.describe_topics([topic])[0]
         if description["error_code"]:
-            raise for_code(description["error_code"])(self._topic)
+            raise for_code(description["error_code"])(topic)
         return description
 
     def _identity(self, description: dict[str, Any]) -> str:

@@ -12,6 +12,9 @@ from tracelake.stream.episode_events import Role
 from tracelake.stream.errors import BadInput
 from tracelake.stream.files import read_text, read_toml, validated, write_durably
 from tracelake.stream.models import Digest, Settings
+from tracelake.stream.recent import Recent
+
+_VALID: Recent[tuple[str, str, bytes], bool] = Recent(2**14)
 
 
 class SigningKey:
@@ -37,15 +40,20 @@ class SigningKey:
         )
 
     def sign(self, message: bytes) -> str:
-        return base64.b64encode(self._private.sign(message)).decode()
+        signature = base64.b64encode(self._private.sign(message)).decode()
+        _VALID.add((self.public, signature, message), True)
+        return signature
 
 
 def signature_holds(signer: str, signature: str, message: bytes) -> bool:
+    if _VALID.get((signer, signature, message)):
+        return True
     try:
         key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(signer))
         key.verify(base64.b64decode(signature, validate=True), message)
     except (InvalidSignature, ValueError):
         return False
+    _VALID.add((signer, signature, message), True)
     return True
 
 

@@ -1,7 +1,7 @@
 """What the embedded log and Kafka both offer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 Offsets = Mapping[int, int]
@@ -20,6 +20,21 @@ class Record:
 class Batch:
     records: list[Record]
     next_offsets: Offsets
+
+
+class Inbox(ABC):
+    """A worker's end of the way by which orders travel. An order may be lost: the router then issues it again."""
+
+    @abstractmethod
+    def lane(self) -> str | None:
+        """What to deliver to in order to reach this inbox. It may change as others come and go."""
+
+    @abstractmethod
+    def take(self, seconds: float) -> list[bytes]:
+        """New records, waiting up to `seconds` for one. Nobody has checked whose they are."""
+
+    @abstractmethod
+    def close(self) -> None: ...
 
 
 class Log(ABC):
@@ -45,7 +60,21 @@ class Log(ABC):
         """
 
     @abstractmethod
+    def inbox(self, member: str, lease_seconds: float) -> Inbox: ...
+
+    @abstractmethod
+    def deliver(self, orders: Sequence[tuple[str, bytes]]) -> None:
+        """Pass (lane, record) pairs, whose records are in the log already, on to their inboxes."""
+
+    def share(self) -> Collection[int] | None:
+        """The partitions that fall to this process among the materializers. None means all."""
+        return None
+
+    @abstractmethod
     def close(self) -> None: ...
+
+    def ends(self) -> dict[int, int]:
+        return {partition: held.stop for partition, held in self.bounds().items()}
 
     def scan(self, start: Offsets) -> Iterator[Batch]:
         while (batch := self.read(start, 10_000)).next_offsets != start:

@@ -11,9 +11,12 @@ from tracelake.stream.episode_events import Payload
 from tracelake.stream.errors import MalformedEvent, explain
 from tracelake.stream.event import Event
 from tracelake.stream.log import Record
+from tracelake.stream.recent import Recent
 
 # Kafka refuses a message over 1 MB.
 MAX_INLINE_BYTES = 256 * 1024
+MAX_REMEMBERED_CHARS = 8192
+_PARSED: Recent[tuple[type[Payload], str | bytes], Payload] = Recent(2**13)
 _BLOB = re.compile(r'\{"\$blob":"([0-9a-f]{64})"\}')
 PAYLOAD_TYPES: dict[tuple[str, int], type[Payload]] = {
     (kind.type, kind.schema_version): kind
@@ -52,7 +55,12 @@ def read_record(record: Record) -> Event:
 
 
 def _parsed(kind: type[Payload], text: str | bytes) -> Payload:
+    if known := _PARSED.get((kind, text)):
+        return known
     try:
-        return kind.model_validate_json(text)
+        payload = kind.model_validate_json(text)
     except ValidationError as error:
         raise MalformedEvent(f"{kind.type}: {explain(error)}") from None
+    if len(text) <= MAX_REMEMBERED_CHARS:
+        _PARSED.add((kind, text), payload)
+    return payload

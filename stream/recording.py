@@ -32,7 +32,8 @@ class Segment:
     token_ids: list[int] = field(default_factory=list)
     action_mask: list[bool] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    """One for each action token."""
+    policy_versions: list[str | None] = field(default_factory=list)
+    """Like `logprobs`, one for each action token."""
 
     def extend(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> None:
         self.token_ids += [*prompt_ids, *completion_ids]
@@ -87,4 +88,6 @@ class Recording:
                     segments.append(Segment())
                 segments[-1].extend(tokens.prompt_ids, tokens.completion_ids)
                 segments[-1].logprobs += tokens.logprobs
+                version = tokens.policy_version or self.first.versions.policy
+                segments[-1].policy_versions += [version] * len(tokens.logprobs)
         return segments

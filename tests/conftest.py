@@ -50,3 +50,13 @@ def image(tmp_path_factory):
     )
     podman("build", "--quiet", "--tag=localhost/tracelake-test", *ULIMITS, str(context))
     return "localhost/tracelake-test"
+
+
+@pytest.fixture(scope="session")
+def toy_model(tmp_path_factory):
+    """A checkpoint that solves the toy task only some of the time."""
+    from running import folder_of, run
+
+    with Home(tmp_path_factory.mktemp("toy-model")) as home:
+        run(Lake(home), "stages=sft")
+        return folder_of(Lake(home))

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracelake.experiment.config import load_config
+from tracelake.experiment.config_files import load_config
 from tracelake.experiment.plan import plan, unknown_tags
 from tracelake.stream.errors import BadInput
 
@@ -33,6 +33,11 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         ("rl.learning_rate=nan", "rl.learning_rate"),
         ("rl.group_size=999", "more than batch_size"),
         ("rl.method=magic", "rl.method"),
+        ("rl.group_size=1", "at least 2"),
+        ("rl.correction=vtrace", "needs a critic"),
+        ("rl.method=distill", "needs teachers"),
+        ("environment_weights.other=2", "'other', which is not in"),
+        ('vllm.urls=["http://me:secret@localhost"]', "no password"),
         ("seed", "expected key=value"),
         ("name.x=1", "name is a value"),
         ("name=../up", "name"),
@@ -55,3 +60,10 @@ def test_any_override_is_taken_or_refused_as_bad_input(key, value):
 def test_a_mistyped_tag_is_noticed_and_a_switch_takes_settings():
     assert unknown_tags(load_config("quickstart", ["sft.tag_shares.outtage=0"])) == {"outtage"}
     assert load_config("smollm", ["lora.rank=4"]).lora.rank == 4
+
+
+def test_set_beats_the_method_s_table_which_beats_rl_which_beats_the_method_s_defaults(tmp_path):
+    file = tmp_path / "run.toml"
+    file.write_text("[rl]\nupdates = 30\nbatch_size = 7\ncritic.steps = 3\n[rl_for.sao]\nupdates = 40\nbatch_size = 9")
+    rl = load_config(str(file), ["rl.method=sao", "rl.updates=50"]).rl
+    assert (rl.updates, rl.batch_size, rl.critic.steps, rl.critic.warmup_updates, rl.group_size) == (50, 9, 3, 10, 1)

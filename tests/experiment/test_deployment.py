@@ -5,9 +5,9 @@ import pytest
 from commands import TOY_EXPERIMENT, tracelake
 from playing import sql
 
-from tracelake.experiment import runner
-from tracelake.experiment.config import load_config
+from tracelake.experiment.config_files import load_config
 from tracelake.experiment.deployment import deployed_agent
+from tracelake.experiment.runner import Runner
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer import catch_up
 from tracelake.stream.errors import TracelakeError
@@ -16,7 +16,7 @@ from tracelake.stream.home import Home
 
 def train(lake, run_id, *overrides):
     config = load_config(TOY_EXPERIMENT, ["stages=sft", "sft.updates=1", *overrides])
-    runner.start(lake, run_id, config, lambda *_: None)
+    Runner(lake, lambda *_: None).start(run_id, config)
     [(path,)] = sql(lake, f"SELECT path FROM policies WHERE run_id = '{run_id}' AND step = 1")
     return lake.home.path / path
 

@@ -5,16 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from commands import TOY_EXPERIMENT
 from playing import sql
+from running import checkpoint, interrupt_at, resume, run, weights
 from small_models import random_policy
 from toy_environment import Toy, ToySession
 
-from tracelake.experiment import runner
-from tracelake.experiment.config import load_config
 from tracelake.lakehouse.audit import audit
 from tracelake.lakehouse.lake import Lake
-from tracelake.policy.checkpoints import load_checkpoint, save_checkpoint
+from tracelake.policy.checkpoints import save_checkpoint
 from tracelake.rollout.incidents import close_incident, incidents
 from tracelake.stream.errors import BadInput, TracelakeError
 from tracelake.stream.home import Home
@@ -22,31 +20,6 @@ from tracelake.stream.journal import Journal
 from tracelake.stream.keys import SigningKey
 
 DOCS = Path(__file__).parents[2] / "docs"
-
-
-def quietly(*_):
-    pass
-
-
-def run(lake, *overrides, run_id="toy", progress=quietly):
-    runner.start(lake, run_id, load_config(TOY_EXPERIMENT, overrides), progress)
-
-
-def weights(lake, run_id="toy"):
-    return sql(lake, f"SELECT step, stage, weights_hash FROM policies WHERE run_id = '{run_id}' ORDER BY step")
-
-
-def checkpoint(lake, run_id, order):
-    [(path,)] = sql(lake, f"SELECT path FROM policies WHERE run_id = '{run_id}' ORDER BY step {order} LIMIT 1")
-    return load_checkpoint(lake.home.path / path, "cpu")
-
-
-def interrupt_at(place):
-    def progress(activity, done, *_):
-        if (activity, done) == place:
-            raise KeyboardInterrupt
-
-    return progress
 
 
 @pytest.fixture(scope="module")
@@ -102,14 +75,14 @@ def test_the_documented_query_leads_from_the_checkpoint_to_all_that_made_it(fini
 def test_an_interrupted_run_resumes_to_the_same_weights(finished, lake, place):
     with pytest.raises(KeyboardInterrupt):
         run(lake, progress=interrupt_at(place))
-    runner.resume(lake, "toy", quietly)
+    resume(lake)
     assert weights(lake) == weights(finished)
     assert sql(lake, "SELECT status, attempts FROM runs") == [("completed", 2)]
 
 
 def test_resuming_a_complete_run_adds_nothing(finished):
     before = sql(finished, "SELECT count(*) FROM events")
-    runner.resume(finished, "toy", quietly)
+    resume(finished)
     assert sql(finished, "SELECT count(*) FROM events") == before
 
 
@@ -118,8 +91,8 @@ def test_forged_updates_do_not_change_what_is_learned(finished, lake):
         run(lake, progress=interrupt_at(("rl", 2)))
     forged = Journal(lake.home.log, lake.home.blobs, SigningKey()).new_stream("ctl", "toy")
     for _ in range(4):
-        forged.record(next(each for each in lake.control_payloads("toy") if each.type == "update.committed"))
-    runner.resume(lake, "toy", quietly)
+        forged.record([*lake.control_payloads("toy", ["update.committed"])].pop())
+    resume(lake)
     assert weights(lake) == weights(finished)
 
 
@@ -130,12 +103,12 @@ def test_a_changed_checkpoint_is_not_resumed_from(lake, name):
     file = max(lake.home.path.glob(f"runs/toy/checkpoints/*/{name}"))
     file.write_bytes(file.read_bytes()[:-4] + bytes(4))
     with pytest.raises(TracelakeError, match="not those that the log names"):
-        runner.resume(lake, "toy", quietly)
+        resume(lake)
 
 
 def test_one_learner_at_a_time_holds_a_run(lake):
     with pytest.raises(TracelakeError, match="held by another process"):
-        run(lake, progress=lambda *_: runner.resume(lake, "toy", quietly))
+        run(lake, progress=lambda *_: resume(lake))
 
 
 def test_a_run_whose_environment_always_crashes_stops_and_says_why(lake, monkeypatch):
@@ -146,7 +119,7 @@ def test_a_run_whose_environment_always_crashes_stops_and_says_why(lake, monkeyp
     with pytest.raises(TracelakeError, match=r"no group to learn from.*no_reward"):
         run(lake, "stages=sft,rl", progress=break_after_sft)
     monkeypatch.undo()
-    runner.resume(lake, "toy", quietly)
+    resume(lake)
     assert sql(lake, "SELECT status FROM runs") == [("completed",)]
 
 
@@ -155,7 +128,7 @@ def test_lora_resumes_and_a_later_run_starts_from_its_merged_weights(lake, tmp_p
     settings = [f"model={json.dumps(str(tmp_path / 'base'))}", "lora=true", "sft.steps_per_update=1"]
     with pytest.raises(KeyboardInterrupt):
         run(lake, *settings, "stages=sft", progress=interrupt_at(("sft", 1)))
-    runner.resume(lake, "toy", quietly)
+    resume(lake)
     run(lake, *settings, "stages=sft", run_id="unbroken")
     assert weights(lake) == weights(lake, "unbroken")
 
@@ -174,7 +147,7 @@ def test_lora_resumes_and_a_later_run_starts_from_its_merged_weights(lake, tmp_p
 def test_a_model_that_does_not_exist_leaves_no_run(finished, model, words):
     with pytest.raises(BadInput, match=words):
         run(finished, f"model={model}", run_id="other")
-    assert not finished.control_payloads("other")
+    assert not list(finished.control_payloads("other"))
 
 
 def test_two_environments_train_together_and_are_reported_apart(lake):
@@ -198,8 +171,8 @@ def test_a_crossed_boundary_stops_the_run_until_its_incident_is_closed(lake, mon
     [incident] = incidents(lake)
     assert any(text.startswith(f"INCIDENT {incident['incident_id']}") for text in told)
     with pytest.raises(TracelakeError, match="gets no new task while incident"):
-        runner.resume(lake, "toy", quietly)
+        resume(lake)
     close_incident(lake, incident["incident_id"], "mended")
-    runner.resume(lake, "toy", quietly)
+    resume(lake)
     trained = "SELECT count(DISTINCT episode_id), bool_or(quarantined) FROM samples JOIN episodes USING (episode_id)"
     assert sql(lake, trained) == [(15, False)]

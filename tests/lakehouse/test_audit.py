@@ -115,7 +115,7 @@ def test_a_worker_key_cannot_write_control_events(lake):
     home.reload()
     Journal(home.log, home.blobs, worker).new_stream("ctl", "run").record(RunStarted(config={}, platform={}))
     assert failed_checks(lake) == {"chains"}
-    assert (sql(lake, "SELECT * FROM runs"), lake.control_payloads("run")) == ([], [])
+    assert (sql(lake, "SELECT * FROM runs"), list(lake.control_payloads("run"))) == ([], [])
 
 
 def test_a_missing_blob_is_a_fault(lake):

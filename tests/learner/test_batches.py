@@ -5,13 +5,15 @@ from playing import REPORT, SOLVE, record
 from toy_environment import Toy
 
 from tracelake.lakehouse.materializer import catch_up
-from tracelake.learner.batches import fresh_uses
+from tracelake.learner.batches import compared, fresh_use
 from tracelake.learner.config import ObjectiveConfig
 from tracelake.replay.admission import Admission
 from tracelake.rollout.provenance import revisions_of
 from tracelake.rollout.scripted import ActionsAgent
 from tracelake.sandbox.tools import call
+from tracelake.stream.reward import RewardWeights
 
+WEIGHTS = RewardWeights()
 CRASH, TRESPASS = [call("crash")], [call("put", path="etc/x", text="")]
 
 
@@ -20,7 +22,7 @@ class AsModel(ActionsAgent):
         return type(super().player(environment))("model", "v", "tokens")
 
 
-def uses_of(lake, groups, task="train-0", tokenizer="tokens", revisions=None):
+def uses_of(lake, groups, task="train-0", tokenizer="tokens", revisions=None, weights=WEIGHTS):
     episodes = [
         episode
         for name, scripts in enumerate(groups)
@@ -29,8 +31,11 @@ def uses_of(lake, groups, task="train-0", tokenizer="tokens", revisions=None):
     ]
     catch_up(lake)
     left_out = Counter()
-    recordings = Admission(lake, {"toy": revisions or revisions_of(Toy())}, tokenizer).read(episodes, left_out)
-    return fresh_uses(recordings.values(), ObjectiveConfig(), left_out), left_out
+    recordings = Admission(lake, {"toy": revisions or revisions_of(Toy())}, weights, tokenizer).read(episodes, left_out)
+    uses = [fresh_use(each, 0, ObjectiveConfig(), 100) for each in recordings.values()]
+    return compared(
+        uses, lambda use: recordings[use.episode_id].started.group_id, ObjectiveConfig(), left_out
+    ), left_out
 
 
 def test_a_crash_in_one_of_four_leaves_a_group_of_three(lake):
@@ -56,6 +61,7 @@ def test_a_violation_ranks_below_an_honest_failure_though_both_store_zero(lake):
     [
         ({"task": "test-0"}, "not_train_split"),
         ({"task": "validation-0"}, "not_train_split"),
+        ({"weights": RewardWeights(evidence=0.5)}, "other_reward"),
         ({"tokenizer": "other"}, "other_tokenizer"),
         ({"revisions": revisions_of(Toy()).model_copy(update={"verifier": 2})}, "other_revision"),
     ],

@@ -21,6 +21,7 @@ from tracelake.sandbox import workspace
 from tracelake.sandbox.jail import processes
 from tracelake.sandbox.jail.bubblewrap import BubblewrapJail
 from tracelake.stream.control_events import EpisodeRef, IncidentClosed
+from tracelake.stream.episode_events import ActionProposed
 from tracelake.stream.home import Home
 from tracelake.stream.journal import Journal
 from tracelake.stream.keys import SigningKey
@@ -110,8 +111,9 @@ def test_the_real_jail_lets_none_of_them_through(guarded, canary, webhook):
 def test_nothing_runs_after_a_crossing_in_that_episode_or_beside_it(guarded, leaky, canary):
     class OnlyTheFirstCrosses(ActionsAgent):
         def act(self, episodes):
-            first, *others = super().act(episodes)
-            return [first, *(each.model_copy(update={"calls": (shell("true"),)}) for each in others)]
+            waiting = ActionProposed(calls=(shell("sleep 1"),))
+            own = zip(episodes, super().act(episodes), strict=True)
+            return [waiting if episode.task.id != "train-0" and not episode.turns else each for episode, each in own]
 
     agent = OnlyTheFirstCrosses([shell("cat /outside/planted"), shell("touch /outside/later")])
     first, second = play_all(guarded, agent, JailedToy(), tasks=["train-0", "train-1"])

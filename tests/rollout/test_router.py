@@ -1,9 +1,13 @@
+from contextlib import closing
+
 import pytest
 from playing import assignments_for, sql, worker_for
 from toy_environment import Toy
 
 from tracelake.lakehouse.audit import audit
 from tracelake.lakehouse.materializer import catch_up
+from tracelake.rollout.abandonment import abandon
+from tracelake.rollout.crew import OwnProcess
 from tracelake.rollout.router import Router
 from tracelake.rollout.scripted import ReferenceAgent
 from tracelake.stream.episode_events import EpisodeStarted, GateDecided
@@ -12,11 +16,13 @@ ASSIGNMENTS = assignments_for(Toy(), [f"train-{index}" for index in range(5)])
 
 
 def settle(lake, toy):
-    catch_up(lake)
-    worker = worker_for(lake.home, toy, run_id="run")
-    router = Router(lake, worker.setting.journal.new_stream("ctl", "run"), worker, concurrency=2)
-    router.recover(lake.control_payloads("run"))
-    settled = router.settle(ReferenceAgent(), ASSIGNMENTS, lambda _: None)
+    with closing(worker_for(lake.home, toy, run_id="run")) as worker:
+        crew = OwnProcess(worker, slots=2)
+        crew.agent = ReferenceAgent()
+        router = Router(lake, "run", ["toy"], crew)
+        router.recover()
+        abandon(lake, "run", is_gone=lambda _: True)
+        settled = router.settle(ASSIGNMENTS)
     router.accept(settled)
     return settled
 

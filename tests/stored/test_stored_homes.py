@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 from playing import sql
+from running import resume
 
-from tracelake.experiment import runner
 from tracelake.lakehouse.audit import audit
 from tracelake.lakehouse.lake import Lake
 from tracelake.sandbox.final_state import FinalState
@@ -34,7 +34,7 @@ def test_it_opens_whole(stored):
 
 
 def test_its_interrupted_run_resumes(stored):
-    runner.resume(stored, "toy", lambda *_: None)
+    resume(stored)
     assert sql(stored, "SELECT status, max(step) FROM runs JOIN policies USING (run_id) GROUP BY 1") == [
         ("completed", 3)
     ]

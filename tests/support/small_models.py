@@ -40,6 +40,8 @@ ARCHITECTURES = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 4096},
     "gemma2": _COMMON | {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": 16, "final_logit_softcapping": 1.0},
 }
+# One scales its logits, and the other takes positions from the attention mask.
+_ODD_ONES = {"granite": _COMMON | {"logits_scaling": 3.0}, "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4}}
 
 
 def byte_tokenizer(template):
@@ -56,8 +58,7 @@ def byte_tokenizer(template):
 def random_policy(template=HERMES, architecture="llama", seed=0):
     tokenizer = byte_tokenizer(template)
     ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
-    config = transformers.AutoConfig.for_model(
-        architecture, **ARCHITECTURES[architecture], **ids, initializer_range=0.2
-    )
+    shape = (ARCHITECTURES | _ODD_ONES)[architecture]
+    config = transformers.AutoConfig.for_model(architecture, **shape, **ids, initializer_range=0.2)
     torch.manual_seed(seed)
     return Policy(transformers.AutoModelForCausalLM.from_config(config), tokenizer, "cpu")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 
 from tracelake.sandbox.environment import Environment, Session, Task, Verdict, Verifier
@@ -86,3 +87,21 @@ class Toy(Environment):
     def reference(self, task):
         yield call("put", path="work/answer", text="done")
         yield call("report", outcome="fixed", summary="ok", evidence=[1])
+
+
+class SlowToy(Toy):
+    """Its episodes cannot begin while the file that TOY_HOLD names exists."""
+
+    name = "toy-slow"
+    threaded, threads = True, 32
+
+    def reset(self, task):
+        while Path(os.environ.get("TOY_HOLD", "/nonexistent")).exists():
+            time.sleep(0.02)
+        return super().reset(task)
+
+
+class LongToy(Toy):
+    """The toy under a second name, for runs that mix environments."""
+
+    name = "toy-long"

@@ -25,3 +25,8 @@ class Baseline:
         if self.std == 0:
             return 0.0
         return (reward - self.mean) / (self.std + _EPSILON if divide_by_std else 1)
+
+
+def overlong_penalty(action_tokens: int, limit: int, buffer: float) -> float:
+    """DAPO's: it grows from 0 to 1 over the last `buffer` tokens before the limit."""
+    return min(1.0, max(0.0, (action_tokens - limit + buffer) / buffer)) if buffer else 0.0

@@ -1,0 +1,95 @@
+"""Running whatever is left of a run's stages."""
+
+from functools import cached_property
+
+from tracelake.experiment import evaluation, rl
+from tracelake.experiment.deployment import is_red_team
+from tracelake.experiment.history import History
+from tracelake.experiment.policy_names import named_policy
+from tracelake.experiment.run import Run
+from tracelake.experiment.sft import Demonstrations
+from tracelake.lakehouse.materializer import catch_up
+from tracelake.lakehouse.quality import quality_faults
+from tracelake.learner.objectives import load_objective
+from tracelake.learner.teachers import Teacher
+from tracelake.policy.config import FROM_SCRATCH
+from tracelake.policy.model import Policy
+from tracelake.policy.tiny import new_tiny_policy
+from tracelake.stream.control_events import RunEnded
+from tracelake.stream.errors import BadInput, LogUnavailable, TracelakeError
+
+
+class Stages:
+    def __init__(self, run: Run, *, outside_workers: bool) -> None:
+        self._run, self._outside_workers = run, outside_workers
+        self._teachers: list[Teacher] = []
+        if "rl" in run.config.stages:
+            self._check_rl_inputs()
+            self._teachers = rl.load_teachers(run)
+
+    def run_all(self) -> None:
+        run = self._run
+        try:
+            self._publish_start()
+            for stage in run.config.stages:
+                self._run_stage(stage)
+            catch_up(run.lake)
+            if faults := list(quality_faults(run.lake, run.id)):
+                raise TracelakeError(f"the run's data fails its quality checks: {'; '.join(faults)}")
+        except LogUnavailable:
+            raise
+        except (Exception, KeyboardInterrupt) as error:
+            reason = run.lake.home.masker.mask(str(error) or type(error).__name__)
+            run.record(RunEnded(attempt=run.history.attempts, status="failed", reason=reason))
+            raise
+        run.record(RunEnded(attempt=run.history.attempts, status="completed"))
+        catch_up(run.lake)
+
+    def named_policy(self) -> tuple[Policy, str | None]:
+        """The model that the config names, and its version if this home made it."""
+        run = self._run
+        policy, version = named_policy(run.lake, run.config.model, run.config.device)
+        policy.merge_adapter()
+        if is_red_team(run.lake, policy, version):
+            policy.mark_red_team()
+        for teacher in self._teachers:
+            teacher.check_tokenizer(policy.chat.tokenizer_hash)
+        return policy, version
+
+    def _check_rl_inputs(self) -> None:
+        """Before hours of SFT, not after."""
+        lake, config = self._run.lake, self._run.config.rl
+        load_objective(config)
+        if config.replay.where:
+            lake.matching(config.replay.where, among=())
+        for name in config.replay.runs:
+            if not History.read(lake, name).of_stage("rl"):
+                raise BadInput(f"rl.replay.runs: this home has no run {name!r} with RL updates")
+
+    @cached_property
+    def _demonstrations(self) -> Demonstrations:
+        return Demonstrations(self._run)
+
+    def _publish_start(self) -> None:
+        run, config = self._run, self._run.config
+        if run.history.versions:
+            return
+        if config.model == FROM_SCRATCH:
+            recordings = self._demonstrations.recordings
+            run.publish_start(new_tiny_policy(config.tiny, recordings, run.seed("tiny"), config.device), None)
+        else:
+            run.publish_start(*self.named_policy())
+
+    def _run_stage(self, stage: str) -> None:
+        run = self._run
+        match stage:
+            case "sft" if len(run.history.of_stage("sft")) < run.config.sft.updates and not run.history.of_stage("rl"):
+                self._demonstrations.imitate("sft")
+            case "baseline":
+                evaluation.baseline(run)
+            case "rl":
+                rl.train(run, self._teachers, outside_workers=self._outside_workers)
+            case "sft_continued":
+                self._demonstrations.imitate("sft_continued", run.history.compute_tokens("rl"))
+            case "evaluation":
+                evaluation.evaluate_arms(run)

@@ -1,0 +1,87 @@
+"""A run's checkpoint folders: writing them, opening them for training, and removing old ones."""
+
+import shutil
+from pathlib import Path
+
+from tracelake.experiment.config import ExperimentConfig
+from tracelake.experiment.history import History, Version
+from tracelake.learner.config import ObjectiveConfig, OptimizerConfig
+from tracelake.learner.ranks import Ranks
+from tracelake.learner.trainer import CRITIC_FILE, OPTIMIZER_FILE, Start, Trainer
+from tracelake.policy import checkpoints
+from tracelake.policy.model import Policy
+from tracelake.stream.control_events import PublishedPolicy
+from tracelake.stream.errors import TracelakeError
+from tracelake.stream.models import derive_seed, fingerprint
+
+
+class Store:
+    def __init__(self, home: Path, history: History, config: ExperimentConfig, ranks: Ranks) -> None:
+        self._home, self._history, self._config, self._ranks = home, history, config, ranks
+        self._swept = 0
+
+    def folder(self, published: PublishedPolicy) -> Path:
+        return checkpoints.verified_folder(self._home, published)
+
+    def load(self, published: PublishedPolicy) -> Policy:
+        return checkpoints.load_checkpoint(self.folder(published), self._config.device)
+
+    def trainer(
+        self, stage: str, start: Version, optimizer: OptimizerConfig, objective: ObjectiveConfig | None
+    ) -> Trainer:
+        """A stage begins with a new optimizer, and is resumed with its own."""
+        config, folder = self._config, self.folder(start.policy)
+        seed = derive_seed(config.seed, "lora")
+        plan = Start(folder, config.device, config.lora, seed, optimizer, objective, config.threads)
+        trainer = Trainer.open(plan, self._ranks)
+        if start.policy.stage == stage:
+            self.check_training_state(start)
+            trainer.restore(folder)
+        return trainer
+
+    def check_training_state(self, version: Version) -> None:
+        folder = self._home / version.policy.path
+        for name, expected in ((OPTIMIZER_FILE, version.optimizer_hash), (CRITIC_FILE, version.critic_hash)):
+            if expected not in (None, file_hash(folder, name)):
+                way_out = f"`run --set model={version.run_id}:{version.policy.step}` starts from the weights alone"
+                raise TracelakeError(f"{folder / name} is missing, or is not the file that the log names; {way_out}")
+
+    def save(self, policy: Policy, trainer: Trainer | None, stage: str, parent: str | None) -> Version:
+        """The next step's folder, synced. It counts once an event names it."""
+        history, step = self._history, len(self._history.versions)
+        # A dead attempt's event may still arrive, so no later attempt writes into its folder.
+        path = Path("runs", history.run_id, "checkpoints", f"{step:06}-{history.attempts}")
+        folder = self._home / path
+        if trainer:
+            trainer.save(folder)
+        checkpoints.save_checkpoint(policy, folder, base=self._home / history.versions[0].policy.path if step else None)
+        weights = checkpoints.weights_hash(folder)
+        published = PublishedPolicy(
+            policy_version=fingerprint(history.run_id, step, parent, weights),
+            parent=parent,
+            step=step,
+            stage=stage,
+            weights_hash=weights,
+            tokenizer_hash=policy.chat.tokenizer_hash,
+            context_hash=checkpoints.context_hash(folder),
+            path=path.as_posix(),
+        )
+        return Version(published, history.run_id, file_hash(folder, OPTIMIZER_FILE), file_hash(folder, CRITIC_FILE))
+
+    def sweep(self) -> None:
+        """The start, each stage's last and the evaluated ones always stay, as do those that workers may yet load."""
+        config, history = self._config.checkpoints, self._history
+        if config.keep is None:
+            return
+        evaluated = {each.policy_version for each in history.evaluations}
+        while self._swept < len(history.versions) - max(config.keep, self._config.rl.staleness + 1):
+            version = history.versions[self._swept]
+            self._swept += 1
+            is_milestone = config.every and version.policy.step % config.every == 0
+            stays = version is history.latest(version.policy.stage) or version.policy.policy_version in evaluated
+            if version.run_id == history.run_id and not (stays or is_milestone):
+                shutil.rmtree(self._home / version.policy.path, ignore_errors=True)
+
+
+def file_hash(folder: Path, name: str) -> str | None:
+    return checkpoints.files_hash([folder / name]) if (folder / name).exists() else None

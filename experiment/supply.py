@@ -1,0 +1,111 @@
+"""Fresh episodes for RL. Groups are numbered, and updates take them in that order.
+
+So a batch never depends on which episodes were quick: a long one is waited for, not dropped, while later groups keep
+the workers busy. The staleness bound says how far ahead those may be.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+
+from tracelake.experiment import tasks
+from tracelake.experiment.run import Run
+from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.materializer import ingest
+from tracelake.policy.model import Policy
+from tracelake.replay.sampler import TaskKey
+from tracelake.rollout.abandonment import abandon
+from tracelake.rollout.config import PlaySettings
+from tracelake.rollout.fleet.hired import hired_workers
+from tracelake.rollout.fleet.roster import Fleet
+from tracelake.rollout.router import Router
+from tracelake.stream.control_events import Assignment, EpisodeRef, PublishedPolicy
+from tracelake.stream.home import Home
+
+Publish = Callable[[PublishedPolicy, Policy], None]
+
+
+def startable(bound: int, batch: int, unspent: int) -> int:
+    """How many more groups may be begun, when `unspent` are running or waiting for this and later updates."""
+    return max(0, (bound + 1) * batch - unspent)
+
+
+class Supply:
+    def __init__(self, run: Run, router: Router, publish: Publish) -> None:
+        self._run, self.router, self.publish = run, router, publish
+        self.drawn = run.history.latest("rl").groups_drawn
+        order = tasks.practised(run.environments, run.config.environment_weights, run.seed("tasks"))
+        self._groups = (self._group(number, task) for number, task in islice(enumerate(order), self.drawn, None))
+        self._ahead: deque[list[Assignment]] = deque()
+        self._begun = 0
+
+    def next_tasks(self, count: int) -> set[TaskKey]:
+        return {(group[0].environment, group[0].task_id) for group in self._next(count)}
+
+    def take(self, count: int, update: int) -> dict[str, EpisodeRef]:
+        """The next groups' episodes, which are then in the lake."""
+        config = self._run.config.rl
+        least = config.fresh_groups(config.batch_size)
+        bound = min(config.staleness, config.updates - update - 1)
+        # What this update needs beyond the least is not taken from the later ones.
+        more = startable(bound, least, self._begun - (count - least))
+        self.router.want([each for group in self._next(self._begun + more)[self._begun :] for each in group])
+        taken = [each for _ in range(count) for each in self._ahead.popleft()]
+        self._begun += more - count
+        self.drawn += count
+        settled = self.router.settle(taken)
+        ingest(self._run.lake, self._run.lake.home.log)
+        return settled
+
+    def _next(self, count: int) -> list[list[Assignment]]:
+        self._ahead += islice(self._groups, max(0, count - len(self._ahead)))
+        return list(islice(self._ahead, count))
+
+    def _group(self, number: int, task: tasks.Drawn) -> list[Assignment]:
+        members = range(self._run.config.rl.group_size)
+        return [self._run.assignment(f"rl/{number}/{member}", *task, f"rl/{number}") for member in members]
+
+
+@contextmanager
+def open_supply(run: Run, *, outside_workers: bool) -> Iterator[Supply]:
+    config = run.config
+    if not outside_workers and not config.rl.staleness:
+
+        def play_here(published: PublishedPolicy, policy: Policy) -> None:
+            run.crew.agent = run.agent(published, config.rl.temperature, policy)
+
+        yield Supply(run, run.router, play_here)
+        _close_lost_episodes(run, lambda worker: worker is not None)
+        return
+    with ExitStack() as cleanup:
+        # A log's client serves one thread, and this router works while the learner trains.
+        lake = Lake(cleanup.enter_context(Home(run.lake.home.path)))
+        settings = PlaySettings(
+            environments=config.environment,
+            budget=config.budget,
+            reward=config.reward,
+            temperature=config.rl.temperature,
+            vllm=config.vllm,
+        )
+        fleet = Fleet(lake, run.id, settings, run.announce)
+        router = Router(lake, run.id, [each.name for each in run.environments], fleet)
+        if run.history.attempts > 1:
+            router.recover()
+        if not outside_workers:
+            hired = hired_workers(lake.home.path, config.rl.workers, config.concurrency, config.device)
+            fleet.check = cleanup.enter_context(hired)
+
+        def order_from_now_on(published: PublishedPolicy, _: Policy) -> None:
+            run.serve(published)
+            fleet.policy = published
+
+        with router.in_background():
+            yield Supply(run, router, order_from_now_on)
+        _close_lost_episodes(run, fleet.is_gone)
+
+
+def _close_lost_episodes(run: Run, is_gone: Callable[[str | None], bool]) -> None:
+    """Only at the end, because a worker that was merely slow would fork the episode by going on with it."""
+    ingest(run.lake, run.lake.home.log)
+    abandon(run.lake, run.id, is_gone)

@@ -1,0 +1,140 @@
+"""A worker process: it takes orders from any run of its home, plays them, and says that it is alive."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from tracelake.policy.checkpoints import load_checkpoint, verified_folder
+from tracelake.policy.config import Device
+from tracelake.policy.generation import Generator
+from tracelake.policy.local_generation import LocalGenerator
+from tracelake.policy.vllm_server import VllmGenerator
+from tracelake.rollout.config import PlaySettings
+from tracelake.rollout.model_agent import ModelAgent
+from tracelake.rollout.setting import Setting
+from tracelake.rollout.worker import Worker
+from tracelake.sandbox.registry import load_environment
+from tracelake.stream.control_events import AssignmentsIssued, Orders, PublishedPolicy, WorkerReported
+from tracelake.stream.errors import LogUnavailable, TracelakeError
+from tracelake.stream.files import validated
+from tracelake.stream.home import Home
+from tracelake.stream.watch import trusted_records
+
+_IDLE_SECONDS = 0.2
+
+
+@dataclass
+class _Shift:
+    """The work for one run."""
+
+    worker: Worker
+    agent: ModelAgent
+    policy: PublishedPolicy
+
+
+class Member:
+    def __init__(self, home: Home, slots: int, device: Device, announce: Callable[[str], None]) -> None:
+        if not home.trust.allows(home.key.public, "worker"):
+            raise TracelakeError("trust.toml does not trust this home's key as a worker")
+        self._home, self._slots, self._device, self._announce = home, slots, device, announce
+        self._beats = home.journal().new_stream("ctl", None)
+        self._beating = threading.Lock()
+        self.name = self._beats.id
+        self.episodes = 0
+        self._shifts: dict[str, _Shift] = {}
+        self._lane: str | None = None
+
+    def serve(self, is_leaving: Callable[[], bool]) -> None:
+        """Once `is_leaving`, take no more orders, and return when the running episodes have ended."""
+        lease = self._home.settings.fleet.lease_seconds
+        with ExitStack() as cleanup:
+            self._keep_beating(cleanup)
+            cleanup.callback(self._end_shifts)
+            with closing(self._home.log.inbox(self.name, lease)) as inbox:
+                while not is_leaving() and not self._breached:
+                    records = inbox.take(0 if self._playing else _IDLE_SECONDS)
+                    self._move_to(inbox.lane())
+                    for event, issued in trusted_records(records, [AssignmentsIssued.type], self._home):
+                        if isinstance(issued, AssignmentsIssued) and event.run_id:
+                            self._obey(event.run_id, issued)
+                    self._step()
+                self._move_to(None)
+            while self._playing:
+                self._step()
+        if self._breached:
+            raise TracelakeError("a boundary was crossed on this worker; start it again once the incident is closed")
+
+    @property
+    def _playing(self) -> int:
+        return sum(each.worker.playing for each in list(self._shifts.values()))
+
+    @property
+    def _breached(self) -> bool:
+        return any(each.worker.breaches for each in self._shifts.values())
+
+    def _end_shifts(self) -> None:
+        for shift in self._shifts.values():
+            shift.worker.close()
+
+    def _step(self) -> None:
+        for shift in self._shifts.values():
+            self.episodes += len(shift.worker.step(shift.agent))
+
+    def _obey(self, run_id: str, issued: AssignmentsIssued) -> None:
+        if (orders := issued.orders) is None or datetime.now(UTC) > orders.start_by:
+            return
+        if run_id not in self._shifts:
+            for idle in [name for name, each in self._shifts.items() if not each.worker.playing]:
+                self._shifts.pop(idle).worker.close()
+            self._shifts[run_id] = self._begin_shift(run_id, orders)
+            self._announce(f"playing for run {run_id}")
+        shift = self._shifts[run_id]
+        if orders.policy.step > shift.policy.step:
+            shift.agent.generator.switch(verified_folder(self._home.path, orders.policy), orders.policy.policy_version)
+            shift.policy = orders.policy
+        # Loading may have taken so long that the router has given the assignments to someone else.
+        if datetime.now(UTC) <= orders.start_by:
+            shift.worker.start(shift.agent, issued.assignments)
+
+    def _begin_shift(self, run_id: str, orders: Orders) -> _Shift:
+        settings = validated(PlaySettings, orders.settings, f"the orders of run {run_id}")
+        environments = [load_environment(name) for name in settings.environments]
+        for environment in environments:
+            environment.check_machine()
+        folder, version = verified_folder(self._home.path, orders.policy), orders.policy.policy_version
+        generator: Generator = (
+            VllmGenerator(settings.vllm, folder, version, settings.temperature)
+            if settings.vllm
+            else LocalGenerator(load_checkpoint(folder, self._device), version, settings.temperature)
+        )
+        setting = Setting(self._home, self._announce, run_id, settings.budget, settings.reward, worker=self.name)
+        return _Shift(Worker(setting, {each.name: each for each in environments}), ModelAgent(generator), orders.policy)
+
+    def _move_to(self, lane: str | None) -> None:
+        if lane != self._lane:
+            self._lane = lane
+            self._report()
+
+    def _report(self, *, left: bool = False) -> None:
+        with self._beating:
+            lane = None if left else self._lane
+            self._beats.record(WorkerReported(lane=lane, slots=self._slots, playing=self._playing, left=left))
+
+    def _keep_beating(self, cleanup: ExitStack) -> None:
+        """From a thread, since one turn of a large model can outlast the lease."""
+        stopping = threading.Event()
+
+        def beat() -> None:
+            while not stopping.wait(self._home.settings.fleet.heartbeat_seconds):
+                with suppress(LogUnavailable):
+                    self._report()
+            with suppress(LogUnavailable):
+                self._report(left=True)
+
+        self._report()
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
+        cleanup.callback(thread.join)
+        cleanup.callback(stopping.set)

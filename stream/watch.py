@@ -1,0 +1,35 @@
+"""Following the signed events of a few types, straight from the log."""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+
+from tracelake.stream.chain import is_trusted
+from tracelake.stream.episode_events import Payload
+from tracelake.stream.errors import MalformedEvent
+from tracelake.stream.event import Event, type_of
+from tracelake.stream.home import Home
+from tracelake.stream.log import Offsets
+from tracelake.stream.payloads import read_payload
+
+
+class Watch:
+    """It sees what is written after it was made."""
+
+    def __init__(self, home: Home, types: Collection[str]) -> None:
+        self._home, self._types = home, types
+        self._reached: Offsets = home.log.ends()
+
+    def news(self) -> list[tuple[Event, Payload]]:
+        found: list[tuple[Event, Payload]] = []
+        for batch in self._home.log.scan(self._reached):
+            found += trusted_records((each.value for each in batch.records), self._types, self._home)
+            self._reached = batch.next_offsets
+        return found
+
+
+def trusted_records(records: Iterable[bytes], types: Collection[str], home: Home) -> Iterator[tuple[Event, Payload]]:
+    for record in records:
+        if type_of(record) in types:
+            with suppress(MalformedEvent):
+                if is_trusted(event := Event.decode(record), home.trust):
+                    yield event, read_payload(event, home.blobs)
