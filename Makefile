@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := $(patsubst %/py.typed,%,$(wildcard */py.typed))
+# Without bytecode, every process that the tests start would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint install system
 

@@ -102,6 +102,7 @@ def open_supply(run: Run, *, outside_workers: bool) -> Iterator[Supply]:
 
         with router.in_background():
             yield Supply(run, router, order_from_now_on)
+        fleet.wait_for_stragglers()
         _close_lost_episodes(run, fleet.is_gone)
 
 

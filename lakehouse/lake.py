@@ -30,9 +30,13 @@ _REMEMBERED_EVENTS = 2**15
 
 class Lake:
     def __init__(self, home: Home, *, remembering: bool = False) -> None:
-        """`remembering` is for a process that reads the same events again and again. It checks each only once."""
+        """`remembering` is for a process that reads the same events again and again.
+
+        It checks each event only once, and reads `events` as it was when it last ingested.
+        """
         self.home = home
         self.checked: Checked | None = Recent(_REMEMBERED_EVENTS) if remembering else None
+        self._ingested: Table | None = None
 
     @property
     def root(self) -> Path:
@@ -41,8 +45,17 @@ class Lake:
     def table(self, name: str) -> Table:
         return Table(self.root, name)
 
+    def events(self) -> Table:
+        """To read from, never to commit to."""
+        return self._ingested or self.table("events")
+
+    def note_ingested(self, events: Table) -> None:
+        self._ingested = events if self.checked else None
+
     def snapshot(self, *names: str) -> Snapshot:
         """Of the named tables as they are stored, or of all tables with their views."""
+        if names == ("events",):
+            return Snapshot([self.events()])
         # Against the order of commits, so that no row is seen before the rows that it depends on.
         return Snapshot([self.table(name) for name in names or list(SCHEMAS)[::-1]], views=not names)
 

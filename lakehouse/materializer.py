@@ -89,6 +89,7 @@ def _until_done(step: Callable[[], bool]) -> None:
 def _ingest_batch(lake: Lake, log: Log, goal: Offsets) -> bool:
     table = lake.table("events")
     start, position = stored_offsets(table, log, goal), table.mark(POSITION)
+    lake.note_ingested(table)
     if start == goal:
         return True
     batch = log.read(start, _BATCH_RECORDS)

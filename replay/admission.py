@@ -25,7 +25,7 @@ class Admission:
 
     def withdrawn(self) -> set[str]:
         """As far as the lake has read the log."""
-        if (end := self.lake.table("events").mark(POSITION)) > self._position:
+        if (end := self.lake.events().mark(POSITION)) > self._position:
             for _, payload in self.lake.trusted([EpisodesWithdrawn.type], range(self._position, end)):
                 assert isinstance(payload, EpisodesWithdrawn)
                 self._withdrawn.update(payload.episode_ids)

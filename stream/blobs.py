@@ -15,8 +15,8 @@ class Blobs:
     def put(self, content: bytes) -> str:
         """Store `content` durably, so that an event may name it."""
         digest = hashlib.sha256(content).hexdigest()
-        if not self._path(digest).exists():
-            write_durably(self._path(digest), zlib.compress(content, 1, wbits=31))
+        if not (path := self._path(digest)).exists():
+            write_durably(path, zlib.compress(content, 1, wbits=31))
         return digest
 
     def get(self, digest: str) -> bytes:
@@ -31,4 +31,4 @@ class Blobs:
         return content
 
     def _path(self, digest: str) -> Path:
-        return self._folder / digest[:2] / f"{digest}.gz"
+        return self._folder / f"{digest[:2]}/{digest}.gz"

@@ -24,6 +24,8 @@ _OTHER_FORMAT = re.compile(rb'\{"format":(\d{1,9}),')
 
 
 class Versions(Stored):
+    """The order of the fields is part of the format."""
+
     task: Identifier | None = None
     environment: Identifier | None = None
     policy: Identifier | None = None
@@ -53,7 +55,7 @@ class Header(Stored):
         return (
             f'{_FORMAT}"stream_id":"{self.stream_id}","seq":{self.seq},"type":"{self.type}",'
             f'"schema_version":{self.schema_version},"time":"{time}Z","run_id":{_quoted(self.run_id)},'
-            f'"versions":{_spelled(self.versions)},"prev_hash":{_quoted(self.prev_hash)},'
+            f'"versions":{_spelled(tuple(vars(self.versions).items()))},"prev_hash":{_quoted(self.prev_hash)},'
             f'"signer":{_quoted(self.signer)},"payload_digest":"{self.payload_digest}"'
         ).encode()
 
@@ -74,9 +76,11 @@ class Event(Header):
             "signer": key.public if key else None,
             "payload_digest": _digest((salt + payload).encode()),
         }
-        identity = _digest(Header.model_validate(header).header_bytes())
-        signature = key.sign(_signed_bytes(identity)) if key else None
-        return cls.model_validate(header | {"hash": identity, "signature": signature, "salt": salt, "payload": payload})
+        event = cls.model_validate(header | {"hash": "0" * 64, "signature": None, "salt": salt, "payload": payload})
+        identity = _digest(event.header_bytes())
+        # Nobody else has the event yet, and making it twice would cost as much again.
+        vars(event).update(hash=identity, signature=key.sign(_signed_bytes(identity)) if key else None)
+        return event
 
     def encode(self) -> bytes:
         seal = f',"hash":"{self.hash}","signature":{_quoted(self.signature)},"salt":"{self.salt}"'
@@ -133,9 +137,8 @@ def _signed_bytes(identity: str) -> bytes:
 
 
 @lru_cache(maxsize=4096)
-def _spelled(versions: Versions) -> str:
-    names = ("task", "environment", "policy", "reward", "verifier", "tools", "scope", "artifact")
-    return "{" + ",".join(f'"{name}":"{value}"' for name in names if (value := getattr(versions, name))) + "}"
+def _spelled(versions: tuple[tuple[str, str | None], ...]) -> str:
+    return "{" + ",".join(f'"{name}":"{value}"' for name, value in versions if value) + "}"
 
 
 def _quoted(value: str | None) -> str:

@@ -8,7 +8,7 @@ from tracelake.stream.episode_events import Payload
 from tracelake.stream.event import Event, Versions
 from tracelake.stream.keys import SigningKey
 from tracelake.stream.log import Log
-from tracelake.stream.payloads import write_payload
+from tracelake.stream.payloads import write_payload, write_record
 
 
 class Journal:
@@ -28,7 +28,7 @@ class Journal:
         return Stream(self, last.stream_id, last.run_id, last.versions, last)
 
     def hold(self, event: Event) -> None:
-        self._pending.append((event.stream_id, event.encode()))
+        self._pending.append((event.stream_id, write_record(event)))
 
     def commit(self) -> None:
         """Return once every event added so far is durable. Until then none of them counts as recorded."""

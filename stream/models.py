@@ -11,6 +11,8 @@ from pydantic_core import to_jsonable_python
 def as_text(value: object) -> object:
     """Spell invalid UTF-8 and lone surrogates as backslash escapes: JSON and Arrow refuse both."""
     if isinstance(value, str):
+        if value.isascii():
+            return value
         value = value.encode("utf-8", "backslashreplace")
     return value.decode("utf-8", "backslashreplace") if isinstance(value, bytes) else value
 

@@ -16,7 +16,8 @@ from tracelake.stream.recent import Recent
 # Kafka refuses a message over 1 MB.
 MAX_INLINE_BYTES = 256 * 1024
 MAX_REMEMBERED_CHARS = 8192
-_PARSED: Recent[tuple[type[Payload], str | bytes], Payload] = Recent(2**13)
+_PARSED: Recent[tuple[type[Payload], str | bytes], Payload] = Recent(2**14)
+_WRITTEN: Recent[bytes, Event] = Recent(2**13)
 _BLOB = re.compile(r'\{"\$blob":"([0-9a-f]{64})"\}')
 PAYLOAD_TYPES: dict[tuple[str, int], type[Payload]] = {
     (kind.type, kind.schema_version): kind
@@ -28,6 +29,14 @@ PAYLOAD_TYPES: dict[tuple[str, int], type[Payload]] = {
 def write_payload(payload: Payload, blobs: Blobs) -> str:
     content = payload.model_dump_json().encode()
     return content.decode() if len(content) <= MAX_INLINE_BYTES else f'{{"$blob":"{blobs.put(content)}"}}'
+
+
+def write_record(event: Event) -> bytes:
+    """A process often reads its own records back from the log, and need not check equal bytes again."""
+    record = event.encode()
+    if len(record) <= MAX_REMEMBERED_CHARS:
+        _WRITTEN.add(record, event)
+    return record
 
 
 def read_payload(event: Event, blobs: Blobs) -> Payload:
@@ -42,7 +51,7 @@ def read_record(record: Record) -> Event:
     """An intact event whose payload its type allows. A type from a later release need only be JSON."""
     if not record.value:
         raise MalformedEvent("the record is empty, or was removed from the log")
-    event = Event.decode(record.value)
+    event = _WRITTEN.get(record.value) or Event.decode(record.value)
     kind = PAYLOAD_TYPES.get((event.type, event.schema_version))
     if kind and not _BLOB.fullmatch(event.payload):
         _parsed(kind, event.payload)

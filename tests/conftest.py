@@ -3,9 +3,12 @@ import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
+from toy_environment import Toy, ToyVerifier
 
 from tracelake.lakehouse.lake import Lake
+from tracelake.sandbox.environment import Verdict
 from tracelake.sandbox.jail.podman import ULIMITS, podman
+from tracelake.sandbox.tools import call
 from tracelake.stream.broker import Broker
 from tracelake.stream.home import Home, Locations
 
@@ -54,9 +57,15 @@ def image(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def toy_model(tmp_path_factory):
-    """A checkpoint that solves the toy task only some of the time."""
+    """A checkpoint that writes the toy task's answer as often as a wrong one."""
     from running import folder_of, run
 
-    with Home(tmp_path_factory.mktemp("toy-model")) as home:
-        run(Lake(home), "stages=sft")
+    def either_answer(_, task):
+        yield call("put", path="work/answer", text="done" if int(task.id[-1]) % 2 else "lost")
+        yield call("report", outcome="fixed", summary="ok", evidence=[1])
+
+    with Home(tmp_path_factory.mktemp("toy-model")) as home, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Toy, "reference", either_answer)
+        patch.setattr(ToyVerifier, "verify", lambda *_: Verdict(task_score=1, evidence_score=1))
+        run(Lake(home), "stages=sft", "sft.demonstrations=64", "sft.batch_size=16", "sft.final_learning_rate_share=0.2")
         return folder_of(Lake(home))

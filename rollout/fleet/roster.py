@@ -70,6 +70,13 @@ class Fleet(Crew):
     def is_playing(self, assignment_id: str) -> bool:
         return assignment_id in self._holds
 
+    def wait_for_stragglers(self) -> None:
+        """Long enough to tell whether those who still hold an episode are alive."""
+        deadline = time.monotonic() + self._limits.lease_seconds + self._limits.heartbeat_seconds
+        while self._holds and time.monotonic() < deadline:
+            time.sleep(self.rest_seconds)
+            self.collect()
+
     def recover(self) -> None:
         for started, chain in unfinished(self._lake, self._run_id):
             if started.worker:

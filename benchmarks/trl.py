@@ -1,0 +1,81 @@
+"""Trained episodes a second against TRL's GRPO, with the same model, tasks, batch, precision and threads.
+
+A small Llama that has learned to call one tool plays groups of 8. Rewards are noise, so no episode is skipped for
+lack of an advantage, and there is no replay. Ours also records everything, passes each call through the gate and
+writes a checkpoint for each update. TRL gets its faster microbatch size, and no gradient checkpointing. `ratio` is
+for four turns. `turns` and `tokens` are for each episode, and show that both sides did the same work.
+"""
+
+import json
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from support import common
+
+from tracelake.stream.files import cache_folder
+
+TRL = "trl==1.21.0"
+BATCH, GROUP, TOKENS_PER_TURN = 32, 8, 48
+
+
+def peer_python() -> Path:
+    """With our versions of torch and Transformers, so that only the trainer differs."""
+    wanted = [TRL, *(f"{name}=={version(name)}" for name in ("torch", "transformers"))]
+    folder = cache_folder() / "peers" / "-".join(wanted)
+    if not (folder / "ready").exists():
+        uv = [sys.executable, "-m", "uv", "--quiet"]
+        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
+        subprocess.run([*uv, "pip", "install", "--python", folder / "bin" / "python", *wanted], check=True)
+        (folder / "ready").touch()
+    return folder / "bin" / "python"
+
+
+def theirs(model: str, turns: int, updates: int, microbatch: int) -> dict[str, float]:
+    shape = {"batch": BATCH, "group": GROUP, "updates": updates, "microbatch": microbatch, "threads": common.THREADS}
+    # TRL's limit is on all of an episode after its prompt.
+    max_tokens = turns * TOKENS_PER_TURN + (turns - 1) * 80
+    arguments = json.dumps({"model": model, "turns": turns, "max_tokens": max_tokens} | shape)
+    command = [peer_python(), Path(__file__).with_name("support") / "trl_side.py", arguments]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
+
+
+def ours(model: str, turns: int, updates: int) -> dict[str, float]:
+    rl = {"updates": updates, "batch_size": BATCH, "group_size": GROUP, "learning_rate": 1e-6, "replay": {"share": 0}}
+    config = {"model": model, "environment": "lookups", "stages": "rl", "threads": common.THREADS, "rl": rl}
+    with common.temporary_lake() as lake:
+        common.run(
+            lake, config | {"concurrency": BATCH, "budget": {"turns": turns, "tokens_per_turn": TOKENS_PER_TURN}}
+        )
+        work = "SELECT (SELECT avg(turns) FROM episodes) AS turns, avg(len(token_ids)) AS tokens FROM trajectories"
+        assert not common.sql(lake, "SELECT 1 FROM samples WHERE advantage = 0")
+        return {"rate": common.trained_episodes_a_second(lake)} | common.sql(lake, work)[0]
+
+
+def compare(model: str, turns: int, updates: int, repeats: int) -> dict[str, object]:
+    microbatch = max((8, 32), key=lambda size: theirs(model, turns, 2, size)["rate"])
+    work = {}
+
+    def rate(side: str, figures: dict[str, float]) -> float:
+        work[side] = {name: round(figures[name], 2) for name in ("turns", "tokens")}
+        return figures["rate"]
+
+    figures = common.in_turn(
+        repeats,
+        tracelake=lambda: rate("tracelake", ours(model, turns, updates)),
+        trl=lambda: rate("trl", theirs(model, turns, updates, microbatch)),
+    )
+    return figures | {"work": work, "trl_microbatch": microbatch, "ratio": common.ratio(figures, "tracelake", "trl")}
+
+
+def main() -> None:
+    chosen = common.options(__doc__, updates=3, repeats=3)
+    with common.temporary_lake() as lake:
+        model = common.lookup_model(lake, layers=4, width=192, steps=250)
+        multi, single = (compare(model, turns, chosen.updates, chosen.repeats) for turns in (4, 1))
+    common.report(chosen, {"multi_turn": multi, "single_turn": single, "ratio": multi["ratio"]})
+
+
+if __name__ == "__main__":
+    main()
