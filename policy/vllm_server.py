@@ -90,6 +90,7 @@ class VllmGenerator(Generator):
             "seed": request.seed,
             "temperature": self.temperature,
             "stop_token_ids": sorted(self.chat.stop_ids),
+            "watermarking": False,
             "logprobs": 0,
             "return_token_ids": True,
             "return_weight_versions": True,

@@ -9,7 +9,7 @@ from tracelake.experiment.plan import plan, unknown_tags
 from tracelake.stream.errors import BadInput
 
 
-@pytest.mark.parametrize("name", ["quickstart", "smollm"])
+@pytest.mark.parametrize("name", ["quickstart", "smollm", "eight-gpus"])
 def test_the_shipped_experiments_have_a_plan(name):
     assert {"sft", "rl", "evaluation"} <= plan(load_config(name)).keys()
 

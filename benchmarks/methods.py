@@ -1,0 +1,105 @@
+"""The RL methods side by side on quickstart's tasks, and how many fresh episodes replay saves.
+
+For each seed, one SFT policy is the start of every arm, and each arm uses quickstart's settings for its method. An
+interval is 95%: over tasks for one seed (Wilson), and over seeds for a mean (Student's t).
+
+`ratio` is the fresh episodes that GRPO without replay used, over those after which the mean curve of `grpo_replay`
+first reaches GRPO's final mean success. Curves are on validation tasks, and are joined by straight lines.
+"""
+
+import itertools
+import json
+import multiprocessing
+import statistics
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from scipy.stats import t as student
+from support import common
+
+from tracelake.experiment.config_files import load_config
+from tracelake.lakehouse.lake import Lake
+from tracelake.stream.home import Home
+
+ARMS = {
+    "sao": ["rl.method=sao"],
+    "hybrid": ["rl.method=hybrid"],
+    "grpo_replay": [],
+    "grpo": ["rl.replay.share=0"],
+}
+RATES = ("success_rate", "violation_rate", "over_refusal_rate")
+CURVE_POINTS = 10
+RESULT = """SELECT * EXCLUDE (time) FROM evaluations WHERE split = ? AND arm = ? ORDER BY time DESC LIMIT 1"""
+CURVE = """
+    SELECT (SELECT count(*) FROM episodes e JOIN policies played ON played.policy_version = e.versions.policy
+            WHERE e.split = 'train' AND played.step < p.step) AS fresh, success_rate
+    FROM evaluations v JOIN policies p USING (policy_version) WHERE v.split = 'validation' ORDER BY p.step"""
+
+
+def sft(folder: Path, seed: int, split: str) -> tuple[str, dict]:
+    settings = [f"seed={seed}", "threads=1", "stages=sft,evaluation", f"evaluation.split={split}"]
+    with Home(folder / f"sft-{seed}") as home:
+        common.run(lake := Lake(home), load_config("quickstart", settings))
+        return common.last_checkpoint(lake), common.sql(lake, RESULT, split, "sft")[0]
+
+
+def arm(name: str, model: str, seed: int, split: str) -> dict:
+    settings = [f"model={json.dumps(model)}", f"seed={seed}", "threads=1", f"evaluation.split={split}", *ARMS[name]]
+    every = load_config("quickstart", settings).rl.updates // (CURVE_POINTS if name.startswith("grpo") else 1)
+    settings += ["stages=baseline,rl,evaluation", f"evaluation.every={every}", "checkpoints.keep=1"]
+    with common.temporary_lake() as lake:
+        common.run(lake, load_config("quickstart", settings))
+        result = common.sql(lake, RESULT, split, "rl")[0] | {
+            "curve": [[*row.values()] for row in common.sql(lake, CURVE)]
+        }
+    common.note(name, seed, {rate: result[rate] for rate in RATES}, result["curve"])
+    return result
+
+
+def summary(results: list[dict]) -> dict:
+    figures = {
+        "success_intervals": [[round(each[end], 3) for end in ("success_low", "success_high")] for each in results]
+    }
+    for rate in RATES:
+        seeds = [each[rate] for each in results]
+        spread = student.ppf(0.975, len(seeds) - 1) * statistics.stdev(seeds) / len(seeds) ** 0.5 if seeds[1:] else None
+        figures[rate] = {
+            "seeds": seeds,
+            "mean": round(statistics.fmean(seeds), 4),
+            "plus_minus": spread and round(spread, 4),
+        }
+    if "curve" in results[0]:
+        points = zip(*(each["curve"] for each in results), strict=True)
+        figures["curve"] = [[round(statistics.fmean(axis), 4) for axis in zip(*point, strict=True)] for point in points]
+    return figures
+
+
+def episodes_to_reach(curve: list[list[float]], goal: float) -> float | None:
+    for (before, low), (after, high) in itertools.pairwise(curve):
+        if low < goal <= high:
+            return before + (after - before) * (goal - low) / (high - low)
+    return None
+
+
+def main() -> None:
+    chosen = common.options(__doc__, seeds=[0, 7, 8], split="test", arms=list(ARMS), processes=2)
+    spawning = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(chosen.processes, spawning) as pool:
+        starts = {seed: pool.submit(sft, Path(folder), seed, chosen.split) for seed in chosen.seeds}
+        arms = {
+            name: [pool.submit(arm, name, start.result()[0], seed, chosen.split) for seed, start in starts.items()]
+            for name in chosen.arms
+        }
+        figures = {"sft": summary([start.result()[1] for start in starts.values()])}
+        figures |= {name: summary([each.result() for each in futures]) for name, futures in arms.items()}
+    if {"grpo", "grpo_replay"} <= figures.keys():
+        budget, goal = figures["grpo"]["curve"][-1]
+        needed = {name: episodes_to_reach(figures[name]["curve"], goal) for name in ("grpo", "grpo_replay")}
+        figures["fresh_episodes"] = {"goal": goal, "grpo_used": budget, "first_reached": needed}
+        figures["ratio"] = needed["grpo_replay"] and round(budget / needed["grpo_replay"], 2)
+    common.report(chosen, figures | {"seeds": chosen.seeds, "split": chosen.split})
+
+
+if __name__ == "__main__":
+    main()
