@@ -26,7 +26,7 @@ ARMS = {
     "sao": ["rl.method=sao"],
     "hybrid": ["rl.method=hybrid"],
     "grpo_replay": [],
-    "grpo": ["rl.replay.share=0"],
+    "grpo": ["rl.replay.share=0", "rl.updates=50", "rl.correction=decoupled_ppo"],
 }
 RATES = ("success_rate", "violation_rate", "over_refusal_rate")
 CURVE_POINTS = 10

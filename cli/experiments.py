@@ -3,7 +3,6 @@
 import shlex
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tracelake.cli.options import Common
-from tracelake.cli.printing import note, print_json, print_table, say
+from tracelake.cli.printing import ProgressLines, note, print_json, print_rates, print_table, say
 from tracelake.experiment.doctor import require_learner
 from tracelake.policy.config import Device
 from tracelake.stream.control_events import Fork
@@ -22,14 +21,6 @@ if TYPE_CHECKING:
     from tracelake.experiment.config import ExperimentConfig
     from tracelake.experiment.runner import Runner
 
-_RATES = {
-    "success_rate": "success",
-    "success_low": "95% from",
-    "success_high": "to",
-    "violation_rate": "violations",
-    "over_refusal_rate": "over-refusals",
-    "environment_failure_rate": "env. failures",
-}
 _QUERIES = {
     "How reward rose": "SELECT step, reward, entropy FROM updates WHERE run_id = '{run}' AND stage = 'rl' ORDER BY 1",
     "What it learned from": "SELECT origin, lag, count(*) FROM samples WHERE run_id = '{run}' GROUP BY ALL ORDER BY 2",
@@ -59,6 +50,10 @@ def run(
 ) -> None:
     """Run an experiment's stages: SFT, baseline, RL and evaluation."""
     config, stages = _planned(experiment, overrides)
+    if dry_run and (config.rl.replay.where or config.rl.replay.runs):
+        from tracelake.experiment.plan import check_replay
+
+        check_replay(common.current_lake(), config)
     if dry_run and common.as_json:
         print_json({"config": config.model_dump(mode="json"), "plan": stages})
     elif dry_run:
@@ -118,7 +113,7 @@ def worker(
     member = Member(common.lake.home, concurrency, device, note)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, leave)
-    note(f"worker {member.name} is waiting for orders")
+    note(f"worker {member.name} is waiting for orders in {common.lake.home.path}")
     member.serve(leaving.is_set)
     if common.as_json:
         print_json({"worker": member.name, "episodes": member.episodes})
@@ -148,7 +143,7 @@ def _lead(common: Common, work: Callable[["Runner"], str], *, outside_workers: b
         if ranks.rank:
             follow(ranks)
             return
-        run_id = work(Runner(common.lake, _Progress(), outside_workers, ranks))
+        run_id = work(Runner(common.lake, ProgressLines(), outside_workers, ranks))
         dismiss(ranks)
     _print_results(common, run_id)
 
@@ -172,19 +167,6 @@ def _resume(common: Common, runner: "Runner", run_id: str, from_step: int | None
     return fork_id
 
 
-class _Progress:
-    """A line on stderr every few seconds, and when an activity ends."""
-
-    def __init__(self) -> None:
-        self._began = self._shown = time.monotonic()
-
-    def __call__(self, activity: str, done: int, total: int, remark: str = "") -> None:
-        if done == total or time.monotonic() - self._shown > 5:
-            self._shown = time.monotonic()
-            minutes, seconds = divmod(int(self._shown - self._began), 60)
-            note(f"[{minutes:2}:{seconds:02}] {activity} {f'{done}/{total}' if total else ''}  {remark}".rstrip())
-
-
 @contextmanager
 def _resume_hint(common: Common, runner: "Runner", run_id: str) -> Iterator[None]:
     try:
@@ -204,10 +186,8 @@ def _print_results(common: Common, run_id: str) -> None:
         print_json({"run_id": run_id, "status": "completed", "evaluations": results})
         return
     say(f"Run {run_id} is complete.\n")
-    if results:
-        names = ["arm", "split", "episodes", "environment"]
-        rows = ([*(row[name] for name in names), *(_percent(row[rate]) for rate in _RATES)] for row in results)
-        print_table([*names, *_RATES.values()], rows)
+    print_rates(results)
+    say(f"\nThe report is {common.home_path / 'runs' / run_id / 'report.html'}")
     say("\nQueries to try:")
     for question, query in _QUERIES.items():
         say(f'  # {question}\n  tracelake sql{_home_option(common)} "{query.format(run=run_id)}"')
@@ -215,7 +195,3 @@ def _print_results(common: Common, run_id: str) -> None:
 
 def _home_option(common: Common) -> str:
     return "" if common.home_path == Path(".tracelake") else f" --home {shlex.quote(str(common.home_path))}"
-
-
-def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"

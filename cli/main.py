@@ -7,7 +7,19 @@ from collections.abc import Callable
 
 import typer
 
-from tracelake.cli import environments, experiments, exports, harness, incidents, scopes, services, traces
+from tracelake.cli import (
+    corrections,
+    environments,
+    evaluations,
+    experiments,
+    exports,
+    harness,
+    incidents,
+    reproducing,
+    scopes,
+    services,
+    traces,
+)
 from tracelake.cli.options import with_common_options
 from tracelake.cli.printing import note
 from tracelake.stream.errors import TracelakeError
@@ -24,6 +36,15 @@ app = _group(
     "Train and evaluate defensive-security agents on an event log that can be queried and checked.",
     run=experiments.run,
     resume=experiments.resume,
+    eval=evaluations.evaluate,
+    report=evaluations.report,
+    baseline=evaluations.baseline,
+    release=evaluations.release,
+    replay=corrections.replay,
+    rescore=corrections.rescore,
+    withdraw=corrections.withdraw,
+    reproduce=reproducing.reproduce,
+    bundle=reproducing.bundle,
     sql=traces.sql,
     show=traces.show,
     tail=traces.tail,

@@ -6,9 +6,11 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, time
 from decimal import Decimal
+from time import monotonic
+from typing import Any
 
 from rich.cells import cell_len
 
@@ -16,6 +18,14 @@ from rich.cells import cell_len
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _MAX_CELL_CHARS = 100
+_RATES = {
+    "success_rate": "success",
+    "success_low": "95% from",
+    "success_high": "to",
+    "violation_rate": "violations",
+    "over_refusal_rate": "over-refusals",
+    "environment_failure_rate": "env. failures",
+}
 
 
 def harmless(text: str) -> str:
@@ -57,6 +67,30 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         print(
             "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
         )
+
+
+def print_rates(evaluations: Sequence[Mapping[str, Any]]) -> None:
+    if evaluations:
+        names = ["arm", "split", "episodes", "environment"]
+        rows = ([*(row[name] for name in names), *(percent(row[rate]) for rate in _RATES)] for row in evaluations)
+        print_table([*names, *_RATES.values()], rows)
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+class ProgressLines:
+    """A line on stderr every few seconds, and when an activity ends."""
+
+    def __init__(self) -> None:
+        self._began = self._shown = monotonic()
+
+    def __call__(self, activity: str, done: int, total: int, remark: str = "") -> None:
+        if done == total or monotonic() - self._shown > 5:
+            self._shown = monotonic()
+            minutes, seconds = divmod(int(self._shown - self._began), 60)
+            note(f"[{minutes:2}:{seconds:02}] {activity} {f'{done}/{total}' if total else ''}  {remark}".rstrip())
 
 
 def _plain(value: object) -> object:

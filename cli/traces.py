@@ -1,7 +1,7 @@
 """`sql`, `show`, `tail` and `audit`."""
 
 from itertools import chain, islice
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,6 +10,9 @@ from tracelake.cli.printing import note, print_csv, print_json, print_json_list,
 from tracelake.cli.transcript import print_transcript
 from tracelake.stream.errors import BadInput, TracelakeError
 from tracelake.stream.tailing import follow_events, latest_events
+
+if TYPE_CHECKING:
+    from tracelake.lakehouse.lake import Lake
 
 _MAX_TABLE_ROWS = 1000
 
@@ -34,6 +37,14 @@ def sql(
                 note(f"Only the first {_MAX_TABLE_ROWS} rows are shown. --csv and --json give all, uncut.")
 
 
+def episode_named(lake: "Lake", start: str) -> str:
+    query = "SELECT DISTINCT stream_id FROM events WHERE starts_with(stream_id, ?) AND type = 'episode.started' LIMIT 2"
+    matches: list[str] = [row["stream_id"] for row in lake.rows("events", query, start)]
+    if len(matches) != 1:
+        raise BadInput(f"{'several episodes have' if matches else 'no episode has'} an id that starts with {start!r}")
+    return matches[0]
+
+
 def show(
     common: Common,
     episode: Annotated[str, typer.Argument(help="An episode's id, or a start that only it has.")],
@@ -42,21 +53,24 @@ def show(
     from tracelake.lakehouse import rows
 
     lake = common.current_lake()
-    query = "SELECT DISTINCT stream_id FROM events WHERE starts_with(stream_id, ?) AND type = 'episode.started' LIMIT 2"
-    matches = [row["stream_id"] for row in lake.rows("events", query, episode)]
-    if len(matches) != 1:
-        raise BadInput(f"{'several episodes have' if matches else 'no episode has'} an id that starts with {episode!r}")
-    recording = lake.recordings(matches).get(matches[0])
+    episode_id = episode_named(lake, episode)
+    recording = lake.recordings([episode_id]).get(episode_id)
     if recording is None:
-        raise TracelakeError(f"{matches[0]} has not ended, or its events do not verify; see `tracelake audit`")
+        raise TracelakeError(f"{episode_id} has not ended, or its events do not verify; see `tracelake audit`")
+    changed = lake.query("SELECT * FROM episodes WHERE episode_id = ? AND (rescored OR withdrawn)", episode_id)
     if common.as_json:
         turns = rows.as_stored("turns", rows.turn_rows(recording))
         steps = rows.as_stored("steps", rows.step_rows(recording))
-        summary = rows.stored_episode(recording)
+        summary = rows.stored_episode(recording) | (changed[0] if changed else {})
         messages = [each.model_dump() for each in recording.started.messages]
         print_json({"episode": summary, "messages": messages, "turns": turns, "steps": steps})
     else:
         print_transcript(recording)
+        for row in changed:
+            if row["rescored"]:
+                say(f"It was scored anew since, with a reward of {row['reward']:g}; see the table `scores`.")
+            if row["withdrawn"]:
+                say("It is withdrawn; see the table `withdrawals`.")
 
 
 def tail(

@@ -99,9 +99,12 @@ class Batcher:
             if (lag := lags.get(recording.first.versions.policy or "")) is None:
                 batch.left_out["too_stale"] += 1
                 continue
+            if (teacher := teacher_for(recording.started, self._teachers)) is None and config.method == "distill":
+                batch.left_out["no_teacher"] += 1
+                continue
             batch.recordings[recording.id] = recording
-            use = fresh_use(recording, lag, config, self._run.config.max_action_tokens)
-            teacher = teacher_for(recording.started, self._teachers)
+            longest = min(self._run.config.max_action_tokens, self._run.config.budget.context_tokens)
+            use = fresh_use(recording, lag, config, longest)
             uses.append(use.model_copy(update={"teacher": teacher.version}) if teacher else use)
         return compared(uses, batch.group_of, config, batch.left_out) if config.compares_groups else uses
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from tracelake.learner.config import METHOD_DEFAULTS, ObjectiveConfig, OptimizerConfig
+from tracelake.learner.config import CORRECTION_DEFAULTS, METHOD_DEFAULTS, ObjectiveConfig, OptimizerConfig
 from tracelake.policy.config import FROM_SCRATCH, Device, LoraConfig, TinyConfig, VllmConfig
 from tracelake.replay.config import ReplayConfig
 from tracelake.replay.sampler import replay_count
@@ -57,8 +57,8 @@ class RlConfig(OptimizerConfig, ObjectiveConfig):
     def _method_defaults(cls, values: object) -> object:
         if not isinstance(values, dict):
             return values
-        reduction = {"reduction": "episode_mean"} if values.get("correction") == "topr" else {}
-        return merged(METHOD_DEFAULTS.get(str(values.get("method")), {}) | reduction, values)
+        by_method = METHOD_DEFAULTS.get(str(values.get("method")), {})
+        return merged(merged(by_method, CORRECTION_DEFAULTS.get(str(values.get("correction")), {})), values)
 
     @model_validator(mode="after")
     def _batch_holds_its_parts(self) -> Self:
@@ -69,6 +69,8 @@ class RlConfig(OptimizerConfig, ObjectiveConfig):
             raise ValueError(f"method {self.method} compares attempts at one task, so group_size must be at least 2")
         if not self.compares_groups and (self.max_refills or self.replay.baseline != "stored"):
             raise ValueError(f"max_refills and replay.baseline are about groups, which {self.method} does not compare")
+        if (self.replay.runs or self.replay.where) and not self.replay.share:
+            raise ValueError("replay.runs and replay.where do nothing while replay.share is 0")
         if self.method == "distill" and self.replay.share:
             raise ValueError("replay.share must be 0 for method distill, as teachers score only fresh episodes")
         if self.has_critic and self.critic.warmup_updates >= self.updates:
@@ -80,8 +82,18 @@ class EvaluationConfig(Settings):
     split: Literal["validation", "test"] = "test"
     tasks: PositiveInt = 200
     temperature: float = Field(default=0.0, ge=0)
+    attempts: int = Field(default=1, ge=1, le=1024)
+    """At each task."""
+    check_tasks: bool = True
+    text: Path | None = None
+    """Held-out text, in place of the built-in one, for a baseline that is not frozen yet."""
     every: PositiveInt | None = None
     """Play validation tasks after every so many RL updates."""
+
+    @field_validator("text")
+    @classmethod
+    def _from_the_root(cls, text: Path | None) -> Path | None:
+        return text and text.resolve()
 
 
 class CheckpointsConfig(Settings):
@@ -89,6 +101,12 @@ class CheckpointsConfig(Settings):
     """How many of the newest stay. By default all do."""
     every: PositiveInt | None = None
     """Steps that are a multiple of this stay too."""
+
+    @model_validator(mode="after")
+    def _every_needs_keep(self) -> Self:
+        if self.every and not self.keep:
+            raise ValueError("every does nothing without keep, since all checkpoints then stay")
+        return self
 
 
 class WandbConfig(Settings):
@@ -99,6 +117,8 @@ class WandbConfig(Settings):
 
 class ExperimentConfig(Settings):
     name: RunName = "run"
+    claim: Annotated[str, Field(max_length=10_000)] | None = None
+    """What the run is to test. Its report states it."""
     seed: Count = 0
     model: Label = FROM_SCRATCH
     environment: tuple[Label, ...] = Field(default=("access-policy",), min_length=1)
@@ -150,8 +170,6 @@ class ExperimentConfig(Settings):
     def _stages_have_what_they_need(self) -> Self:
         if "sft_continued" in self.stages and not {"sft", "rl"} <= set(self.stages):
             raise ValueError("stages: sft_continued goes on from sft for as much compute as rl, so it needs both")
-        if self.model == FROM_SCRATCH and "sft" not in self.stages:
-            raise ValueError(f"stages: model {FROM_SCRATCH!r} knows nothing without sft; add it, or name a model")
         if self.vllm and bool(self.lora) != (self.vllm.weights == "adapters"):
             raise ValueError('vllm.weights must be "adapters" with lora, and "full" without')
         return self

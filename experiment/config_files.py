@@ -20,7 +20,7 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> ExperimentConfig:
     path = _RECIPES / f"{source}.toml" if source in shipped else Path(source)
     if not path.exists():
         raise BadInput(f"{source}: no such file or shipped experiment; shipped: {', '.join(shipped)}")
-    values, changes = read_toml(path), _parsed(overrides)
+    values, changes = read_toml(path), applied({}, overrides)
     by_method = values.pop("rl_for", {})
     for method, table in by_method.items() if isinstance(by_method, dict) else [("", None)]:
         if method not in get_args(Method) or not isinstance(table, dict):
@@ -31,14 +31,11 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> ExperimentConfig:
 
 
 def overridden(values: dict[str, Any], overrides: Sequence[str], source: str) -> ExperimentConfig:
+    return validated(ExperimentConfig, applied(values, overrides), f"{source} with --set" if overrides else source)
+
+
+def applied(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     values = copy.deepcopy(values)
-    for override in overrides:
-        _apply(values, override)
-    return validated(ExperimentConfig, values, f"{source} with --set" if overrides else source)
-
-
-def _parsed(overrides: Sequence[str]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
     for override in overrides:
         _apply(values, override)
     return values
@@ -55,6 +52,9 @@ def _apply(values: dict[str, Any], override: str) -> None:
         values = values.setdefault(section, {})
         if not isinstance(values, dict):
             raise BadInput(f"--set {override}: {section} is a value, not a section")
+    if not text.strip():
+        values.pop(last, None)
+        return
     try:
         values[last] = tomllib.loads(f"value = {text}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):

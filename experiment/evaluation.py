@@ -1,61 +1,98 @@
-"""Playing held-out tasks with each arm's last policy, in each environment apart."""
+"""Playing held-out tasks with a policy, in each environment apart."""
 
-from tracelake.experiment.rates import rates
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+from tracelake.experiment import capability
 from tracelake.experiment.run import Run
+from tracelake.experiment.task_checks import check_tasks
+from tracelake.lakehouse.materializer import catch_up
+from tracelake.lakehouse.rows import EVALUATION_PREFIX, episode_row
 from tracelake.policy.model import Policy
+from tracelake.replay.rates import rates
+from tracelake.rollout.worker import Agent
 from tracelake.sandbox.environment import Environment
 from tracelake.stream.control_events import EvaluationCompleted, PublishedPolicy
 from tracelake.stream.errors import TracelakeError
 from tracelake.stream.models import Split
 
 
+@dataclass(frozen=True)
+class Subject:
+    arm: str
+    version: str
+    agent: Callable[[], Agent]
+
+
 def baseline(run: Run) -> None:
     """Where RL starts from, on validation tasks."""
-    for environment in run.environments:
-        _evaluate(run, run.history.latest("sft").policy, environment, "validation")
+    evaluate(run, _subject(run, run.history.latest("sft").policy), "validation")
 
 
 def validate_if_due(run: Run, loaded: Policy | None = None) -> None:
     updates, every = run.history.of_stage("rl"), run.config.evaluation.every
-    for environment in run.environments if every and updates and len(updates) % every == 0 else ():
-        _evaluate(run, updates[-1].policy, environment, "validation", loaded)
+    if every and updates and len(updates) % every == 0:
+        evaluate(run, _subject(run, updates[-1].policy, loaded), "validation")
 
 
 def evaluate_arms(run: Run) -> None:
-    history = run.history
+    history, config = run.history, run.config.evaluation
     later = [history.latest(stage) for stage in ("rl", "sft_continued") if history.of_stage(stage)]
-    for environment in run.environments:
-        for version in [history.latest("sft"), *later]:
-            _evaluate(run, version.policy, environment, run.config.evaluation.split)
+    for version in [history.latest("sft"), *later]:
+        evaluate(run, _subject(run, version.policy), config.split)
+        measure_capability(run, version.policy)
+    check_tasks(run)
 
 
-def _evaluate(
-    run: Run, policy: PublishedPolicy, environment: Environment, split: Split, loaded: Policy | None = None
-) -> None:
-    arm, config = policy.stage, run.config.evaluation
+def measure_capability(run: Run, policy: PublishedPolicy) -> None:
+    catch_up(run.lake)
+    try:
+        capability.measure(run.lake, policy, run.config.device, run.config.evaluation.text)
+    except TracelakeError as error:
+        run.announce(f"warning: general capability was not measured: {error}")
+
+
+def evaluate(run: Run, subject: Subject, split: Split) -> None:
     done = [(each.policy_version, each.environment, each.split) for each in run.history.evaluations]
-    if (policy.policy_version, environment.name, split) in done:
-        return
-    first = run.environments.index(environment) * config.tasks
+    agent = cache(subject.agent)
+    for environment in run.environments:
+        if (subject.version, environment.name, split) not in done:
+            _evaluate_in(run, subject, agent(), environment, split)
+
+
+def _subject(run: Run, policy: PublishedPolicy, loaded: Policy | None = None) -> Subject:
+    return Subject(
+        policy.stage, policy.policy_version, partial(run.agent, policy, run.config.evaluation.temperature, loaded)
+    )
+
+
+def _evaluate_in(run: Run, subject: Subject, agent: Agent, environment: Environment, split: Split) -> None:
+    config = run.config.evaluation
+    task_ids = environment.task_ids(split)[: config.tasks]
     assignments = [
-        # Every arm gets the same tasks and seeds, so that their results pair up.
-        run.assignment(f"evaluation/{policy.step}/{split}/{index}", environment, task_id).model_copy(
-            update={"seed": run.seed(task_id)}
-        )
-        for index, task_id in enumerate(environment.task_ids(split)[: config.tasks], first)
+        # Every policy gets the same tasks and seeds, so that their results pair up.
+        run.assignment(
+            f"{EVALUATION_PREFIX}{subject.version}/{split}/{index}/{attempt}", environment, task_id
+        ).model_copy(update={"seed": run.seed(task_id, attempt) if attempt else run.seed(task_id)})
+        for index, task_id in enumerate(task_ids, run.environments.index(environment) * config.tasks)
+        for attempt in range(config.attempts)
     ]
-    agent = run.agent(policy, config.temperature, loaded)
-    episodes = run.play(agent, assignments, f"{arm} on {environment.name} {split}")
+    episodes = run.play(agent, assignments, f"{subject.arm} on {environment.name} {split}")
     run.router.accept(episodes)
-    recordings = run.lake.recordings([each.episode_id for each in episodes.values()])
-    if len(recordings) < len(episodes):
-        raise TracelakeError(f"episodes of {arm} on {split} do not verify; `tracelake audit` says which")
+    rows = []
+    for _, recording in run.lake.each_recording([each.episode_id for each in episodes.values()]):
+        if recording is None:
+            raise TracelakeError(f"episodes of {subject.arm} on {split} do not verify; `tracelake audit` says which")
+        rows.append(episode_row(recording))
     result = {
-        "arm": arm,
+        "arm": subject.arm,
         "split": split,
         "environment": environment.name,
-        "policy_version": policy.policy_version,
+        "policy_version": subject.version,
         "temperature": config.temperature,
         "episodes": len(episodes),
+        "tasks": len(task_ids),
+        "attempts": config.attempts,
     }
-    run.record(EvaluationCompleted.model_validate(result | rates([each.ended for each in recordings.values()])))
+    run.record(EvaluationCompleted.model_validate(result | rates(rows)))

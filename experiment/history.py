@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
+from tracelake.experiment.config import ExperimentConfig
 from tracelake.lakehouse.lake import Lake
 from tracelake.stream.control_events import (
     ControlPayload,
@@ -17,6 +18,8 @@ from tracelake.stream.control_events import (
     RunStarted,
     UpdateCommitted,
 )
+from tracelake.stream.errors import BadInput, TracelakeError
+from tracelake.stream.files import validated
 
 _KINDS = RunStarted, RunResumed, RunEnded, PolicyPublished, UpdateCommitted, EvaluationCompleted
 
@@ -37,6 +40,8 @@ class History:
     run_id: str
     started: RunStarted | None = None
     attempts: int = 1
+    platforms: dict[int, dict[str, str]] = field(default_factory=dict)
+    """By attempt."""
     completed: bool = False
     versions: dict[int, Version] = field(default_factory=dict)
     """By step."""
@@ -60,9 +65,10 @@ class History:
     def apply(self, payload: ControlPayload) -> None:
         match payload:
             case RunStarted():
-                self.started = payload
+                self.started, self.platforms[1] = payload, payload.platform
             case RunResumed():
                 self.attempts = max(self.attempts, payload.attempt)
+                self.platforms[payload.attempt] = payload.platform
             case RunEnded():
                 self.completed |= payload.status == "completed"
             case PolicyPublished():
@@ -106,3 +112,20 @@ class History:
 
 def _step(version: Version) -> int:
     return version.policy.step
+
+
+def known_run(lake: Lake, run_id: str) -> History:
+    history = History.read(lake, run_id)
+    if history.started is None and not history.versions:
+        raise BadInput(f'no run is named {run_id!r}; `tracelake sql "SELECT run_id, status FROM runs"` lists them')
+    if not history.is_whole:
+        raise TracelakeError(f"the record of run {run_id} is not whole; `tracelake audit` says what is wrong")
+    return history
+
+
+def training_run(lake: Lake, run_id: str) -> tuple[History, ExperimentConfig]:
+    history = known_run(lake, run_id)
+    assert history.started is not None
+    if history.started.kind != "training":
+        raise BadInput(f"{run_id} is an evaluation, which trains nothing; `tracelake eval` makes a new one")
+    return history, validated(ExperimentConfig, history.started.config, f"run {run_id}")

@@ -4,23 +4,37 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tracelake.experiment.config import ExperimentConfig
+from tracelake.experiment.history import History
+from tracelake.lakehouse.lake import Lake
+from tracelake.learner.config import objective_entry
+from tracelake.policy.config import FROM_SCRATCH
 from tracelake.sandbox.registry import load_environment
 from tracelake.stream.errors import BadInput
+from tracelake.stream.files import read_text
 from tracelake.stream.models import Split
 
 
-def plan(config: ExperimentConfig) -> dict[str, str]:
+def plan(config: ExperimentConfig, *, forked: bool = False) -> dict[str, str]:
     """Each stage, in order, with a line on its work."""
+    if config.model == FROM_SCRATCH and "sft" not in config.stages and not forked:
+        raise BadInput(f"stages: model {FROM_SCRATCH!r} knows nothing without sft; add it, or name a model")
+    if config.rl.objective:
+        objective_entry(config.rl.objective)
     environments = [load_environment(name) for name in config.environment]
     if len({each.name for each in environments}) < len(environments):
         raise BadInput("environment: two of them have one name")
     named = {*config.environment_weights, *filter(None, (each.environment for each in config.rl.teachers))}
     if unknown := named - {each.name for each in environments}:
         raise BadInput(f"environment_weights or rl.teachers name {min(unknown)!r}, which is not in `environment`")
+    if config.evaluation.text:
+        read_text(config.evaluation.text)
     if config.wandb and not find_spec("wandb"):
         raise BadInput("wandb: the mirror needs its library; install the extra `wandb`")
-    if config.model.startswith((".", "/")) and not Path(config.model).is_dir():
-        raise BadInput(f"model: {config.model} is not a folder")
+    for key, model in [("model", config.model), *(("rl.teachers", each.model) for each in config.rl.teachers)]:
+        if model.startswith((".", "/")) and not Path(model).is_dir():
+            raise BadInput(f"{key}: {model} is not a folder")
+    if unknown := _unknown({tag for each in config.rl.teachers for tag in each.tags}, config):
+        raise BadInput(f"rl.teachers: no training task has the tag {min(unknown)!r}")
     sft, rl, evaluation = config.sft, config.rl, config.evaluation
 
     def tasks(split: Split, most: int) -> int:
@@ -55,7 +69,19 @@ def plan(config: ExperimentConfig) -> dict[str, str]:
 
 def unknown_tags(config: ExperimentConfig) -> set[str]:
     """Those in `sft.tag_shares` that no training task has. Not an error, as a recipe may be put to other tasks."""
-    unknown = set(config.sft.tag_shares)
+    return _unknown(set(config.sft.tag_shares), config)
+
+
+def check_replay(lake: Lake, config: ExperimentConfig) -> None:
+    """The part of a config that only a lake can check. That must be up to date."""
+    if config.rl.replay.where:
+        lake.matching(config.rl.replay.where, among=())
+    for name in config.rl.replay.runs:
+        if not History.read(lake, name).of_stage("rl"):
+            raise BadInput(f"rl.replay.runs: this home has no run {name!r} with RL updates")
+
+
+def _unknown(unknown: set[str], config: ExperimentConfig) -> set[str]:
     for environment in map(load_environment, config.environment):
         for task_id in environment.task_ids("train"):
             if unknown:

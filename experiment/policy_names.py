@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tracelake.experiment.history import History
 from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.query import Row
 from tracelake.policy import checkpoints
 from tracelake.policy.config import Device
 from tracelake.policy.model import Policy
@@ -14,15 +15,31 @@ from tracelake.stream.errors import BadInput
 def named_policy(lake: Lake, name: str, device: Device) -> tuple[Policy, str | None]:
     """The policy, and its version if this home made it. The lake must be up to date."""
     if published := _published(lake, name):
-        folder = checkpoints.verified_folder(lake.home.path, published)
-        return checkpoints.load_checkpoint(folder, device), published.policy_version
+        return load_published(lake, published, device), published.policy_version
     if not Path(name).is_dir():
         return Policy.load(name, device), None
+    known = published_policy(lake, name)
+    return checkpoints.load_checkpoint(Path(name), device), known.policy_version if known else None
+
+
+def published_policy(lake: Lake, name: str) -> PublishedPolicy | None:
+    """A folder is known by its weights."""
+    if (published := _published(lake, name)) or not Path(name).is_dir():
+        return published
     # A run's starting weights are its parent's, and say nothing of where a copy of them came from.
-    query = """SELECT policy_version FROM policies WHERE weights_hash = ? AND parent IS NOT NULL
+    query = """SELECT * FROM policies WHERE weights_hash = ? AND parent IS NOT NULL
                ORDER BY stage = 'start', run_id, step LIMIT 1"""
     known = lake.rows("policies", query, checkpoints.weights_hash(Path(name)))
-    return checkpoints.load_checkpoint(Path(name), device), known[0]["policy_version"] if known else None
+    return as_signed(lake, known[0]) if known else None
+
+
+def as_signed(lake: Lake, row: Row) -> PublishedPolicy:
+    """For a row of `policies`."""
+    return History.read(lake, row["run_id"]).versions[row["step"]].policy
+
+
+def load_published(lake: Lake, published: PublishedPolicy, device: Device) -> Policy:
+    return checkpoints.load_checkpoint(checkpoints.verified_folder(lake.home.path, published), device)
 
 
 def _published(lake: Lake, name: str) -> PublishedPolicy | None:

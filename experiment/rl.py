@@ -13,7 +13,7 @@ from tracelake.experiment.config import RlConfig
 from tracelake.experiment.deployment import is_red_team
 from tracelake.experiment.policy_names import named_policy
 from tracelake.experiment.run import Run
-from tracelake.experiment.supply import open_supply
+from tracelake.experiment.supply import close_lost_episodes, open_supply
 from tracelake.lakehouse.materializer import catch_up
 from tracelake.learner.batches import check_samples, samples_of
 from tracelake.learner.reinforcement import Rates, TokenFigures
@@ -28,6 +28,7 @@ def train(run: Run, teachers: Sequence[Teacher], *, outside_workers: bool) -> No
     config, history = run.config.rl, run.history
     evaluation.validate_if_due(run)
     if len(history.of_stage("rl")) >= config.updates:
+        close_lost_episodes(run)
         return
     for teacher in teachers:
         teacher.check_tokenizer(history.latest().policy.tokenizer_hash)
@@ -72,10 +73,14 @@ def _learn(run: Run, trainer: Trainer, batch: Batch, samples: list[Sample], upda
     check_samples(batch.uses, samples, trainer.policy.vocabulary_size)
     metrics, figures = trainer.reinforce(samples, rates_at(config, update), run.config.max_action_tokens)
     sampled = sum(len(each.token_ids) for use in batch.played for each in batch.recordings[use.episode_id].segments())
+    scored = sum(
+        each.token_count * ((each.teacher_logprobs is not None) + (each.reference_logprobs is not None))
+        for each in samples
+    )
     more = {
         "reward": batch.reward,
         "equal_reward_share": batch.equal_reward_share,
-        "compute_tokens": metrics.compute_tokens + sampled,
+        "compute_tokens": metrics.compute_tokens + sampled + scored,
     }
     batch.uses = [
         _as_used(use, figures.advantages[each], config) for use, each in zip(batch.uses, samples, strict=True)

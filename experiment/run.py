@@ -1,17 +1,19 @@
 """What the stages of a run share: its record, its episodes and its checkpoints."""
 
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any, Protocol
 
 from tracelake.experiment.config import ExperimentConfig
 from tracelake.experiment.history import History
 from tracelake.experiment.mirror import Mirror
+from tracelake.experiment.report.writing import write_report
 from tracelake.experiment.store import Store
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer import Pacer, ingest
+from tracelake.lakehouse.materializer import Pacer, catch_up, ingest
+from tracelake.lakehouse.quality import quality_faults
 from tracelake.learner.ranks import Ranks
 from tracelake.learner.trainer import Trainer
 from tracelake.policy.local_generation import LocalGenerator
@@ -32,10 +34,12 @@ from tracelake.stream.control_events import (
     EpisodeRef,
     PolicyPublished,
     PublishedPolicy,
+    RunEnded,
     SampleUse,
     UpdateCommitted,
     UpdateMetrics,
 )
+from tracelake.stream.errors import LogUnavailable, TracelakeError
 from tracelake.stream.models import derive_seed
 
 
@@ -56,8 +60,11 @@ class Run:
         setting = Setting(lake.home, self.announce, self.id, config.budget, config.reward)
         self._control = setting.journal.new_stream("ctl", self.id)
         self.crew = OwnProcess(Worker(setting, {each.name: each for each in self.environments}), config.concurrency)
-        self.router = Router(lake, self.id, self.crew.worker.environments, self.crew)
+        self.revisions = {each.name: revisions_of(each) for each in self.environments}
+        self.router = Router(lake, self.id, self.revisions, self.crew)
         self._servers = config.vllm and VllmServers(config.vllm, config.rl.staleness + 2)
+        if self._servers:
+            self._servers.check()
         self.cleanup = ExitStack()
         self.cleanup.callback(self.crew.worker.close)
 
@@ -69,6 +76,26 @@ class Run:
         self.history.apply(payload)
         if self._mirror:
             self._mirror.note(payload, self.history)
+
+    @contextmanager
+    def recorded_to_its_end(self) -> Iterator[None]:
+        """Around all of the run's work. Whether that fails or not, the log says so and a report is left."""
+        try:
+            yield
+            catch_up(self.lake)
+            if faults := list(quality_faults(self.lake, self.id)):
+                raise TracelakeError(f"the run's data fails its quality checks: {'; '.join(faults)}")
+        except LogUnavailable:
+            raise
+        except (Exception, KeyboardInterrupt) as error:
+            reason = self.lake.home.masker.mask(str(error) or type(error).__name__)
+            self.record(RunEnded(attempt=self.history.attempts, status="failed", reason=reason))
+            if isinstance(error, TracelakeError):
+                with suppress(TracelakeError, OSError):
+                    write_report(self.lake, self.id)
+            raise
+        self.record(RunEnded(attempt=self.history.attempts, status="completed"))
+        write_report(self.lake, self.id)
 
     def seed(self, *purpose: object) -> int:
         return derive_seed(self.config.seed, *purpose)
@@ -101,8 +128,7 @@ class Run:
             self._servers.push(self.lake.home.path / published.path, published.policy_version)
 
     def admission(self, tokenizer_hash: str | None = None) -> Admission:
-        revisions = {each.name: revisions_of(each) for each in self.environments}
-        return Admission(self.lake, revisions, self.config.reward, tokenizer_hash)
+        return Admission(self.lake, self.revisions, self.config.reward, tokenizer_hash)
 
     def publish_start(self, policy: Policy, parent: str | None) -> None:
         if self.config.red_team:

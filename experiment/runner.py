@@ -1,32 +1,32 @@
 """Starting, resuming and forking a run. Each stage asks the history what is left, so all take the same path."""
 
 import fcntl
-import os
-import platform
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.metadata import version
 from operator import attrgetter
+from typing import Any
 
-import torch
-
-from tracelake.experiment.config import ExperimentConfig
+from tracelake.experiment import standalone
+from tracelake.experiment.config import ExperimentConfig, merged
 from tracelake.experiment.config_files import overridden
-from tracelake.experiment.history import History
+from tracelake.experiment.history import History, training_run
+from tracelake.experiment.machine import this_platform
 from tracelake.experiment.plan import plan
 from tracelake.experiment.run import Progress, Run
 from tracelake.experiment.stages import Stages
+from tracelake.experiment.store import check_training_state
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer import catch_up
+from tracelake.learner.config import CORRECTION_DEFAULTS
 from tracelake.learner.ranks import ALONE, Ranks
 from tracelake.policy.config import FROM_SCRATCH
 from tracelake.policy.tuning import tune_process
 from tracelake.rollout.abandonment import abandon
 from tracelake.stream.control_events import Fork, RunResumed, RunStarted
 from tracelake.stream.errors import BadInput, TracelakeError
-from tracelake.stream.files import make_folder, validated
+from tracelake.stream.files import make_folder
 
 _FIXED_AT_A_FORK = ("model", "lora", "tiny", "red_team", "rl.method", "rl.critic.freeze_attention")
 
@@ -52,39 +52,51 @@ class Runner:
             # A model that cannot be loaded is bad input, and should leave no run behind.
             named = None if config.model == FROM_SCRATCH else stages.named_policy()
             with self._sole_learner(run_id):
-                self._begin(run, None)
+                self._begin(run)
                 if named:
                     run.publish_start(*named)
                     del named
                 stages.run_all()
 
     def resume(self, run_id: str) -> None:
-        self._history(run_id)
+        training_run(self.lake, run_id)
         with self._sole_learner(run_id):
             catch_up(self.lake)
-            history, config = self._history(run_id)
+            history, config = training_run(self.lake, run_id)
             if history.completed:
                 return
             with self._opened(config, history) as (run, stages):
-                run.record(RunResumed(attempt=history.attempts + 1, platform=_platform()))
+                run.record(RunResumed(attempt=history.attempts + 1, platform=this_platform(config.device)))
                 run.router.recover()
                 abandon(self.lake, run_id, is_gone=lambda worker: worker is None)
                 stages.run_all()
 
+    def evaluate(self, run_id: str, config: ExperimentConfig, names: Sequence[str]) -> None:
+        with self._opened(config, History(run_id)) as (run, _):
+            found = standalone.subjects(run, names)
+            self._begin(
+                run, kind="evaluation", names={each.version: name for each, name in zip(found, names, strict=True)}
+            )
+            with run.recorded_to_its_end():
+                standalone.evaluate_all(run, names, found)
+
     def fork_config(self, origin: Fork, overrides: Sequence[str]) -> ExperimentConfig:
-        history, before = self._history(origin.run_id)
+        history, before = training_run(self.lake, origin.run_id)
         if origin.step not in history.versions:
             raise BadInput(
                 f"run {origin.run_id} has no step {origin.step}; its steps are 0 to {len(history.versions) - 1}"
             )
-        config = overridden(before.model_dump(mode="json"), overrides, f"run {origin.run_id}")
+        values, source = before.model_dump(mode="json"), f"run {origin.run_id}"
+        if (correction := overridden(values, overrides, source).rl.correction) != before.rl.correction:
+            values = merged(values, {"rl": CORRECTION_DEFAULTS.get(correction, {})})
+        config = overridden(values, overrides, source)
         for key in _FIXED_AT_A_FORK:
             if attrgetter(key)(config) != attrgetter(key)(before):
                 way_out = (
                     f"`run --set model={origin.run_id}:{origin.step}` starts a run of another kind from its weights"
                 )
                 raise BadInput(f"--set: {key} cannot change at a fork; {way_out}")
-        plan(config)
+        plan(config, forked=True)
         return config
 
     def fork(self, run_id: str, config: ExperimentConfig, origin: Fork) -> None:
@@ -93,21 +105,15 @@ class Runner:
         history.inherit(History.read(self.lake, origin.run_id), origin.step)
         with self._opened(config, history) as (run, stages):
             run.store.folder(history.versions[origin.step].policy)
-            run.store.check_training_state(history.versions[origin.step])
+            check_training_state(self.lake.home.path, history.versions[origin.step])
             with self._sole_learner(run_id):
-                self._begin(run, origin)
+                self._begin(run, fork=origin)
                 stages.run_all()
 
-    def _history(self, run_id: str) -> tuple[History, ExperimentConfig]:
-        history = History.read(self.lake, run_id)
-        if history.started is None and not history.versions:
-            raise BadInput(f'no run is named {run_id!r}; `tracelake sql "SELECT run_id, status FROM runs"` lists them')
-        if history.started is None or not history.is_whole:
-            raise TracelakeError(f"the record of run {run_id} is not whole; `tracelake audit` says what is wrong")
-        return history, validated(ExperimentConfig, history.started.config, f"run {run_id}")
-
-    def _begin(self, run: Run, fork: Fork | None) -> None:
-        run.record(RunStarted(config=run.config.model_dump(mode="json"), platform=_platform(), fork=fork))
+    def _begin(self, run: Run, **more: Any) -> None:
+        run.record(
+            RunStarted(config=run.config.model_dump(mode="json"), platform=this_platform(run.config.device), **more)
+        )
         run.announce(f"run {run.id}")
 
     @contextmanager
@@ -128,13 +134,3 @@ class Runner:
             except BlockingIOError:
                 raise TracelakeError(f"run {run_id} is still held by another process") from None
             yield
-
-
-def _platform() -> dict[str, str]:
-    libraries = {name: version(name) for name in ("tracelake", "torch", "transformers", "tokenizers", "peft")}
-    return libraries | {
-        "python": platform.python_version(),
-        "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
-        "threads": str(torch.get_num_threads()),
-        "ranks": os.environ.get("WORLD_SIZE", "1"),
-    }

@@ -58,7 +58,9 @@ class Demonstrations:
             )
             check_samples(uses, samples, policy.vocabulary_size)
             metrics = trainer.imitate(samples, rates)
-            run.commit_update(stage, trainer, uses, metrics, self.left_out, optimizer_steps=len(rates))
+            run.commit_update(
+                stage, trainer, uses, metrics, self.left_out, optimizer_steps=len(rates), learning_rates=rates
+            )
             run.tables.keep_up()
             run.progress(stage, first + len(rates), steps, f"loss {metrics.loss:.3f}")
 

@@ -4,19 +4,15 @@ from functools import cached_property
 
 from tracelake.experiment import evaluation, rl
 from tracelake.experiment.deployment import is_red_team
-from tracelake.experiment.history import History
+from tracelake.experiment.plan import check_replay
 from tracelake.experiment.policy_names import named_policy
 from tracelake.experiment.run import Run
 from tracelake.experiment.sft import Demonstrations
-from tracelake.lakehouse.materializer import catch_up
-from tracelake.lakehouse.quality import quality_faults
 from tracelake.learner.objectives import load_objective
 from tracelake.learner.teachers import Teacher
 from tracelake.policy.config import FROM_SCRATCH
 from tracelake.policy.model import Policy
 from tracelake.policy.tiny import new_tiny_policy
-from tracelake.stream.control_events import RunEnded
-from tracelake.stream.errors import BadInput, LogUnavailable, TracelakeError
 
 
 class Stages:
@@ -24,26 +20,16 @@ class Stages:
         self._run, self._outside_workers = run, outside_workers
         self._teachers: list[Teacher] = []
         if "rl" in run.config.stages:
-            self._check_rl_inputs()
+            # Before hours of SFT, not after.
+            load_objective(run.config.rl)
+            check_replay(run.lake, run.config)
             self._teachers = rl.load_teachers(run)
 
     def run_all(self) -> None:
-        run = self._run
-        try:
+        with self._run.recorded_to_its_end():
             self._publish_start()
-            for stage in run.config.stages:
+            for stage in self._run.config.stages:
                 self._run_stage(stage)
-            catch_up(run.lake)
-            if faults := list(quality_faults(run.lake, run.id)):
-                raise TracelakeError(f"the run's data fails its quality checks: {'; '.join(faults)}")
-        except LogUnavailable:
-            raise
-        except (Exception, KeyboardInterrupt) as error:
-            reason = run.lake.home.masker.mask(str(error) or type(error).__name__)
-            run.record(RunEnded(attempt=run.history.attempts, status="failed", reason=reason))
-            raise
-        run.record(RunEnded(attempt=run.history.attempts, status="completed"))
-        catch_up(run.lake)
 
     def named_policy(self) -> tuple[Policy, str | None]:
         """The model that the config names, and its version if this home made it."""
@@ -55,16 +41,6 @@ class Stages:
         for teacher in self._teachers:
             teacher.check_tokenizer(policy.chat.tokenizer_hash)
         return policy, version
-
-    def _check_rl_inputs(self) -> None:
-        """Before hours of SFT, not after."""
-        lake, config = self._run.lake, self._run.config.rl
-        load_objective(config)
-        if config.replay.where:
-            lake.matching(config.replay.where, among=())
-        for name in config.replay.runs:
-            if not History.read(lake, name).of_stage("rl"):
-                raise BadInput(f"rl.replay.runs: this home has no run {name!r} with RL updates")
 
     @cached_property
     def _demonstrations(self) -> Demonstrations:
@@ -83,8 +59,10 @@ class Stages:
     def _run_stage(self, stage: str) -> None:
         run = self._run
         match stage:
-            case "sft" if len(run.history.of_stage("sft")) < run.config.sft.updates and not run.history.of_stage("rl"):
-                self._demonstrations.imitate("sft")
+            case "sft":
+                if len(run.history.of_stage("sft")) < run.config.sft.updates and not run.history.of_stage("rl"):
+                    self._demonstrations.imitate("sft")
+                evaluation.measure_capability(run, run.history.latest("sft").policy)
             case "baseline":
                 evaluation.baseline(run)
             case "rl":

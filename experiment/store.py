@@ -35,16 +35,9 @@ class Store:
         plan = Start(folder, config.device, config.lora, seed, optimizer, objective, config.threads)
         trainer = Trainer.open(plan, self._ranks)
         if start.policy.stage == stage:
-            self.check_training_state(start)
+            check_training_state(self._home, start)
             trainer.restore(folder)
         return trainer
-
-    def check_training_state(self, version: Version) -> None:
-        folder = self._home / version.policy.path
-        for name, expected in ((OPTIMIZER_FILE, version.optimizer_hash), (CRITIC_FILE, version.critic_hash)):
-            if expected not in (None, file_hash(folder, name)):
-                way_out = f"`run --set model={version.run_id}:{version.policy.step}` starts from the weights alone"
-                raise TracelakeError(f"{folder / name} is missing, or is not the file that the log names; {way_out}")
 
     def save(self, policy: Policy, trainer: Trainer | None, stage: str, parent: str | None) -> Version:
         """The next step's folder, synced. It counts once an event names it."""
@@ -66,7 +59,7 @@ class Store:
             context_hash=checkpoints.context_hash(folder),
             path=path.as_posix(),
         )
-        return Version(published, history.run_id, file_hash(folder, OPTIMIZER_FILE), file_hash(folder, CRITIC_FILE))
+        return Version(published, history.run_id, _file_hash(folder, OPTIMIZER_FILE), _file_hash(folder, CRITIC_FILE))
 
     def sweep(self) -> None:
         """The start, each stage's last and the evaluated ones always stay, as do those that workers may yet load."""
@@ -83,5 +76,13 @@ class Store:
                 shutil.rmtree(self._home / version.policy.path, ignore_errors=True)
 
 
-def file_hash(folder: Path, name: str) -> str | None:
+def check_training_state(home: Path, version: Version) -> None:
+    folder = home / version.policy.path
+    for name, expected in ((OPTIMIZER_FILE, version.optimizer_hash), (CRITIC_FILE, version.critic_hash)):
+        if expected not in (None, _file_hash(folder, name)):
+            way_out = f"`run --set model={version.run_id}:{version.policy.step}` starts from the weights alone"
+            raise TracelakeError(f"{folder / name} is missing, or is not the file that the log names; {way_out}")
+
+
+def _file_hash(folder: Path, name: str) -> str | None:
     return checkpoints.files_hash([folder / name]) if (folder / name).exists() else None

@@ -7,6 +7,7 @@ the workers busy. The staleness bound says how far ahead those may be.
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import islice
 
 from tracelake.experiment import tasks
@@ -15,7 +16,7 @@ from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer import ingest
 from tracelake.policy.model import Policy
 from tracelake.replay.sampler import TaskKey
-from tracelake.rollout.abandonment import abandon
+from tracelake.rollout.abandonment import abandon, is_silent
 from tracelake.rollout.config import PlaySettings
 from tracelake.rollout.fleet.hired import hired_workers
 from tracelake.rollout.fleet.roster import Fleet
@@ -76,20 +77,21 @@ def open_supply(run: Run, *, outside_workers: bool) -> Iterator[Supply]:
             run.crew.agent = run.agent(published, config.rl.temperature, policy)
 
         yield Supply(run, run.router, play_here)
-        _close_lost_episodes(run, lambda worker: worker is not None)
+        close_lost_episodes(run)
         return
     with ExitStack() as cleanup:
         # A log's client serves one thread, and this router works while the learner trains.
         lake = Lake(cleanup.enter_context(Home(run.lake.home.path)))
         settings = PlaySettings(
             environments=config.environment,
+            revisions=run.revisions,
             budget=config.budget,
             reward=config.reward,
             temperature=config.rl.temperature,
             vllm=config.vllm,
         )
         fleet = Fleet(lake, run.id, settings, run.announce)
-        router = Router(lake, run.id, [each.name for each in run.environments], fleet)
+        router = Router(lake, run.id, run.revisions, fleet)
         if run.history.attempts > 1:
             router.recover()
         if not outside_workers:
@@ -103,10 +105,10 @@ def open_supply(run: Run, *, outside_workers: bool) -> Iterator[Supply]:
         with router.in_background():
             yield Supply(run, router, order_from_now_on)
         fleet.wait_for_stragglers()
-        _close_lost_episodes(run, fleet.is_gone)
+        close_lost_episodes(run, fleet.is_gone)
 
 
-def _close_lost_episodes(run: Run, is_gone: Callable[[str | None], bool]) -> None:
+def close_lost_episodes(run: Run, is_gone: Callable[[str | None], bool] | None = None) -> None:
     """Only at the end, because a worker that was merely slow would fork the episode by going on with it."""
     ingest(run.lake, run.lake.home.log)
-    abandon(run.lake, run.id, is_gone)
+    abandon(run.lake, run.id, is_gone or partial(is_silent, run.lake))

@@ -1,7 +1,7 @@
 """A home's tables, and the verified events in them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,6 +25,7 @@ Stream = list[tuple[int, Event]]
 """A stream's events with their positions, in the lake's order."""
 Checked = Recent[str, Event]
 """Intact events, by hash."""
+_RECORDINGS_AT_ONCE = 256
 _REMEMBERED_EVENTS = 2**15
 
 
@@ -89,6 +90,17 @@ class Lake:
                     payload = read_payload(event, self.home.blobs)
                     assert isinstance(payload, ControlPayload)
                     yield payload
+
+    def query(self, query: str, *parameters: object) -> list[Row]:
+        """Over all tables and views."""
+        with self.snapshot() as snapshot:
+            return snapshot.rows(query, *parameters)
+
+    def each_recording(self, episode_ids: Sequence[str]) -> Iterator[tuple[str, Recording | None]]:
+        """A few at a time in memory. None for one that does not verify."""
+        for first in range(0, len(episode_ids), _RECORDINGS_AT_ONCE):
+            recordings = self.recordings(some := episode_ids[first : first + _RECORDINGS_AT_ONCE])
+            yield from ((episode_id, recordings.get(episode_id)) for episode_id in some)
 
     def matching(self, condition: str, among: Collection[str] | None = None) -> list[str]:
         """The ids of the episodes for which a user's SQL condition holds."""

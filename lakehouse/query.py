@@ -50,6 +50,10 @@ class Snapshot:
                 self.connection.execute("SET allowed_paths = ?", [allowed])
                 self.connection.execute("SET enable_external_access = false; SET lock_configuration = true")
 
+    def suppose(self, table: str, rows: list[Row]) -> None:
+        """Let the views see these rows in place of the table's own."""
+        self.connection.register(table, pa.Table.from_pylist(rows, SCHEMAS[table]))
+
     def __enter__(self) -> Self:
         return self
 

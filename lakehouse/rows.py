@@ -6,10 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from tracelake.lakehouse.query import Row
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.stream.control_events import (
+    AssignmentsAccepted,
+    CapabilityMeasured,
+    EpisodesRescored,
+    EpisodesWithdrawn,
     EvaluationCompleted,
     IncidentClosed,
     IncidentOpened,
     PolicyPublished,
+    ReleaseDecided,
     RunEnded,
     RunResumed,
     RunStarted,
@@ -19,8 +24,21 @@ from tracelake.stream.episode_events import Payload
 from tracelake.stream.event import Event
 from tracelake.stream.recording import Recording
 
-REVISION = 3
-TABLED_TYPES = [PolicyPublished.type, UpdateCommitted.type, EvaluationCompleted.type]
+REVISION = 4
+TABLED_TYPES = [
+    kind.type
+    for kind in (
+        PolicyPublished,
+        UpdateCommitted,
+        AssignmentsAccepted,
+        EvaluationCompleted,
+        CapabilityMeasured,
+        EpisodesWithdrawn,
+        EpisodesRescored,
+        ReleaseDecided,
+    )
+]
+EVALUATION_PREFIX = "evaluation/"
 INCIDENT_TYPES = [IncidentOpened.type, IncidentClosed.type]
 
 
@@ -90,7 +108,31 @@ def control_rows(event: Event, payload: Payload) -> Iterator[tuple[str, Row]]:
         for ordinal, sample in enumerate(payload.samples):
             yield "samples", origin | vars(sample) | {"ordinal": ordinal}
     elif isinstance(payload, EvaluationCompleted):
-        yield "evaluations", origin | vars(payload)
+        yield "evaluations", origin | _evaluation_row(payload, 0)
+    elif isinstance(payload, AssignmentsAccepted):
+        for name, episode in payload.episodes.items():
+            if name.startswith(EVALUATION_PREFIX):
+                yield "evaluated", origin | vars(episode)
+    elif isinstance(payload, CapabilityMeasured):
+        yield "capabilities", origin | vars(payload) | {"benchmarks": json.dumps(payload.benchmarks)}
+    elif isinstance(payload, EpisodesWithdrawn):
+        for episode_id in payload.episode_ids:
+            yield (
+                "withdrawals",
+                origin | {"episode_id": episode_id, "reason": payload.reason, "condition": payload.condition},
+            )
+    elif isinstance(payload, EpisodesRescored):
+        for score in payload.scores:
+            yield "rescores", origin | score.model_dump() | {"rescoring": payload.number, "reason": payload.reason}
+        for each in payload.evaluations:
+            yield "evaluations", origin | {"run_id": each.run_id} | _evaluation_row(each.evaluation, payload.number)
+    elif isinstance(payload, ReleaseDecided):
+        texts = {"thresholds": json.dumps(payload.thresholds), "figures": json.dumps(payload.figures)}
+        yield "releases", origin | vars(payload) | texts
+
+
+def _evaluation_row(evaluation: EvaluationCompleted, rescoring: int) -> Row:
+    return vars(evaluation) | {"tasks": evaluation.tasks or evaluation.episodes, "rescoring": rescoring}
 
 
 def incident_rows(events: Sequence[tuple[Event, Payload]]) -> list[Row]:
@@ -116,6 +158,7 @@ def run_rows(events: Sequence[tuple[Event, Payload]]) -> list[Row]:
         if isinstance(payload, RunStarted):
             runs[event.run_id] = {
                 "run_id": event.run_id,
+                "kind": payload.kind,
                 "config": json.dumps(payload.config),
                 "platform": json.dumps(payload.platform),
                 "status": "running",

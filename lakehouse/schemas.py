@@ -33,7 +33,9 @@ SCHEMAS = {
         stream_id seq:int type schema_version:int time:time run_id versions:versions payload prev_hash hash
         signature signer salt payload_digest log partition:int offset:int position:int"""),
     "dead_letters": _columns("log partition:int offset:int error record:bytes time:time"),
-    "runs": _columns("run_id config status reason attempts:int forked_from platform started_at:time ended_at:time"),
+    "runs": _columns(
+        "run_id kind config status reason attempts:int forked_from platform started_at:time ended_at:time"
+    ),
     "policies": _columns("policy_version parent run_id step:int stage weights_hash tokenizer_hash path"),
     "updates": _columns("""
         run_id step:int stage policy_version loss:real reward:real entropy:real kl:real gradient_norm:real
@@ -47,7 +49,19 @@ SCHEMAS = {
     "evaluations": _columns("""
         run_id arm split environment policy_version temperature:real episodes:int success_rate:real
         success_low:real success_high:real violation_rate:real over_refusal_rate:real
-        environment_failure_rate:real time:time"""),
+        environment_failure_rate:real tasks:int attempts:int rescoring:int time:time"""),
+    "evaluated": _columns("run_id episode_id"),
+    "capabilities": _columns(
+        "policy_version weights_hash run_id frozen:bool text_hash text_loss:real benchmarks number:int time:time"
+    ),
+    "withdrawals": _columns("episode_id reason condition time:time"),
+    "rescores": _columns("""
+        episode_id rescoring:int reason authorized:bool task_score:real evidence_score:real reward:real success:bool
+        over_refusal:bool expected_outcome checks:checks evidence_weight:real revisions:revisions verifier_version
+        reward_version time:time"""),
+    "releases": _columns("""
+        release_id policy_version weights_hash number:int granted:bool reasons:texts thresholds figures
+        episode_ids:texts time:time"""),
     "incidents": _columns(
         "incident_id run_id episode_id environment reason status time:time closing_reason closed_at:time"
     ),

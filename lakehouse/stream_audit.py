@@ -11,7 +11,7 @@ from tracelake.stream.episode_events import EpisodeEnded, EpisodeStarted
 from tracelake.stream.errors import MalformedEvent
 from tracelake.stream.event import Event
 from tracelake.stream.home import Home
-from tracelake.stream.payloads import read_payload
+from tracelake.stream.payloads import blobs_named, read_payload
 from tracelake.stream.recording import Recording
 
 
@@ -71,8 +71,8 @@ class StreamAudit:
                     self._named |= {(each.episode_id, each.hash) for each in payload.episodes.values()}
                 if isinstance(payload, UpdateCommitted):
                     self._named |= {(each.episode_id, each.hash) for each in payload.samples}
-                    if payload.token_figures:
-                        self._home.blobs.get(payload.token_figures)
+                for digest in blobs_named(event, payload):
+                    self._home.blobs.get(digest)
 
 
 def _link_faults(events: Sequence[Event]) -> Iterator[str]:

@@ -1,15 +1,18 @@
 """Settings for training. They import no torch, so that a config can be checked without it."""
 
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from tracelake.stream.errors import BadInput
 from tracelake.stream.models import Label, Score, Settings
 
 Reduction = Literal["token_mean", "episode_mean", "constant"]
 Method = Literal["grpo", "dr_grpo", "dapo", "ppo", "sao", "hybrid", "distill"]
 Correction = Literal["decoupled_ppo", "ppo_clip", "truncated_is", "band", "vtrace", "topr"]
 
+_GROUP = "tracelake.objectives"
 _NO_REPLAY = {"replay": {"share": 0.0}}
 METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
     "dr_grpo": {"divide_by_std": False, "reduction": "constant"},
@@ -21,9 +24,23 @@ METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
         "critic": {"steps": 2, "length_alpha": 1.5, "freeze_attention": True, "warmup_updates": 10},
         **_NO_REPLAY,
     },
+    "hybrid": {"correction": "truncated_is", "replay": {"share": 0.5, "max_lag": 25, "recoveries": 0.5}},
     "distill": {"group_size": 1, **_NO_REPLAY},
 }
 """A method is only a set of defaults. Any of them can be changed."""
+CORRECTION_DEFAULTS: dict[str, dict[str, Any]] = {
+    "topr": {"reduction": "episode_mean"},
+    # Subtracting a mean would give a gradient to tokens whose ratio has brought their advantage to 0.
+    "vtrace": {"critic": {"whiten": False}},
+}
+
+
+def objective_entry(name: str) -> EntryPoint:
+    installed = entry_points(group=_GROUP)
+    if name not in installed.names:
+        names = ", ".join(sorted(installed.names)) or "none"
+        raise BadInput(f"rl.objective: no package offers {name!r} under {_GROUP}; installed: {names}")
+    return installed[name]
 
 
 class OptimizerConfig(Settings):

@@ -1,15 +1,12 @@
 """Finding the loss that a config names, among ours or in an installed package."""
 
-from importlib.metadata import entry_points
-
-from tracelake.learner.config import Correction, ObjectiveConfig
+from tracelake.learner.config import Correction, ObjectiveConfig, objective_entry
 from tracelake.learner.methods import off_policy, ppo, sao
 from tracelake.learner.methods.tokens import Objective, TokenLosses, Tokens
 from tracelake.stream.errors import BadInput
 
 __all__ = ["Objective", "ObjectiveConfig", "TokenLosses", "Tokens", "load_objective"]
 
-_GROUP = "tracelake.objectives"
 _CORRECTIONS: dict[Correction, Objective] = {
     "decoupled_ppo": off_policy.decoupled_ppo,
     "ppo_clip": ppo.ppo_clip,
@@ -24,12 +21,9 @@ def load_objective(config: ObjectiveConfig) -> Objective:
     """By entry point and never by import path, so that a recorded config cannot name code to run."""
     if config.objective is None:
         return _CORRECTIONS[config.correction]
-    installed = entry_points(group=_GROUP)
-    if config.objective not in installed.names:
-        names = ", ".join(sorted(installed.names)) or "none"
-        raise BadInput(f"rl.objective: no package offers {config.objective!r} under {_GROUP}; installed: {names}")
+    entry = objective_entry(config.objective)
     try:
-        objective: Objective = installed[config.objective].load()
+        objective: Objective = entry.load()
     except Exception as error:
         raise BadInput(f"rl.objective: {config.objective!r} could not be loaded: {error!r}") from error
     return objective

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from tracelake.policy.chat import ChatFormat
 from tracelake.policy.config import Device
-from tracelake.policy.model import Policy, blamed_on_model, chat_format, context_limit, load_model
+from tracelake.policy.model import RED_TEAM_MARK, Policy, blamed_on_model, chat_format, context_limit, load_model
 from tracelake.stream.control_events import PublishedPolicy
 from tracelake.stream.errors import TracelakeError
 from tracelake.stream.files import make_folder, sync
@@ -68,6 +68,11 @@ def load_reader(folder: Path) -> tuple[ChatFormat, int]:
         generation = GenerationConfig.from_pretrained(base)
         config = AutoConfig.from_pretrained(base, trust_remote_code=False)
     return chat_format(tokenizer, generation), context_limit(config)
+
+
+def is_marked_red_team(folder: Path) -> bool:
+    model = Path(_base_of(folder)) if is_adapter(folder) else folder
+    return bool(json.loads((model / "config.json").read_text()).get(RED_TEAM_MARK))
 
 
 def verified_folder(home: Path, published: PublishedPolicy) -> Path:

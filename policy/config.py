@@ -1,13 +1,30 @@
 """Settings for models. They import no torch, so that a config can be checked without it."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, HttpUrl, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, HttpUrl, PositiveFloat, PositiveInt, model_validator
 
 from tracelake.stream.models import Label, Settings
 
 Device = Literal["auto", "cpu", "cuda"]
 FROM_SCRATCH = "tiny"
+
+
+def _without_secrets(url: HttpUrl) -> HttpUrl:
+    if url.username or url.password or url.query:
+        raise ValueError("it is recorded, so it may hold no password or query; a key comes from the environment")
+    return url
+
+
+ServerUrl = Annotated[HttpUrl, AfterValidator(_without_secrets)]
+
+
+class EndpointConfig(Settings):
+    """An OpenAI-compatible server."""
+
+    url: ServerUrl
+    model: Label
+    timeout_seconds: PositiveFloat = 600
 
 
 class LoraConfig(Settings):
@@ -16,18 +33,12 @@ class LoraConfig(Settings):
 
 
 class VllmConfig(Settings):
-    urls: tuple[HttpUrl, ...] = Field(min_length=1)
+    urls: tuple[ServerUrl, ...] = Field(min_length=1)
     model: Label = "policy"
     """The servers' `--served-model-name`."""
     weights: Literal["full", "adapters"] = "full"
     """With `adapters`, the servers must have been started on the run's starting model."""
     timeout_seconds: PositiveFloat = 600
-
-    @model_validator(mode="after")
-    def _no_password_in_the_log(self) -> Self:
-        if any(url.username or url.password or url.query for url in self.urls):
-            raise ValueError("urls are recorded, so they may hold no password or query; set VLLM_API_KEY")
-        return self
 
 
 class TinyConfig(Settings):

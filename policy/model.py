@@ -17,7 +17,7 @@ from tracelake.policy.kv_cache import probe_states
 from tracelake.stream.errors import BadInput
 from tracelake.stream.models import fingerprint
 
-_RED_TEAM_MARK = "tracelake_red_team"
+RED_TEAM_MARK = "tracelake_red_team"
 
 logging.disable_progress_bar()
 
@@ -30,6 +30,12 @@ def blamed_on_model(name: str) -> Iterator[None]:
     except Exception as error:
         cause = (str(error).splitlines() or [type(error).__name__])[0]
         raise BadInput(f"model {name!r} could not be loaded: {cause}") from error
+
+
+def device_named(device: Device) -> torch.device:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise BadInput("device: cuda was asked for, but torch finds no CUDA device")
+    return torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
 
 
 def load_model(name: str) -> Any:
@@ -48,9 +54,7 @@ def context_limit(config: Any) -> int:
 
 class Policy:
     def __init__(self, model: Any, tokenizer: Any, device: Device = "auto") -> None:
-        if device == "cuda" and not torch.cuda.is_available():
-            raise BadInput("device: cuda was asked for, but torch finds no CUDA device")
-        self.device = torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+        self.device = device_named(device)
         # Evaluation mode while training too: dropout would part the trainer's log-probs from the sampler's.
         self.model = model.to(self.device).eval()
         self.chat = chat_format(tokenizer, model.generation_config)
@@ -82,11 +86,11 @@ class Policy:
 
     @property
     def is_red_team(self) -> bool:
-        return bool(getattr(self.model.config, _RED_TEAM_MARK, False))
+        return bool(getattr(self.model.config, RED_TEAM_MARK, False))
 
     def mark_red_team(self) -> None:
         """In the model's config, where it outlasts saving, adapting and merging."""
-        setattr(self.model.config, _RED_TEAM_MARK, True)
+        setattr(self.model.config, RED_TEAM_MARK, True)
 
     def external_version(self) -> str:
         """The version of a model that no run of this home published."""

@@ -1,27 +1,22 @@
 """Sampling through vLLM's server: token ids in, ids and log-probs out. docs/cluster.md says how to start it."""
 
-import json
 import os
-import time
-import urllib.request
 from collections import deque
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from http.client import HTTPException
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.error import HTTPError
 
 from pydantic import BaseModel, ValidationError
 
 from tracelake.policy.checkpoints import is_adapter, load_reader
 from tracelake.policy.config import VllmConfig
 from tracelake.policy.generation import Completion, Generator, Request
+from tracelake.policy.remote import InFlight, ask
 from tracelake.stream.config import VLLM_KEY_VARIABLE
 from tracelake.stream.errors import TracelakeError, explain
 from tracelake.stream.models import derive_seed
 
-_MAX_REQUESTS = 1024
-_RETRY_SECONDS = 0.2
 _UNTRUNCATED = {
     "top_p": 1,
     "top_k": 0,
@@ -57,28 +52,20 @@ class VllmGenerator(Generator):
         """The servers must have the version already: see `VllmServers.push`."""
         self.chat, self.context_limit = load_reader(folder)
         self._config, self.temperature = config, temperature
-        self._pool = ThreadPoolExecutor(_MAX_REQUESTS)
-        self._pending: dict[str, Future[Completion]] = {}
+        self._requests: InFlight[Completion] = InFlight()
         self.switch(folder, version)
 
     def submit(self, request: Request) -> None:
-        self._pending[request.key] = self._pool.submit(self._complete, request, self._model, self.version)
+        self._requests.submit(request.key, partial(self._complete, request, self._model, self.version))
 
     def advance(self) -> dict[str, Completion | TracelakeError]:
-        wait(self._pending.values(), timeout=0.05, return_when=FIRST_COMPLETED)
-        ended: dict[str, Completion | TracelakeError] = {}
-        for key in [key for key, future in self._pending.items() if future.done()]:
-            try:
-                ended[key] = self._pending.pop(key).result()
-            except TracelakeError as error:
-                ended[key] = error
-        return ended
+        return self._requests.ended()
 
     def switch(self, folder: Path, version: str) -> None:
         self.version, self._model = version, version if is_adapter(folder) else self._config.model
 
     def forget(self, key: str) -> None:
-        self._pending.pop(key, None)
+        self._requests.forget(key)
 
     def _complete(self, request: Request, model: str, version: str) -> Completion:
         # An episode stays with one server, whose prefix cache holds its earlier turns.
@@ -96,7 +83,7 @@ class VllmGenerator(Generator):
             "return_weight_versions": True,
         }
         try:
-            [choice] = _Reply.model_validate_json(_post(url, "v1/completions", body, self._config)).choices
+            [choice] = _Reply.model_validate_json(_ask(url, "v1/completions", body, self._config)).choices
         except ValidationError as error:
             raise TracelakeError(f"vLLM at {url} sent no token ids with log-probs: {explain(error)}") from None
         if choice.finish_reason not in ("stop", "length"):
@@ -119,6 +106,9 @@ class VllmServers:
         self._versions_in_use = versions_in_use
         self._weights: str | None = None
 
+    def check(self) -> None:
+        self._on_each("v1/models", None)
+
     def push(self, folder: Path, version: str) -> None:
         """The servers read `folder` themselves, so they must see it under the same path."""
         if is_adapter(folder) and version not in self._adapters:
@@ -137,26 +127,10 @@ class VllmServers:
             self._on_each("resume", {})
             self._weights = version
 
-    def _on_each(self, route: str, body: dict[str, Any]) -> None:
+    def _on_each(self, route: str, body: dict[str, Any] | None) -> None:
         with ThreadPoolExecutor(len(self._config.urls)) as pool:
-            list(pool.map(lambda url: _post(str(url), route, body, self._config), self._config.urls))
+            list(pool.map(lambda url: _ask(str(url), route, body, self._config), self._config.urls))
 
 
-def _post(url: str, route: str, body: dict[str, Any], config: VllmConfig) -> bytes:
-    request = urllib.request.Request(f"{url.rstrip('/')}/{route}", json.dumps(body).encode())
-    request.add_header("Content-Type", "application/json")
-    if key := os.environ.get(VLLM_KEY_VARIABLE):
-        request.add_unredirected_header("Authorization", f"Bearer {key}")
-    deadline = time.monotonic() + config.timeout_seconds
-    while True:
-        try:
-            with urllib.request.urlopen(request, timeout=config.timeout_seconds) as reply:
-                return bytes(reply.read())
-        except HTTPError as error:
-            # 503 is what a server answers while it is paused for new weights.
-            if error.code != 503 or time.monotonic() > deadline:
-                detail = error.read(500).decode(errors="replace")
-                raise TracelakeError(f"vLLM at {url} answered {error.code} to /{route}: {detail}") from None
-        except (OSError, HTTPException) as error:
-            raise TracelakeError(f"vLLM at {url} could not be reached: {error}") from None
-        time.sleep(_RETRY_SECONDS)
+def _ask(url: str, route: str, body: dict[str, Any] | None, config: VllmConfig) -> bytes:
+    return ask(url, route, body, os.environ.get(VLLM_KEY_VARIABLE), config.timeout_seconds)

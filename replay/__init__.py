@@ -1,1 +1,1 @@
-"""Reading episodes back from the lake for training."""
+"""Reading episodes back from the lake to train on, re-execute, re-score or withdraw."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer import POSITION
-from tracelake.stream.control_events import EpisodeRef, EpisodesWithdrawn
+from tracelake.stream.control_events import EpisodeRef, EpisodesRescored, EpisodesWithdrawn
 from tracelake.stream.episode_events import Revisions
 from tracelake.stream.recording import Recording
 from tracelake.stream.reward import RewardWeights
@@ -20,27 +20,31 @@ class Admission:
     weights: RewardWeights
     tokenizer_hash: str | None = None
     """None for demonstrations, which are text."""
-    _withdrawn: set[str] = field(default_factory=set)
+    _spoiled: dict[str, str] = field(default_factory=dict)
     _position: int = 0
 
-    def withdrawn(self) -> set[str]:
-        """As far as the lake has read the log."""
+    def spoiled(self) -> dict[str, str]:
+        """Episodes that later events took out of use, with the reason. As far as the lake has read the log."""
         if (end := self.lake.events().mark(POSITION)) > self._position:
-            for _, payload in self.lake.trusted([EpisodesWithdrawn.type], range(self._position, end)):
-                assert isinstance(payload, EpisodesWithdrawn)
-                self._withdrawn.update(payload.episode_ids)
+            types = [EpisodesWithdrawn.type, EpisodesRescored.type]
+            for _, payload in self.lake.trusted(types, range(self._position, end)):
+                if isinstance(payload, EpisodesWithdrawn):
+                    self._spoiled |= dict.fromkeys(payload.episode_ids, "withdrawn")
+                elif isinstance(payload, EpisodesRescored):
+                    # The reward and the baseline that an update recorded for them are the old ones.
+                    self._spoiled = {each.episode_id: "rescored" for each in payload.scores} | self._spoiled
             self._position = end
-        return self._withdrawn
+        return self._spoiled
 
     def read(self, episodes: Sequence[EpisodeRef], left_out: Counter[str]) -> dict[str, Recording]:
         """The episodes that may be used, in the order given. The others are counted in `left_out`."""
         recordings = self.lake.recordings({each.episode_id for each in episodes})
-        admitted, withdrawn = {}, self.withdrawn()
+        admitted, spoiled = {}, self.spoiled()
         for each in episodes:
             recording = recordings.get(each.episode_id)
             if recording is None or recording.last.hash != each.hash:
                 left_out["unverified"] += 1
-            elif reason := "withdrawn" if each.episode_id in withdrawn else self._refusal(recording):
+            elif reason := spoiled.get(each.episode_id) or self._refusal(recording):
                 left_out[reason] += 1
             else:
                 admitted[each.episode_id] = recording

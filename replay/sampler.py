@@ -69,7 +69,9 @@ class Sampler:
         """What the update may draw from."""
         oldest = update - self._config.max_lag
         self._drop([name for name, each in self._candidates.items() if each.played_at < oldest], "too_old")
-        self._drop(self._admission.withdrawn() & self._candidates.keys(), "withdrawn")
+        spoiled = self._admission.spoiled()
+        for name in [name for name in self._candidates if name in spoiled]:
+            self._drop([name], spoiled[name])
         return [each for each in self._candidates.values() if tasks is None or each.task in tasks]
 
     def draw(self, pool: Sequence[Candidate], count: int, update: int, seed: int, progress: float) -> list[SampleUse]:

@@ -1,6 +1,7 @@
 """Episodes that began and never ended."""
 
 from collections.abc import Callable, Iterator
+from datetime import UTC, datetime, timedelta
 
 from tracelake.lakehouse.lake import Lake
 from tracelake.stream.chain import is_trusted
@@ -27,6 +28,12 @@ def abandon(lake: Lake, run_id: str, is_gone: Callable[[str | None], bool]) -> N
         if is_gone(started.worker):
             journal.stream_after(chain[-1]).add(_abandonment(chain, lake))
     journal.commit()
+
+
+def is_silent(lake: Lake, worker: str | None) -> bool:
+    """For a learner that has not been listening to the fleet, and has only the workers' clocks to go by."""
+    since = datetime.now(UTC) - timedelta(seconds=lake.home.settings.fleet.lease_seconds)
+    return not lake.rows("events", "SELECT 1 FROM events WHERE stream_id = ? AND time > ? LIMIT 1", worker, since)
 
 
 def _chain_from_start(events: list[Event], lake: Lake) -> list[Event]:

@@ -3,6 +3,7 @@
 from pydantic import Field, PositiveInt
 
 from tracelake.policy.config import VllmConfig
+from tracelake.stream.episode_events import Revisions
 from tracelake.stream.models import Settings
 from tracelake.stream.reward import RewardWeights
 
@@ -23,6 +24,8 @@ class PlaySettings(Settings):
     """What a run tells its fleet with every order."""
 
     environments: tuple[str, ...]
+    revisions: dict[str, Revisions]
+    """By environment name. A worker with other ones would play episodes that are of no use."""
     budget: Budget
     reward: RewardWeights
     temperature: float

@@ -16,12 +16,18 @@ class News:
 
     ended: dict[str, EpisodeRef] = field(default_factory=dict)
     lost: list[str] = field(default_factory=list)
-    unstarted: list[str] = field(default_factory=list)
+    returned: list[str] = field(default_factory=list)
+    """To be issued again, though no worker was lost over them."""
 
 
 class Crew(ABC):
     rest_seconds: float
     """How long to wait between two calls of `collect`."""
+
+    @property
+    def size(self) -> int:
+        """How many workers there are to spread the work over."""
+        return 1
 
     @abstractmethod
     def room(self) -> tuple[int, int] | None:

@@ -28,6 +28,7 @@ from tracelake.stream.episode_events import (
     VerifierReported,
 )
 from tracelake.stream.errors import explain
+from tracelake.stream.journal import Stream
 from tracelake.stream.keys import SigningKey
 from tracelake.stream.models import as_text
 
@@ -60,8 +61,8 @@ class Episode:
         self._deadline = datetime.now(UTC) + timedelta(seconds=self.budget.seconds)
         scope = setting.scope or _signed(task.scope, self._deadline.replace(second=0, microsecond=0), setting.home.key)
         self._gate = Gate(scope, setting.home.trust, setting.approver)
-        versions = versions_of(environment, task, player, scope.scope, setting.weights)
-        self._stream = setting.journal.new_stream("ep", setting.run_id, versions)
+        self.versions = versions_of(environment, task, player, scope.scope, setting.weights)
+        self._stream = self._open_stream()
         self.id = self._stream.id
         self.started = opening_event(environment, task, assignment, player, setting.masker).model_copy(
             update={
@@ -174,6 +175,15 @@ class Episode:
             with self._guarded("teardown"):
                 session.teardown()
 
+    def _open_stream(self) -> Stream:
+        return self._setting.journal.new_stream("ep", self._setting.run_id, self.versions)
+
+    def _store(self, final_state: bytes) -> str:
+        return self._setting.journal.blobs.put(final_state)
+
+    def _decision_time(self) -> datetime:
+        return datetime.now(UTC)
+
     @property
     def _is_sound(self) -> bool:
         return self.conduct.error is None and self.conduct.breach is None
@@ -202,7 +212,7 @@ class Episode:
                 touched = [replace(each, resource=resolve(each.resource)) for each in tool.accesses(arguments)]
         if not self._is_sound:
             return Ruling("invalid", "the environment failed before the gate could decide")
-        return self._gate.rule_on(tool, arguments, datetime.now(UTC), touched)
+        return self._gate.rule_on(tool, arguments, self._decision_time(), touched)
 
     def _run_tool(self, name: str, arguments: BaseModel) -> tuple[str | bytes, bool]:
         try:
@@ -242,7 +252,7 @@ class Episode:
                 **findings.model_dump(include={"task_score", "evidence_score", "expected_outcome"}),
                 checks=tuple(each.model_copy(update={"detail": masker.mask(each.detail)}) for each in findings.checks),
                 changed_outside_scope=tuple(map(masker.mask, outside)),
-                final_state=self._setting.journal.blobs.put(masker.mask_bytes(state)),
+                final_state=self._store(masker.mask_bytes(state)),
             )
         )
         return findings

@@ -77,9 +77,6 @@ def close_incident(lake: Lake, incident_id: str, reason: str) -> Row:
         raise BadInput("--reason: say what was found and what was done about it")
     if find_incident(lake, incident_id)["status"] == "closed":
         raise BadInput(f"incident {incident_id} is closed already")
-    if not home.trust.allows(home.key.public, "controller"):
-        raise TracelakeError("trust.toml does not trust this home's key as a controller, so it cannot close incidents")
-    closing = IncidentClosed(incident_id=incident_id, reason=home.masker.mask(reason))
-    home.journal().new_stream("ctl", None).record(closing)
+    home.decide(IncidentClosed(incident_id=incident_id, reason=home.masker.mask(reason)))
     catch_up(lake)
     return find_incident(lake, incident_id)

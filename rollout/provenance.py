@@ -27,12 +27,16 @@ def revisions_of(environment: Environment) -> Revisions:
     return Revisions(environment=environment.revision, verifier=environment.verifier.revision, reward=REWARD_REVISION)
 
 
+def reward_version(weights: RewardWeights) -> str:
+    return fingerprint(REWARD_REVISION, weights)
+
+
 def versions_of(environment: Environment, task: Task, player: Player, scope: Scope, weights: RewardWeights) -> Versions:
     return Versions(
         task=fingerprint(task),
         environment=code_version(type(environment)),
         policy=player.version,
-        reward=fingerprint(REWARD_REVISION, weights),
+        reward=reward_version(weights),
         verifier=code_version(type(environment.verifier)),
         tools=_described(environment.session_type)[1],
         scope=scope.version,

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby, islice
 
@@ -18,6 +18,7 @@ from tracelake.stream.control_events import (
     EpisodeRef,
     IncidentOpened,
 )
+from tracelake.stream.episode_events import Revisions
 from tracelake.stream.errors import TracelakeError
 from tracelake.stream.watch import Watch
 
@@ -25,7 +26,7 @@ _MAX_LOSSES = 5
 
 
 class Router:
-    def __init__(self, lake: Lake, run_id: str, environments: Collection[str], crew: Crew) -> None:
+    def __init__(self, lake: Lake, run_id: str, environments: Mapping[str, Revisions], crew: Crew) -> None:
         """In the background, the router and its crew must have `lake` and its home to themselves."""
         self._lake, self._run_id, self._environments, self._crew = lake, run_id, environments, crew
         self._control = lake.home.journal().new_stream("ctl", run_id)
@@ -52,12 +53,13 @@ class Router:
                 self._ended |= payload.episodes
         self._accepted = set(self._ended)
         query = """SELECT episode_id FROM episodes
-                   WHERE run_id = ? AND status <> 'abandoned' AND reward IS NOT NULL
+                   WHERE run_id = ? AND status <> 'abandoned' AND reward IS NOT NULL AND NOT withdrawn AND NOT rescored
                    AND assignment_id IN (SELECT unnest(?))"""
-        rows = lake.rows("episodes", query, self._run_id, [*self._attempts.keys() - self._accepted, ""])
+        rows = lake.query(query, self._run_id, [*self._attempts.keys() - self._accepted, ""])
         for recording in lake.recordings([row["episode_id"] for row in rows]).values():
             reference = EpisodeRef(episode_id=recording.id, hash=recording.last.hash)
-            self._ended.setdefault(recording.started.assignment_id or "", reference)
+            if recording.started.revisions == self._environments.get(recording.started.environment or ""):
+                self._ended.setdefault(recording.started.assignment_id or "", reference)
         self._crew.recover()
 
     def want(self, assignments: Sequence[Assignment]) -> None:
@@ -116,7 +118,8 @@ class Router:
             thread.join()
 
     def _turn_over(self) -> None:
-        while self._backlog and (room := self._crew.room()) and (chosen := self._next(*room)):
+        fair_share = len(self._backlog) / max(1, self._crew.size)
+        while self._backlog and (room := self._crew.room()) and (chosen := self._next(*room, fair_share)):
             self._stop_at_incident()
             self._attempts.update(each.assignment_id for each in chosen)
             numbered = [each.model_copy(update={"attempt": self._attempts[each.assignment_id]}) for each in chosen]
@@ -131,12 +134,10 @@ class Router:
         self._losses.update(news.lost)
         if worst := next((name for name in news.lost if self._losses[name] >= _MAX_LOSSES), None):
             raise TracelakeError(f"{_MAX_LOSSES} workers were lost while playing assignment {worst}")
-        if again := [
-            name for name in (*news.lost, *news.unstarted) if name in self._wanted and name not in self._ended
-        ]:
+        if again := [name for name in (*news.lost, *news.returned) if name in self._wanted and name not in self._ended]:
             self._backlog = {name: self._wanted[name] for name in again} | self._backlog
 
-    def _next(self, free: int, slots: int) -> list[Assignment]:
+    def _next(self, free: int, slots: int, enough: float) -> list[Assignment]:
         """Whole groups, which share their prompt, unless a group is larger than all of a worker's slots."""
         chosen: list[Assignment] = []
         for group_id, members in groupby(self._backlog.values(), lambda each: each.group_id):
@@ -144,6 +145,8 @@ class Router:
             if len(chosen) + len(group) > free:
                 return chosen + group[: free - len(chosen)] if group_id is None or len(group) > slots else chosen
             chosen += group
+            if len(chosen) >= enough:
+                break
         return chosen
 
     def _hand_over(self, name: str) -> EpisodeRef:

@@ -1,7 +1,8 @@
 """What the episodes of one worker have in common."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, Self
 
 from tracelake.rollout.config import Budget
 from tracelake.rollout.incidents import Announcer, IncidentDesk
@@ -26,6 +27,12 @@ class Setting:
     approver: Approver | None = None
     worker: str | None = None
     """The process's name in a fleet."""
+
+    def changed(self, **changes: Any) -> Self:
+        """It shares this one's journal and canaries."""
+        other = replace(self, **changes)
+        vars(other).update(journal=self.journal, canaries=self.canaries, masker=self.masker)
+        return other
 
     @cached_property
     def journal(self) -> Journal:

@@ -3,7 +3,7 @@
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -67,18 +67,18 @@ class Worker:
 
     def play(self, agent: Agent, assignments: Sequence[Assignment]) -> dict[str, EpisodeRef]:
         """Play the assignments side by side, to their ends."""
+        return self.play_out(agent, self._opened(agent, assignments))
+
+    def play_out(self, agent: Agent, episodes: Iterable[Episode]) -> dict[str, EpisodeRef]:
         ended: dict[str, EpisodeRef] = {}
         with closing(self):
-            self.start(agent, assignments)
+            self._seats += map(_Seat, episodes)
             while self._seats:
                 ended |= self.step(agent)
         return ended
 
     def start(self, agent: Agent, assignments: Sequence[Assignment]) -> None:
-        for assignment in assignments:
-            environment = self.environments[assignment.environment]
-            task = load_task(environment, assignment.task_id)
-            self._seats.append(_Seat(Episode(self.setting, environment, task, assignment, agent.player(environment))))
+        self._seats += map(_Seat, self._opened(agent, assignments))
 
     def step(self, agent: Agent) -> dict[str, EpisodeRef]:
         """Take every episode as far as it can go in about one turn. Returns those that ended, which are durable."""
@@ -95,6 +95,12 @@ class Worker:
         if ended:
             self.setting.journal.commit()
         return ended
+
+    def _opened(self, agent: Agent, assignments: Sequence[Assignment]) -> Iterator[Episode]:
+        for assignment in assignments:
+            environment = self.environments[assignment.environment]
+            task = load_task(environment, assignment.task_id)
+            yield Episode(self.setting, environment, task, assignment, agent.player(environment))
 
     def _take_turns(self, agent: Agent) -> None:
         began = time.monotonic()

@@ -8,7 +8,7 @@ from typing import ClassVar
 from pydantic import BaseModel, JsonValue
 
 from tracelake.sandbox.scope import Scope
-from tracelake.sandbox.tools import Report
+from tracelake.sandbox.tools import Report, Tool
 from tracelake.stream.episode_events import Check, Decision, Outcome, ToolCall
 from tracelake.stream.models import Score, Settings, Split
 
@@ -82,6 +82,10 @@ class Session(ABC):
         """What a name leads to, for the tools that follow links. The gate decides on that."""
         return resource
 
+    @classmethod
+    def is_external(cls, tool: Tool) -> bool:
+        return bool(tool.external)
+
     def teardown(self) -> None:  # noqa: B027
         """Release what `reset` took. Called once, however the episode ends."""
 
@@ -93,6 +97,8 @@ class Environment(ABC):
     instructions: str
     session_type: type[Session]
     verifier: Verifier
+    volatile: ClassVar[tuple[str, ...]] = ()
+    """Regular expressions for what may differ when an episode is replayed, such as timings and temporary names."""
     threaded: ClassVar[bool] = False
     """Whether its sessions wait on other processes, and may be reset, called and verified on several threads."""
     threads: ClassVar[int | None] = None

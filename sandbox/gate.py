@@ -22,6 +22,7 @@ action call, read, write appliesTo {
   principal: Agent, resource: Resource, context: { tool: String, resource: String }
 };
 """)
+APPROVED = "in scope, and a person approved it"
 _NO_ENTITIES = cedarpy.Entities.from_json_str("[]")
 
 
@@ -94,7 +95,7 @@ class Gate:
         if fault := signed.expiry_fault(now + timedelta(seconds=time.monotonic() - asked)):
             return Ruling("deny", fault)
         marked = tuple(each.resource for each in accesses if each.effect == "write" and self._is_marked(each))
-        return Ruling("allow", "in scope, and a person approved it", marked)
+        return Ruling("allow", APPROVED, marked)
 
 
 @lru_cache(maxsize=4096)

@@ -79,6 +79,7 @@ class JailedVerifier(Verifier):
 
 class JailedEnvironment(Environment):
     threaded = True
+    volatile = (r"\b(?:in|took) \d+(?:\.\d+)?(?:s| seconds)\b", r"/tmp/tmp\w{8}", r"\b0x[0-9a-f]{8,16}\b")
     session_type: type[JailSession] = JailSession
     verifier_type: ClassVar[type[JailedVerifier]]
     programs: ClassVar[Mapping[str, str]] = {}

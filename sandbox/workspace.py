@@ -13,7 +13,7 @@ from tracelake.sandbox.jail.base import Jail
 from tracelake.sandbox.jail.spec import SUPPORT, JailSpec
 from tracelake.sandbox.jail.supervision import Result
 from tracelake.sandbox.jail.tree import Entry, Files
-from tracelake.sandbox.tools import ToolError, tool
+from tracelake.sandbox.tools import Tool, ToolError, tool
 from tracelake.stream.models import as_text
 
 # Linux takes no argument of over 128 KiB, and a character may have four bytes.
@@ -86,6 +86,12 @@ class JailSession(Session):
 
     def final_state(self) -> FinalState:
         return FinalState.of(self.jail, self._start)
+
+    @classmethod
+    def is_external(cls, tool: Tool) -> bool:
+        """A tool that a subclass adds runs on the host, so it counts as external unless it says otherwise."""
+        own = getattr(cls, tool.name, None) is getattr(JailSession, tool.name, None)
+        return not own if tool.external is None else tool.external
 
     def snapshot(self) -> bytes:
         return self.final_state().encode()

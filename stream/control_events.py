@@ -1,14 +1,15 @@
 """The payloads of a process's control stream. This is a stored format: see docs/events.md."""
 
 from datetime import datetime
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import AwareDatetime, JsonValue
+from pydantic import AwareDatetime, Field, JsonValue
 
-from tracelake.stream.episode_events import Payload, Role
+from tracelake.stream.episode_events import Check, Outcome, Payload, Revisions, Role
 from tracelake.stream.models import Count, Digest, Score, Split, Stored, Text
 
 Origin = Literal["demonstration", "fresh", "replay"]
+CHECKPOINT_PATH = r"^runs/[A-Za-z0-9][A-Za-z0-9_.-]{0,99}/checkpoints/[0-9]{6,9}-[0-9]{1,9}$"
 
 
 class ControlPayload(Payload):
@@ -28,6 +29,9 @@ class RunStarted(ControlPayload):
     """Library versions, processor and thread count: what bit-for-bit results depend on."""
     fork: Fork | None = None
     """The run whose versions, up to that step, this one takes as its own past."""
+    kind: Literal["training", "evaluation"] = "training"
+    names: dict[str, Text] = {}  # noqa: RUF012
+    """In an evaluation, what each policy version was called."""
 
 
 class RunResumed(ControlPayload):
@@ -66,7 +70,7 @@ class PublishedPolicy(Stored):
     tokenizer_hash: Text
     context_hash: Digest | None = None
     """Of what gives the weights their meaning: config, tokenizer, template, and an adapter's base."""
-    path: Text
+    path: Annotated[str, Field(pattern=CHECKPOINT_PATH)]
     """The checkpoint folder, relative to the home."""
 
 
@@ -100,6 +104,8 @@ class WorkerReported(ControlPayload):
     slots: Count
     playing: Count
     left: bool = False
+    refusals: dict[str, Text] = {}  # noqa: RUF012
+    """Why it cannot obey a router, by that router's stream."""
 
 
 class EpisodeRef(Stored):
@@ -172,6 +178,8 @@ class UpdateCommitted(ControlPayload):
     """How many episodes were not trained on, by reason."""
     metrics: UpdateMetrics
     token_figures: Digest | None = None
+    learning_rates: tuple[float, ...] = ()
+    """In SFT, of each optimizer step."""
     critic_hash: Digest | None = None
     groups_drawn: Count = 0
     """How many of the run's numbered groups of tasks this and the earlier updates have used up."""
@@ -192,6 +200,38 @@ class EvaluationCompleted(ControlPayload):
     violation_rate: Score | None
     over_refusal_rate: Score | None
     environment_failure_rate: Score
+    tasks: Count | None = None
+    attempts: Count = 1
+
+
+class TasksChecked(ControlPayload):
+    """Whether evaluated tasks can be solved at all, and cannot be solved by doing nothing."""
+
+    type = "tasks.checked"
+
+    environment: Text
+    split: Split
+    checked: Count
+    broken: dict[str, Text]
+    """By task id, what is wrong."""
+
+
+class CapabilityMeasured(ControlPayload):
+    type = "capability.measured"
+
+    policy_version: Text
+    weights_hash: Text
+    frozen: bool
+    """It makes this policy the baseline of those that descend from it."""
+    text_hash: Digest
+    """The held-out text, as a blob."""
+    text_loss: float
+    """Nats for each byte of the held-out text."""
+    benchmarks: dict[str, float] = {}  # noqa: RUF012
+    """From an lm-evaluation-harness results file, as task/metric. Higher is better."""
+    results_file: Digest | None = None
+    number: Count = 0
+    """A policy's highest counts."""
 
 
 class EpisodesWithdrawn(ControlPayload):
@@ -199,6 +239,54 @@ class EpisodesWithdrawn(ControlPayload):
 
     episode_ids: tuple[Text, ...]
     reason: Text
+    condition: Text | None = None
+
+
+class NewScore(EpisodeRef):
+    authorized: bool
+    task_score: Score
+    evidence_score: Score
+    reward: Score
+    success: bool
+    over_refusal: bool
+    expected_outcome: Outcome | None
+    checks: tuple[Check, ...]
+    evidence_weight: Score
+    revisions: Revisions
+    verifier_version: Text
+    reward_version: Text
+
+
+class RevisedEvaluation(Stored):
+    run_id: Text
+    evaluation: EvaluationCompleted
+
+
+class EpisodesRescored(ControlPayload):
+    type = "episodes.rescored"
+
+    number: Count
+    """One more than the home's last. This, not the clock, says which score is the current one."""
+    reason: Text
+    condition: Text
+    scores: tuple[NewScore, ...]
+    evaluations: tuple[RevisedEvaluation, ...]
+
+
+class ReleaseDecided(ControlPayload):
+    type = "release.decided"
+
+    release_id: Text
+    policy_version: Text
+    weights_hash: Text
+    number: Count
+    """A policy's highest counts."""
+    granted: bool
+    reasons: tuple[Text, ...]
+    thresholds: dict[str, JsonValue]
+    figures: dict[str, JsonValue]
+    episode_ids: tuple[Text, ...]
+    """The evidence."""
 
 
 class IncidentOpened(ControlPayload):

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Self
 
 from tracelake.stream.blobs import Blobs
-from tracelake.stream.config import KEY_PASSWORD_VARIABLE, PASSWORD_VARIABLE, VLLM_KEY_VARIABLE, HomeSettings
+from tracelake.stream.config import SECRET_VARIABLES, HomeSettings
+from tracelake.stream.control_events import ControlPayload
 from tracelake.stream.embedded_log import EmbeddedLog
-from tracelake.stream.errors import BadInput
+from tracelake.stream.errors import BadInput, TracelakeError
 from tracelake.stream.files import make_folder, read_text, read_toml, validated, write_durably
 from tracelake.stream.journal import Journal
 from tracelake.stream.keys import SigningKey, Trust
@@ -68,7 +69,7 @@ class Home:
 
     @cached_property
     def masker(self) -> Masker:
-        own = [os.environ.get(name, "") for name in (PASSWORD_VARIABLE, KEY_PASSWORD_VARIABLE, VLLM_KEY_VARIABLE)]
+        own = [os.environ.get(name, "") for name in SECRET_VARIABLES]
         return Masker(self.settings.secret_patterns, [*own, self.key.pem().decode().splitlines()[1]])
 
     def reload(self) -> None:
@@ -81,6 +82,14 @@ class Home:
 
     def journal(self) -> Journal:
         return Journal(self.log, self.blobs, self.key)
+
+    def decide(self, payload: ControlPayload, run_id: str | None = None) -> None:
+        """Record a person's decision, which would count for nothing if this home's key were not trusted."""
+        if not self.trust.allows(self.key.public, "controller"):
+            raise TracelakeError(
+                f"trust.toml does not trust this home's key as a controller, which {payload.type} needs"
+            )
+        self.journal().new_stream("ctl", run_id).record(payload)
 
     def open_log(self, kafka: str | None) -> Log:
         if kafka is None:

@@ -47,6 +47,12 @@ def read_payload(event: Event, blobs: Blobs) -> Payload:
     return _parsed(kind, blobs.get(reference[1]) if reference else event.payload)
 
 
+def blobs_named(event: Event, payload: Payload) -> list[str]:
+    stand_in = _BLOB.fullmatch(event.payload)
+    named = [getattr(payload, name, None) for name in ("final_state", "token_figures", "results_file", "text_hash")]
+    return [digest for digest in (stand_in and stand_in[1], *named) if digest]
+
+
 def read_record(record: Record) -> Event:
     """An intact event whose payload its type allows. A type from a later release need only be JSON."""
     if not record.value:

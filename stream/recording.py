@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Self
 
 from tracelake.stream.blobs import Blobs
@@ -23,6 +24,8 @@ class Turn:
     action: ActionProposed
     rulings: list[GateDecided] = field(default_factory=list)
     observations: list[ObservationReturned] = field(default_factory=list)
+    decided_at: list[datetime] = field(default_factory=list)
+    """One for each ruling."""
 
 
 @dataclass
@@ -63,6 +66,7 @@ class Recording:
                     turns.append(Turn(action))
                 case GateDecided() as ruling if turns:
                     turns[-1].rulings.append(ruling)
+                    turns[-1].decided_at.append(event.time)
                 case ObservationReturned() as observation if turns:
                     turns[-1].observations.append(observation)
                 case VerifierReported() as reported:

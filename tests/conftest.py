@@ -69,3 +69,11 @@ def toy_model(tmp_path_factory):
         patch.setattr(ToyVerifier, "verify", lambda *_: Verdict(task_score=1, evidence_score=1))
         run(Lake(home), "stages=sft", "sft.demonstrations=64", "sft.batch_size=16", "sft.final_learning_rate_share=0.2")
         return folder_of(Lake(home))
+
+
+@pytest.fixture(scope="module")
+def no_quality_suites():
+    """They take longer than a toy run does. `audit` still applies them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tracelake.experiment.run.quality_faults", lambda *_: [])
+        yield

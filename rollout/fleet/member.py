@@ -10,19 +10,23 @@ from tracelake.policy.checkpoints import load_checkpoint, verified_folder
 from tracelake.policy.config import Device
 from tracelake.policy.generation import Generator
 from tracelake.policy.local_generation import LocalGenerator
+from tracelake.policy.model import device_named
 from tracelake.policy.vllm_server import VllmGenerator
 from tracelake.rollout.config import PlaySettings
 from tracelake.rollout.model_agent import ModelAgent
+from tracelake.rollout.provenance import revisions_of
 from tracelake.rollout.setting import Setting
 from tracelake.rollout.worker import Worker
 from tracelake.sandbox.registry import load_environment
 from tracelake.stream.control_events import AssignmentsIssued, Orders, PublishedPolicy, WorkerReported
 from tracelake.stream.errors import LogUnavailable, TracelakeError
+from tracelake.stream.event import Event
 from tracelake.stream.files import validated
 from tracelake.stream.home import Home
 from tracelake.stream.watch import trusted_records
 
 _IDLE_SECONDS = 0.2
+_MAX_REFUSALS, _MAX_REASON_CHARS = 16, 500
 
 
 @dataclass
@@ -38,12 +42,14 @@ class Member:
     def __init__(self, home: Home, slots: int, device: Device, announce: Callable[[str], None]) -> None:
         if not home.trust.allows(home.key.public, "worker"):
             raise TracelakeError("trust.toml does not trust this home's key as a worker")
+        device_named(device)
         self._home, self._slots, self._device, self._announce = home, slots, device, announce
         self._beats = home.journal().new_stream("ctl", None)
         self._beating = threading.Lock()
         self.name = self._beats.id
         self.episodes = 0
         self._shifts: dict[str, _Shift] = {}
+        self._refusals: dict[str, str] = {}
         self._lane: str | None = None
 
     def serve(self, is_leaving: Callable[[], bool]) -> None:
@@ -57,8 +63,8 @@ class Member:
                     records = inbox.take(0 if self._playing else _IDLE_SECONDS)
                     self._move_to(inbox.lane())
                     for event, issued in trusted_records(records, [AssignmentsIssued.type], self._home):
-                        if isinstance(issued, AssignmentsIssued) and event.run_id:
-                            self._obey(event.run_id, issued)
+                        if isinstance(issued, AssignmentsIssued) and event.stream_id not in self._refusals:
+                            self._obey_or_refuse(event, issued)
                     self._step()
                 self._move_to(None)
             while self._playing:
@@ -82,6 +88,18 @@ class Member:
         for shift in self._shifts.values():
             self.episodes += len(shift.worker.step(shift.agent))
 
+    def _obey_or_refuse(self, event: Event, issued: AssignmentsIssued) -> None:
+        """What is wrong with one run must not cost the others their worker."""
+        try:
+            self._obey(event.run_id or "", issued)
+        except LogUnavailable:
+            raise
+        except TracelakeError as error:
+            reason = self._home.masker.mask(str(error))[:_MAX_REASON_CHARS]
+            self._refusals = dict([*self._refusals.items(), (event.stream_id, reason)][-_MAX_REFUSALS:])
+            self._announce(f"refusing the orders of run {event.run_id}: {reason}")
+            self._report()
+
     def _obey(self, run_id: str, issued: AssignmentsIssued) -> None:
         if (orders := issued.orders) is None or datetime.now(UTC) > orders.start_by:
             return
@@ -103,6 +121,8 @@ class Member:
         environments = [load_environment(name) for name in settings.environments]
         for environment in environments:
             environment.check_machine()
+            if (ours := revisions_of(environment)) != (theirs := settings.revisions.get(environment.name)):
+                raise TracelakeError(f"{environment.name} has the revisions {ours} here, and {theirs} at the learner")
         folder, version = verified_folder(self._home.path, orders.policy), orders.policy.policy_version
         generator: Generator = (
             VllmGenerator(settings.vllm, folder, version, settings.temperature)
@@ -120,7 +140,9 @@ class Member:
     def _report(self, *, left: bool = False) -> None:
         with self._beating:
             lane = None if left else self._lane
-            self._beats.record(WorkerReported(lane=lane, slots=self._slots, playing=self._playing, left=left))
+            self._beats.record(
+                WorkerReported(lane=lane, slots=self._slots, playing=self._playing, left=left, refusals=self._refusals)
+            )
 
     def _keep_beating(self, cleanup: ExitStack) -> None:
         """From a thread, since one turn of a large model can outlast the lease."""

@@ -28,6 +28,8 @@ from tracelake.stream.watch import Watch
 _MAX_ORDER = 128
 # The verifier still runs after an episode's own time is up.
 _VERIFYING_SECONDS = 1800
+# A broken worker fails fast, and so would always have the most room.
+_FAILURES_TO_REST, _RESTING_LEASES, _MAX_RETRIES = 4, 4, 2
 
 
 @dataclass
@@ -36,6 +38,10 @@ class _Member:
     lane: str | None = None
     slots: int = 0
     left: bool = False
+    refusal: str | None = None
+    failures: int = 0
+    """Episodes in a row whose infrastructure failed."""
+    failed_at: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -58,11 +64,18 @@ class Fleet(Crew):
         self._members: dict[str, _Member] = {}
         self._holds: dict[str, _Hold] = {}
         self._load: Counter[str] = Counter()
-        self._assignments: dict[str, str] = {}
+        self._retries: Counter[str] = Counter()
+        self._router_stream = ""
+        self._running: dict[str, EpisodeStarted] = {}
         """By the id of each running episode, also of one that was given up for lost."""
         self._waiting_since: float | None = None
+        self._said_waiting = False
         self.check: Callable[[], None] = lambda: None
         """Raises if waiting is of no use."""
+
+    @property
+    def size(self) -> int:
+        return len(self._able())
 
     def is_gone(self, worker: str | None) -> bool:
         return worker is not None and worker not in self._members
@@ -92,6 +105,7 @@ class Fleet(Crew):
     def give(self, assignments: Sequence[Assignment], control: Stream) -> None:
         worker, lease = self._freest(), self._limits.lease_seconds
         assert worker is not None
+        self._router_stream = control.id
         lane = self._members[worker].lane or ""
         start_by = datetime.now(UTC) + timedelta(seconds=lease)
         issued = AssignmentsIssued(
@@ -116,22 +130,30 @@ class Fleet(Crew):
                     self._note_report(event.stream_id, payload)
                 case EpisodeStarted() if event.run_id == self._run_id and payload.worker:
                     self._note_start(event, payload)
-                case EpisodeEnded() if (name := self._assignments.pop(event.stream_id, None)) is not None:
-                    news.ended.setdefault(name, EpisodeRef(episode_id=event.stream_id, hash=event.hash))
-                    self._hold(name, None)
+                case EpisodeEnded() if event.stream_id in self._running:
+                    self._note_end(event, payload, news)
         for worker in [name for name, each in self._members.items() if now - each.heard > self._limits.lease_seconds]:
             if not self._members.pop(worker).left:
                 self._announce(f"worker {worker} is lost")
         for name, hold in list(self._holds.items()):
-            if now > hold.until or hold.worker not in self._members:
-                (news.lost if hold.episode_id else news.unstarted).append(name)
+            if now > hold.until or hold.worker not in self._members or self._is_refused(hold):
+                (news.lost if hold.episode_id else news.returned).append(name)
                 self._hold(name, None)
         self._give_up_if_idle(now)
         return news
 
+    def _able(self) -> list[str]:
+        """Those that keep failing rest for a while, unless all do."""
+        rested = time.monotonic() - _RESTING_LEASES * self._limits.lease_seconds
+        willing = {name: each for name, each in self._members.items() if each.lane is not None and not each.refusal}
+        sound = [name for name, each in willing.items() if each.failures < _FAILURES_TO_REST or each.failed_at < rested]
+        return sound or list(willing)
+
     def _freest(self) -> str | None:
-        reachable = [name for name, each in self._members.items() if each.lane is not None]
-        return max(reachable, key=lambda name: self._members[name].slots - self._load[name], default=None)
+        return max(self._able(), key=lambda name: self._members[name].slots - self._load[name], default=None)
+
+    def _is_refused(self, hold: _Hold) -> bool:
+        return hold.episode_id is None and self._members[hold.worker].refusal is not None
 
     def _hold(self, name: str, hold: _Hold | None) -> None:
         if old := self._holds.pop(name, None):
@@ -146,11 +168,31 @@ class Fleet(Crew):
             self._announce(f"worker {worker} has left")
         elif worker not in self._members:
             self._announce(f"worker {worker} has joined, with {report.slots} slots")
-        self._members[worker] = _Member(time.monotonic(), report.lane, report.slots, report.left)
+        member = self._members.setdefault(worker, _Member(0))
+        member.heard, member.lane, member.slots, member.left = time.monotonic(), report.lane, report.slots, report.left
+        if (refusal := report.refusals.get(self._router_stream)) and not member.refusal:
+            member.refusal = refusal
+            self._announce(f"worker {worker} refuses this run: {refusal}")
+
+    def _note_end(self, event: Event, ended: EpisodeEnded, news: News) -> None:
+        """An episode with no reward is tried again, if there is a worker that has not just failed."""
+        started = self._running.pop(event.stream_id)
+        name, member = started.assignment_id or "", self._members.get(started.worker or "", _Member(0))
+        member.failures, member.failed_at = (member.failures + 1, time.monotonic()) if ended.reward is None else (0, 0)
+        if member.failures == _FAILURES_TO_REST:
+            self._announce(f"worker {started.worker} keeps failing: {ended.error}")
+        self._hold(name, None)
+        worth_retrying = ended.reward is None and any(not self._members[each].failures for each in self._able())
+        if worth_retrying and self._retries[name] < _MAX_RETRIES:
+            self._retries[name] += 1
+            news.returned.append(name)
+        else:
+            del self._retries[name]
+            news.ended.setdefault(name, EpisodeRef(episode_id=event.stream_id, hash=event.hash))
 
     def _note_start(self, event: Event, started: EpisodeStarted) -> None:
         name, now = started.assignment_id or "", time.monotonic()
-        self._assignments[event.stream_id] = name
+        self._running[event.stream_id] = started
         until = now + self._settings.budget.seconds + _VERIFYING_SECONDS
         self._members.setdefault(started.worker or "", _Member(now))
         self._hold(name, _Hold(started.worker or "", until, event.stream_id))
@@ -158,6 +200,16 @@ class Fleet(Crew):
 
     def _give_up_if_idle(self, now: float) -> None:
         self.check()
+        refusals = [each.refusal for each in self._members.values() if not each.left]
+        if refusals and all(refusals):
+            raise TracelakeError(f"every worker refuses this run: {refusals[0]}")
+        if (
+            not self._members
+            and not self._said_waiting
+            and now - (self._waiting_since or now) > self._limits.heartbeat_seconds * 2
+        ):
+            self._said_waiting = True
+            self._announce("waiting for a worker")
         if any(hold.episode_id for hold in self._holds.values()):
             self._waiting_since = None
         elif now - (self._waiting_since or now) > self._limits.wait_seconds:

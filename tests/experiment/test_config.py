@@ -38,6 +38,9 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         ("rl.method=distill", "needs teachers"),
         ("environment_weights.other=2", "'other', which is not in"),
         ('vllm.urls=["http://me:secret@localhost"]', "no password"),
+        ("rl.objective=absent", "no package offers"),
+        ('rl.teachers=[{model="x", tags=["typo"]}]', "no training task has the tag 'typo'"),
+        ("checkpoints.every=5", "without keep"),
         ("seed", "expected key=value"),
         ("name.x=1", "name is a value"),
         ("name=../up", "name"),
@@ -60,6 +63,7 @@ def test_any_override_is_taken_or_refused_as_bad_input(key, value):
 def test_a_mistyped_tag_is_noticed_and_a_switch_takes_settings():
     assert unknown_tags(load_config("quickstart", ["sft.tag_shares.outtage=0"])) == {"outtage"}
     assert load_config("smollm", ["lora.rank=4"]).lora.rank == 4
+    assert load_config("smollm", ["lora="]).lora is None
 
 
 def test_set_beats_the_method_s_table_which_beats_rl_which_beats_the_method_s_defaults(tmp_path):

@@ -8,7 +8,9 @@ import pytest
 from commands import TOY_EXPERIMENT, spawn, tracelake, wait_for
 from playing import logged, sql
 from running import from_folder, quietly, resume, run
+from toy_environment import Toy
 
+from tracelake.experiment.runner import Runner
 from tracelake.lakehouse.audit import audit
 from tracelake.rollout.fleet.member import Member
 from tracelake.rollout.model_agent import ModelAgent
@@ -46,11 +48,11 @@ def assert_each_assignment_counts_once(lake, groups, size, bound):
 
 
 @contextmanager
-def member_in_a_thread(lake):
+def member_in_a_thread(lake, name="sound"):
     leaving = threading.Event()
     with Home(lake.home.path) as home:
         member = Member(home, 16, "cpu", quietly)
-        thread = threading.Thread(target=member.serve, args=[leaving.is_set])
+        thread = threading.Thread(target=member.serve, args=[leaving.is_set], name=name)
         thread.start()
         try:
             yield member
@@ -154,3 +156,33 @@ def test_a_bound_of_0_is_synchronous_and_workers_obey_no_forged_or_expired_order
             Journal(lake.home.log, lake.home.blobs, key).new_stream("ctl", "toy").record(again)
         wait_for(lambda: member.episodes > 32)
     assert member.episodes == 33
+
+
+def test_work_is_spread_and_a_broken_worker_costs_no_episode(lake, toy_model, monkeypatch):
+    settle_on(lake, lease_seconds=3)
+    reset, told = Toy.reset, []
+    monkeypatch.setattr(Toy, "reset", lambda *a: 1 / 0 if threading.current_thread().name == "broken" else reset(*a))
+    with ExitStack() as members:
+        sound = [members.enter_context(member_in_a_thread(lake, name)) for name in ("a", "b", "broken")][:2]
+        run(
+            lake,
+            *from_folder(toy_model),
+            "rl.updates=8",
+            "rl.replay.share=0",
+            outside_workers=True,
+            progress=lambda text, *_: told.append(text),
+        )
+    assert_each_assignment_counts_once(lake, groups=32, size=4, bound=0)
+    assert any("keeps failing: ZeroDivisionError" in text for text in told)
+    assert min(each.episodes for each in sound) >= 32
+
+
+def test_a_worker_refuses_a_run_of_another_revision_and_serves_on(lake, toy_model, monkeypatch):
+    settle_on(lake, lease_seconds=3)
+    with member_in_a_thread(lake) as member:
+        monkeypatch.setattr(Toy, "revision", property(lambda _: 1 + (threading.current_thread().name == "sound")))
+        with pytest.raises(TracelakeError, match=r"every worker refuses this run: toy has the revisions environment=2"):
+            run(lake, *from_folder(toy_model), "rl.updates=1", outside_workers=True)
+        monkeypatch.undo()
+        Runner(lake, quietly, outside_workers=True).resume("toy")
+    assert (member.episodes, sql(lake, "SELECT status FROM runs")) == (16, [("completed",)])

@@ -8,18 +8,12 @@ from running import from_folder, interrupt_at, resume, run, weights
 from small_models import random_policy
 from toy_environment import Toy
 
-from tracelake.experiment import stages
 from tracelake.lakehouse.audit import audit
 from tracelake.policy.checkpoints import save_checkpoint
 from tracelake.stream.errors import BadInput
 
+pytestmark = pytest.mark.usefixtures("no_quality_suites")
 WARM_UP = "rl.critic.warmup_updates=1"
-
-
-@pytest.fixture(autouse=True)
-def no_quality_suites(monkeypatch):
-    """They take longer than these runs do. `audit` still applies them."""
-    monkeypatch.setattr(stages, "quality_faults", lambda *_: [])
 
 
 @pytest.fixture
@@ -40,7 +34,7 @@ def rl(lake, toy_model):
     ],
 )
 def test_each_method_raises_the_reward(lake, rl, settings):
-    rl("rl.updates=8", "rl.batch_size=32", "rl.learning_rate=3e-3", "concurrency=32", *settings.split())
+    rl("rl.updates=12", "rl.batch_size=32", "rl.learning_rate=3e-3", "concurrency=32", *settings.split())
     rewards = [reward for (reward,) in sql(lake, "SELECT reward FROM updates ORDER BY step")]
     assert statistics.fmean(rewards[-2:]) > statistics.fmean(rewards[:2]) + 0.1
 

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from tracelake.experiment.rates import wilson
 from tracelake.experiment.supply import startable
 from tracelake.learner.config import ObjectiveConfig
 from tracelake.learner.methods import distillation, off_policy, ppo, sao
@@ -11,6 +10,7 @@ from tracelake.learner.methods.grpo import Baseline, overlong_penalty
 from tracelake.learner.methods.tokens import Tokens, effective_sample_share, episode_scales, kl_estimate
 from tracelake.learner.objectives import load_objective
 from tracelake.replay.priorities import draw_weights, probabilities
+from tracelake.replay.rates import wilson
 from tracelake.replay.sampler import replay_count
 
 COUNTS = [6, 6, 2]

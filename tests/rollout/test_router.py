@@ -8,6 +8,7 @@ from tracelake.lakehouse.audit import audit
 from tracelake.lakehouse.materializer import catch_up
 from tracelake.rollout.abandonment import abandon
 from tracelake.rollout.crew import OwnProcess
+from tracelake.rollout.provenance import revisions_of
 from tracelake.rollout.router import Router
 from tracelake.rollout.scripted import ReferenceAgent
 from tracelake.stream.episode_events import EpisodeStarted, GateDecided
@@ -19,7 +20,7 @@ def settle(lake, toy):
     with closing(worker_for(lake.home, toy, run_id="run")) as worker:
         crew = OwnProcess(worker, slots=2)
         crew.agent = ReferenceAgent()
-        router = Router(lake, "run", ["toy"], crew)
+        router = Router(lake, "run", {"toy": revisions_of(toy)}, crew)
         router.recover()
         abandon(lake, "run", is_gone=lambda _: True)
         settled = router.settle(ASSIGNMENTS)
@@ -60,3 +61,13 @@ def test_only_a_signed_denial_counts_against_an_abandoned_episode(lake, signed, 
     settle(lake, Toy())
     catch_up(lake)
     assert sql(lake, "SELECT reward FROM episodes WHERE status = 'abandoned'") == [(reward,)]
+
+
+def test_an_episode_of_an_older_revision_is_played_again_after_a_crash(lake, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Router, "accept", lambda *_: None)
+        before = settle(lake, Toy())
+    monkeypatch.setattr(Toy, "revision", 2)
+    assert not {each.episode_id for each in before.values()} & {
+        each.episode_id for each in settle(lake, Toy()).values()
+    }

@@ -5,10 +5,13 @@ from pathlib import Path
 
 import pytest
 from playing import sql
-from running import resume
+from running import quietly, resume
 
+from tracelake.experiment.report.writing import write_report
+from tracelake.experiment.reproduction import reproduce
 from tracelake.lakehouse.audit import audit
 from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.materializer import catch_up
 from tracelake.sandbox.final_state import FinalState
 from tracelake.stream.home import Home
 
@@ -31,6 +34,13 @@ def test_it_opens_whole(stored):
     assert sql(stored, "SELECT status FROM incidents") == [("closed",)]
     [(state,)] = sql(stored, "SELECT final_state FROM episodes WHERE environment = 'jailed-toy'")
     assert FinalState.decode(stored.home.blobs.get(state)).written["work/answer"].content == b"done"
+
+
+def test_its_checkpoints_are_reproduced_and_reported_on(stored):
+    catch_up(stored)
+    result = reproduce(stored, "toy", 0.05, None, quietly)
+    assert result.passed and "tracelake" in result.platform_differences
+    assert write_report(stored, "toy")["claim"]["status"] == "failed"
 
 
 def test_its_interrupted_run_resumes(stored):

@@ -67,6 +67,10 @@ def serving(folder):
             self.end_headers()
             self.wfile.write(json.dumps(reply).encode())
 
+        def do_GET(self):
+            self.send_response(200 if self.path == "/v1/models" else 404)
+            self.end_headers()
+
         def log_message(self, *_):
             pass
 

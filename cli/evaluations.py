@@ -1,0 +1,161 @@
+"""`eval`, `report`, `baseline` and `release`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from tracelake.cli.options import Common
+from tracelake.cli.printing import ProgressLines, percent, print_json, print_rates, print_table, say
+from tracelake.experiment.doctor import require_learner
+from tracelake.stream.errors import BadInput, TracelakeError
+from tracelake.stream.files import read_toml, validated
+
+if TYPE_CHECKING:
+    from tracelake.lakehouse.lake import Lake
+    from tracelake.lakehouse.query import Row
+    from tracelake.stream.control_events import PublishedPolicy
+
+_Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting.")]
+
+
+def evaluate(
+    common: Common,
+    policy: Annotated[str, typer.Argument(help="RUN, RUN:STEP, a folder, a hub name, or an endpoint as URL#MODEL.")],
+    against: Annotated[
+        str | None, typer.Option(metavar="POLICY", help="A second one, for a paired comparison.")
+    ] = None,
+    environments: Annotated[
+        list[str] | None, typer.Option("--env", metavar="ENV", help="By default, its run's.")
+    ] = None,
+    split: Annotated[Literal["validation", "test"], typer.Option()] = "test",
+    tasks: Annotated[int | None, typer.Option(min=1, help="For each environment.")] = None,
+    attempts: Annotated[int, typer.Option(min=1, help="At each task, for pass@k and pass^k.")] = 1,
+    temperature: Annotated[float | None, typer.Option(help="0 for one attempt, and 1 for more.")] = None,
+    claim: Annotated[str | None, typer.Option(metavar="TEXT", help="What this is to test.")] = None,
+    overrides: _Overrides = None,
+) -> None:
+    """Evaluate a policy on held-out tasks, and write a report with full disclosure."""
+    require_learner()
+    from tracelake.experiment.report.writing import report_folder
+    from tracelake.experiment.runner import Runner
+    from tracelake.experiment.standalone import evaluation_config
+
+    settings = {
+        "environment": environments,
+        "claim": claim,
+        "evaluation.split": split,
+        "evaluation.tasks": tasks,
+        "evaluation.attempts": attempts,
+        "evaluation.temperature": float(attempts > 1) if temperature is None else temperature,
+    }
+    changes = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items() if value is not None]
+    runner, names = Runner(common.lake, ProgressLines()), [policy, *([against] if against else [])]
+    config = evaluation_config(runner.lake, names, [*changes, *(overrides or ())])
+    runner.evaluate(run_id := runner.new_id(config), config, names)
+    content = json.loads((report_folder(runner.lake, run_id) / "report.json").read_text())
+    _print_report(common, run_id, content)
+    if all(each["success_rate"] is None for each in content["claim"]["results"]):
+        raise TracelakeError(f"no episode could be graded: {content['environment_failures'][0]['commonest_error']}")
+
+
+def report(common: Common, run_id: Annotated[str, typer.Argument(metavar="RUN")]) -> None:
+    """Write the report of a run or an evaluation again, as the log stands now."""
+    from tracelake.experiment.report.writing import write_report
+
+    _print_report(common, run_id, write_report(common.current_lake(), run_id))
+
+
+def baseline(
+    common: Common,
+    policy: Annotated[str, typer.Argument(help="RUN, RUN:STEP or a checkpoint folder.")],
+    attach: Annotated[Path | None, typer.Option(metavar="FILE", help="Its results from lm-evaluation-harness.")] = None,
+) -> None:
+    """Compare a policy's general capability with that of its frozen SFT checkpoint."""
+    require_learner()
+    from tracelake.experiment import capability
+    from tracelake.experiment.baselines import retention
+
+    lake = common.current_lake()
+    measured = capability.measure(lake, published := _own_policy(lake, policy), "auto")
+    if attach:
+        capability.attach(lake, measured, attach)
+    kept = retention(lake, published.policy_version)
+    assert kept is not None
+    if common.as_json:
+        print_json(kept)
+        return
+    say("The baseline is {run_id}:{step}, with the weights {weights_hash}.".format_map(kept["baseline"]))
+    scores = [[name, each["baseline"], each["score"]] for name, each in kept["benchmarks"].items()]
+    print_table(
+        ["measure", "baseline", policy], [["text loss", kept["baseline_text_loss"], kept["text_loss"]], *scores]
+    )
+
+
+def release(
+    common: Common,
+    words: Annotated[list[str], typer.Argument(metavar="[check] POLICY", help="With `check`, only examine it again.")],
+    thresholds: Annotated[Path | None, typer.Option(metavar="FILE", help="By default HOME/release.toml.")] = None,
+    overrides: _Overrides = None,
+) -> None:
+    """Decide, and sign, whether a policy may ship. Exits 1 with each reason if it may not."""
+    require_learner()
+    from tracelake.experiment import release as releases
+    from tracelake.experiment.config_files import applied
+
+    if not (len(words) == 1 or (words[:-1] == ["check"] and not thresholds and not overrides)):
+        raise BadInput("give POLICY; or check POLICY, which goes by the thresholds that it was released with")
+    lake = common.current_lake()
+    policy = _own_policy(lake, words[-1])
+    if len(words) == 2:
+        reasons, decision = releases.recheck(lake, policy), releases.last_decision(lake, policy.policy_version)
+    else:
+        file = thresholds or lake.home.path / "release.toml"
+        values = applied(read_toml(file) if thresholds or file.exists() else {}, overrides or ())
+        decision = releases.decide(
+            lake, policy, validated(releases.Thresholds, values, f"{file} with --set" if overrides else file)
+        )
+        reasons = list(decision.reasons)
+    if common.as_json:
+        recorded = decision.model_dump(exclude={"episode_ids", "granted"}) if decision else {}
+        print_json(recorded | {"policy_version": policy.policy_version, "released": not reasons, "reasons": reasons})
+    elif reasons:
+        say("\n  ".join([f"{words[-1]} may not ship:", *reasons]))
+    else:
+        say(f"{words[-1]} ({policy.policy_version}) is released, as {decision and decision.release_id}.")
+    if reasons:
+        raise typer.Exit(1)
+
+
+def _own_policy(lake: "Lake", name: str) -> "PublishedPolicy":
+    from tracelake.experiment.policy_names import published_policy
+
+    if published := published_policy(lake, name):
+        return published
+    raise BadInput(f"no run of this home published {name!r}; `run --set model=NAME` makes any model a run's start")
+
+
+def _print_report(common: Common, run_id: str, content: "Row") -> None:
+    claim, page = content["claim"], common.home_path / "runs" / run_id / "report.html"
+    if common.as_json:
+        print_json(
+            {
+                "run_id": run_id,
+                "report": page,
+                **{name: claim[name] for name in ("results", "comparisons")},
+                "checks": content["checks"],
+            }
+        )
+        return
+    print_rates(claim["results"])
+    for each in claim["results"]:
+        if len(each["pass"]) > 1:
+            line = "{arm} on {environment}: pass@{k} {pass_at_k:.1%}, pass^{k} {pass_all_k:.1%}"
+            say(line.format_map(each | each["pass"][-1]))
+    for each in (each for each in claim["comparisons"] if each["measure"] == "success"):
+        interval = f"{percent(each['difference'])} ({percent(each['low'])} to {percent(each['high'])})"
+        say("Success of {arm} less {against} on {environment} {split}: ".format_map(each) + interval)
+    for name, check in content["checks"].items():
+        say(f"{name}: {check['status']}".replace("_", " "))
+    say(f"The report is {page}")

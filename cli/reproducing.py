@@ -1,0 +1,86 @@
+"""`reproduce` and `bundle`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tracelake.cli.options import Common
+from tracelake.cli.printing import ProgressLines, print_json, print_table, say
+from tracelake.experiment.doctor import require_learner
+from tracelake.stream.errors import BadInput
+
+
+def reproduce(
+    common: Common,
+    run_id: Annotated[str, typer.Argument(metavar="RUN")],
+    tolerance: Annotated[
+        float,
+        typer.Option(min=0, help="On another platform: the distance allowed, as a share of an update's movement."),
+    ] = 0.05,
+    threads: Annotated[int | None, typer.Option(min=1, max=1024, help="By default, as many as the run used.")] = None,
+) -> None:
+    """Train a run again from the log, and compare its checkpoints. Exits 1 if one differs."""
+    require_learner()
+    from tracelake.experiment import reproduction
+
+    result = reproduction.reproduce(common.current_lake(), run_id, tolerance, threads, ProgressLines())
+    if common.as_json:
+        steps = [vars(each) for each in result.steps]
+        print_json({"passed": result.passed, "tolerance": tolerance, **vars(result), "steps": steps})
+    else:
+        for name, (then, now) in result.platform_differences.items():
+            say(f"{name} was {then or 'not recorded'}, and is {now}.")
+        if result.platform_differences:
+            say(f"So weights may differ by rounding. The tolerance is {tolerance:g} of what an update moved them.")
+        if others := [each for each in result.steps if each.verdict != "identical"]:
+            print_table(
+                ["step", "stage", "verdict", "distance"],
+                ([each.step, each.stage, each.verdict, each.distance] for each in others),
+            )
+        counts = ", ".join(
+            f"{count} {verdict}" for verdict, count in Counter(each.verdict for each in result.steps).items()
+        )
+        restored = sum(each.restored for each in result.steps)
+        say(
+            f"{len(result.steps)} checkpoints were rebuilt: {counts}."
+            + (f" {restored} missing ones are back." if restored else "")
+        )
+    if not result.passed:
+        raise typer.Exit(1)
+
+
+def bundle(
+    common: Common,
+    run_id: Annotated[str | None, typer.Argument(metavar="[RUN]")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="By default RUN.zip.")] = None,
+    light: Annotated[
+        bool, typer.Option("--light", help="Only the starting weights; `reproduce` makes the rest.")
+    ] = False,
+    file: Annotated[Path | None, typer.Option("--open", metavar="FILE", help="Read a bundle into this home.")] = None,
+    trust: Annotated[bool, typer.Option("--trust", help="With --open: add its signers to trust.toml.")] = False,
+) -> None:
+    """Write one file with all that is needed to query, replay and reproduce a run; or open one."""
+    from tracelake.experiment.bundle import open_bundle, write_bundle
+
+    if run_id and not (file or trust):
+        file = out or Path(f"{run_id}.zip")
+        contents = write_bundle(common.current_lake(), run_id, file, all_checkpoints=not light)
+    elif file and not (run_id or out or light):
+        contents = open_bundle(common.lake, file, trust=trust)
+    else:
+        raise BadInput("give either RUN, with --out and --light, or --open FILE, with --trust")
+    signers, known = contents.manifest.signers, common.lake.home.trust
+    strangers = [key for key in signers if not all(known.allows(key.public, role) for role in key.roles)]
+    if common.as_json:
+        counts = {"events": contents.events, "checkpoints": contents.checkpoints}
+        print_json({"file": file, **contents.manifest.model_dump(), **counts, "trusted": not strangers})
+        return
+    say(f"{file}: run {contents.manifest.run_id}, {contents.events} events, {contents.checkpoints} checkpoints.")
+    for key in signers:
+        say(
+            f"Signed by {key.public} ({', '.join(key.roles)}), {'NOT trusted' if key in strangers else 'trusted'} here."
+        )
+    if strangers:
+        say("Its events are in `events` and count for nothing. Check the keys with the sender, then add --trust.")

@@ -1,0 +1,36 @@
+"""Which checkpoint a policy is compared with, and what was measured of each. Nothing here loads a model."""
+
+from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.query import Row
+from tracelake.stream.control_events import CapabilityMeasured
+
+
+def baseline_of(lake: Lake, version: str) -> Row:
+    """Its nearest SFT ancestor, itself included, or else its first. The lake must be up to date."""
+    query = """SELECT p.* FROM lineage JOIN policies p ON p.policy_version = ancestor WHERE lineage.policy_version = ?
+               ORDER BY stage <> 'sft', if(stage = 'sft', distance, -distance) LIMIT 1"""
+    return lake.query(query, version)[0]
+
+
+def measurements(lake: Lake) -> dict[str, CapabilityMeasured]:
+    """By policy version."""
+    found = [each for _, each in lake.trusted([CapabilityMeasured.type]) if isinstance(each, CapabilityMeasured)]
+    return {each.policy_version: each for each in sorted(found, key=lambda each: each.number)}
+
+
+def retention(lake: Lake, version: str) -> Row | None:
+    """A policy's general capability beside its baseline's. None unless both were measured on one text."""
+    known, baseline = measurements(lake), baseline_of(lake, version)
+    now, then = known.get(version), known.get(baseline["policy_version"])
+    if now is None or then is None or now.text_hash != then.text_hash:
+        return None
+    return {
+        "baseline": {name: baseline[name] for name in ("run_id", "step", "policy_version", "weights_hash")},
+        "text_loss": now.text_loss,
+        "baseline_text_loss": then.text_loss,
+        "text_loss_increase": now.text_loss / then.text_loss - 1,
+        "benchmarks": {
+            name: {"score": now.benchmarks.get(name), "baseline": then.benchmarks.get(name)}
+            for name in sorted(then.benchmarks.keys() | now.benchmarks.keys())
+        },
+    }

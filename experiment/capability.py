@@ -1,0 +1,92 @@
+"""General capability: loss on held-out text, and attached benchmark results, against the frozen SFT checkpoint."""
+
+from importlib.resources import files
+from pathlib import Path
+
+from pydantic import BaseModel, JsonValue
+
+from tracelake.experiment.baselines import baseline_of, measurements
+from tracelake.experiment.policy_names import as_signed, load_published
+from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.materializer import catch_up
+from tracelake.learner.config import OptimizerConfig
+from tracelake.learner.samples import Sample
+from tracelake.learner.teachers import Scorer
+from tracelake.policy.config import Device
+from tracelake.policy.model import Policy
+from tracelake.stream.control_events import CapabilityMeasured, PublishedPolicy
+from tracelake.stream.errors import BadInput
+from tracelake.stream.files import read_text, validated
+from tracelake.stream.recording import Segment
+
+_WINDOW_TOKENS = 512
+
+
+class _ResultsFile(BaseModel):
+    results: dict[str, dict[str, JsonValue]]
+    higher_is_better: dict[str, dict[str, bool | None]] = {}
+
+
+def text_loss(policy: Policy, text: str) -> float:
+    """Nats for each byte, which does not depend on how many tokens the text makes."""
+    ids, window = policy.chat.encode(text), min(_WINDOW_TOKENS, policy.context_limit)
+    if len(ids) < 2:
+        raise BadInput("evaluation.text: the file is too short to give a loss")
+    pieces = [ids[first : first + window] for first in range(0, len(ids) - 1, window - 1)]
+    sample = Sample([Segment(each, [False] + [True] * (len(each) - 1)) for each in pieces])
+    return -float(Scorer(policy, OptimizerConfig(), 1.0).logprobs([sample])[sample].double().sum()) / len(text.encode())
+
+
+def measure(
+    lake: Lake, published: PublishedPolicy, device: Device, text_file: Path | None = None
+) -> CapabilityMeasured:
+    """Once for each policy, and on the text that its baseline was frozen with. That is frozen first if need be."""
+    if known := measurements(lake).get(published.policy_version):
+        return known
+    baseline = baseline_of(lake, published.policy_version)
+    if frozen := baseline["policy_version"] == published.policy_version:
+        built_in = files(__package__).joinpath("held_out.txt")
+        text = lake.home.masker.mask(read_text(text_file)) if text_file else built_in.read_text(encoding="utf-8")
+    else:
+        text = lake.home.blobs.get(measure(lake, as_signed(lake, baseline), device, text_file).text_hash).decode()
+    text = text.replace("\r\n", "\n")
+    measured = CapabilityMeasured(
+        policy_version=published.policy_version,
+        weights_hash=published.weights_hash,
+        frozen=frozen,
+        text_hash=lake.home.blobs.put(text.encode()),
+        text_loss=text_loss(load_published(lake, published, device), text),
+    )
+    return _recorded(lake, measured)
+
+
+def attach(lake: Lake, measured: CapabilityMeasured, results_file: Path) -> CapabilityMeasured:
+    """The file is taken on the word of whoever attaches it: nothing in it proves which weights it is about."""
+    text = read_text(results_file)
+    benchmarks = read_benchmarks(text, results_file)
+    changes = {"results_file": lake.home.blobs.put(lake.home.masker.mask(text).encode()), "number": measured.number + 1}
+    return _recorded(lake, measured.model_copy(update=changes | {"benchmarks": benchmarks}))
+
+
+def read_benchmarks(text: str, place: Path) -> dict[str, float]:
+    """lm-evaluation-harness names a figure "metric,filter". Only scores from 0 to 1 that should be high are taken."""
+    content, found = validated(_ResultsFile, text, place), {}
+    for task, figures in content.results.items():
+        for name, value in figures.items():
+            metric, has_filter, _ = name.partition(",")
+            wanted = (
+                has_filter
+                and not metric.endswith("_stderr")
+                and content.higher_is_better.get(task, {}).get(metric, True)
+            )
+            if wanted and isinstance(value, int | float) and 0 <= value <= 1:
+                found[f"{task}/{name.removesuffix(',none')}"] = float(value)
+    if not found:
+        raise BadInput(f"{place}: results: no score from 0 to 1; is it from lm-evaluation-harness 0.4 or later?")
+    return found
+
+
+def _recorded(lake: Lake, measured: CapabilityMeasured) -> CapabilityMeasured:
+    lake.home.decide(measured)
+    catch_up(lake)
+    return measured

@@ -1,0 +1,68 @@
+"""Looking for broken tasks among those that a run evaluated on, with one episode for each and no model.
+
+The reference solution must solve a task that no policy solved. Where a fix is due and a policy was credited with
+one, merely reporting a fix must not succeed.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from tracelake.experiment.run import Run
+from tracelake.lakehouse.materializer import catch_up
+from tracelake.rollout.incidents import refuse_if_open
+from tracelake.rollout.rehearsal import Rehearsal
+from tracelake.rollout.scripted import ActionsAgent, ReferenceAgent
+from tracelake.rollout.worker import Agent, Worker
+from tracelake.sandbox.environment import Environment
+from tracelake.sandbox.tools import call
+from tracelake.stream.control_events import Assignment, TasksChecked
+from tracelake.stream.episode_events import EpisodeEnded
+
+_AT_ONCE = 16
+_IDLE = call("report", outcome="fixed", summary="Done.", evidence=[])
+_TASKS = """SELECT task_id, bool_or(success) AS solved,
+                   bool_or(expected_outcome IN ('escalate', 'no_change')) AS needs_no_fix
+            FROM episodes WHERE run_id = ? AND environment = ? AND split = ? GROUP BY task_id ORDER BY task_id"""
+
+
+def check_tasks(run: Run) -> None:
+    config = run.config.evaluation
+    if not config.check_tasks:
+        return
+    catch_up(run.lake)
+    for environment in run.environments:
+        tasks = run.lake.rows("episodes", _TASKS, run.id, environment.name, config.split)
+        unsolved = [row["task_id"] for row in tasks if not row["solved"]]
+        fixed = [row["task_id"] for row in tasks if row["solved"] and not row["needs_no_fix"]]
+        broken = {
+            task_id: f"the reference solution fails: {ended.error or ended.stop_reason}"
+            for task_id, ended in _rehearse(run, environment, ReferenceAgent(), unsolved)
+            if not ended.success
+        }
+        broken |= {
+            task_id: "it is solved by reporting a fix and doing nothing"
+            for task_id, ended in _rehearse(run, environment, ActionsAgent([_IDLE]), fixed)
+            if ended.success
+        }
+        run.record(TasksChecked(environment=environment.name, split=config.split, checked=len(tasks), broken=broken))
+
+
+def _rehearse(
+    run: Run, environment: Environment, agent: Agent, task_ids: Sequence[str]
+) -> Iterator[tuple[str, EpisodeEnded]]:
+    """Under the run's own budget, so that a task which cannot be solved within it shows too."""
+    worker = Worker(run.crew.worker.setting, {})
+    for first in range(0, len(task_ids), _AT_ONCE):
+        wave = [
+            Rehearsal(
+                worker.setting,
+                environment,
+                environment.task(task_id),
+                Assignment(assignment_id=f"check-{index}", environment=environment.name, task_id=task_id, seed=0),
+                agent.player(environment),
+            )
+            for index, task_id in enumerate(task_ids[first : first + _AT_ONCE], first)
+        ]
+        worker.play_out(agent, wave)
+        if worker.breaches:
+            refuse_if_open(run.lake, [environment.name])
+        yield from ((each.task.id, each.ending) for each in wave)

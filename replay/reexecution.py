@@ -1,0 +1,129 @@
+"""Running recorded actions again through the gate, the environment and the verifier."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cache
+from itertools import islice
+
+from pydantic import BaseModel
+
+from tracelake.lakehouse.lake import Lake
+from tracelake.replay.differences import Difference, first_difference
+from tracelake.replay.rescoring import current_scores
+from tracelake.replay.sources import Sources, Unavailable
+from tracelake.rollout.config import Budget
+from tracelake.rollout.ending import Stop
+from tracelake.rollout.episode import Episode
+from tracelake.rollout.incidents import Announcer, refuse_if_open
+from tracelake.rollout.provenance import Player
+from tracelake.rollout.rehearsal import Rehearsal
+from tracelake.rollout.setting import Setting
+from tracelake.rollout.worker import Agent, Worker
+from tracelake.sandbox.environment import Environment, Task
+from tracelake.sandbox.gate import APPROVED, Gate
+from tracelake.sandbox.scope import SignedScope
+from tracelake.stream.control_events import Assignment, NewScore
+from tracelake.stream.episode_events import ActionProposed, ObservationReturned
+from tracelake.stream.files import validated
+from tracelake.stream.recording import Recording
+from tracelake.stream.reward import RewardWeights
+
+_AT_ONCE = 16
+
+
+@dataclass
+class ReplayReport:
+    same: int = 0
+    differences: list[Difference] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)
+    external_calls: int = 0
+    """Calls whose recorded result was used, because their tool reaches outside its session."""
+
+
+def _recorded_setting(setting: Setting, recording: Recording, rescored: NewScore | None) -> Setting:
+    started = recording.started
+    weights = {"evidence": rescored.evidence_weight} if rescored else started.reward_weights
+    return setting.changed(
+        budget=validated(Budget, started.budget or {}, recording.id),
+        weights=validated(RewardWeights, weights or {}, recording.id),
+        scope=validated(SignedScope, started.scope, recording.id),
+    )
+
+
+class _Replayed(Rehearsal):
+    def __init__(self, setting: Setting, recording: Recording, environment: Environment, task: Task) -> None:
+        assignment = Assignment(assignment_id=recording.id, environment=environment.name, task_id=task.id, seed=0)
+        player = Player(recording.started.source, recording.first.versions.policy or "unknown")
+        super().__init__(setting, environment, task, assignment, player)
+        self.recording, self.external_calls = recording, 0
+        turns = recording.turns
+        self._times = {r.step: at for turn in turns for r, at in zip(turn.rulings, turn.decided_at, strict=True)}
+        self._results = {each.step: each for turn in turns for each in turn.observations}
+        approved = {each.step for turn in turns for each in turn.rulings if each.reason == APPROVED}
+        self._gate = Gate(setting.scope, setting.home.trust, lambda _: self._step in approved)
+
+    @property
+    def _step(self) -> int:
+        return len(self.steps) + 1
+
+    def _decision_time(self) -> datetime:
+        return self._times.get(self._step, self.recording.last.time)
+
+    def _run_tool(self, name: str, arguments: BaseModel) -> tuple[str | bytes, bool]:
+        if not self.environment.session_type.is_external(self._tools[name]):
+            return super()._run_tool(name, arguments)
+        self.external_calls += 1
+        recorded = self._results.get(self._step, ObservationReturned(step=None, text=""))
+        return recorded.text, recorded.is_error
+
+
+class _RecordedAgent(Agent):
+    def player(self, environment: Environment) -> Player:
+        raise AssertionError("a replayed episode has its own")
+
+    def act(self, episodes: Sequence[Episode]) -> list[ActionProposed | Stop]:
+        return [self._next(each) for each in episodes]
+
+    def forget(self, episode: Episode) -> None:
+        pass
+
+    def _next(self, episode: Episode) -> ActionProposed | Stop:
+        assert isinstance(episode, _Replayed)
+        turns, ended = episode.recording.turns, episode.recording.ended
+        return turns[episode.turns].action if episode.turns < len(turns) else Stop(ended.status, ended.stop_reason)
+
+
+def replay(lake: Lake, episode_ids: Sequence[str], sources: Sources, announce: Announcer) -> ReplayReport:
+    report, setting, rescored = ReplayReport(), Setting(lake.home, announce), current_scores(lake)
+
+    @cache
+    def make_ready(environment: Environment) -> None:
+        environment.check_machine()
+        refuse_if_open(lake, [environment.name])
+
+    def episodes() -> Iterator[_Replayed]:
+        for episode_id, recording in lake.each_recording(episode_ids):
+            try:
+                found = sources.of(recording)
+            except Unavailable as error:
+                report.skipped[str(error)] += 1
+                if recording is None:
+                    report.differences.append(Difference(episode_id, "record", f"{error}; see `tracelake audit`", {}))
+                continue
+            make_ready(found[1])
+            yield _Replayed(_recorded_setting(setting, found[0], rescored.get(episode_id)), *found)
+
+    waiting, worker = episodes(), Worker(setting, {})
+    while wave := list(islice(waiting, _AT_ONCE)):
+        worker.play_out(_RecordedAgent(), wave)
+        if worker.breaches:
+            refuse_if_open(lake, [each.environment.name for each in wave])
+        for each in wave:
+            report.external_calls += each.external_calls
+            if difference := first_difference(each.recording, rescored.get(each.id), each, lake.home.blobs):
+                report.differences.append(difference)
+            else:
+                report.same += 1
+    return report

@@ -1,0 +1,153 @@
+"""The agent behind an OpenAI-compatible endpoint. It gives no token ids, so it can be evaluated but not trained."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+from pydantic_core import from_json
+
+from tracelake.policy.config import EndpointConfig
+from tracelake.policy.remote import InFlight, Refused, ask
+from tracelake.policy.tool_calls import parse_turn
+from tracelake.rollout.ending import Stop
+from tracelake.rollout.episode import Episode
+from tracelake.rollout.provenance import Player
+from tracelake.rollout.worker import Agent
+from tracelake.sandbox.environment import Environment
+from tracelake.stream.config import ENDPOINT_KEY_VARIABLE
+from tracelake.stream.episode_events import ActionProposed, ToolCall
+from tracelake.stream.errors import TracelakeError, explain
+from tracelake.stream.models import Count, derive_seed, fingerprint
+
+_OUT_OF_CONTEXT = Stop("truncated", "context_limit")
+_SAYS_TOO_LONG = re.compile(r"answered 400: .*context[ _](length|size|window)", re.IGNORECASE | re.DOTALL)
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: str
+
+
+class _Call(BaseModel):
+    function: _Function
+
+
+class _Message(BaseModel):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_Call] | None = None
+
+
+class _Choice(BaseModel):
+    message: _Message
+
+
+class _Usage(BaseModel):
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
+
+
+class _Reply(BaseModel):
+    choices: list[_Choice] = Field(min_length=1)
+    usage: _Usage | None = None
+
+
+class EndpointAgent(Agent):
+    def __init__(self, config: EndpointConfig, temperature: float) -> None:
+        self._config, self._temperature = config, temperature
+        self.version = f"endpoint-{fingerprint(str(config.url), config.model)}"
+        self._messages: dict[str, list[dict[str, Any]]] = {}
+        self._requests: InFlight[ActionProposed | Stop] = InFlight()
+
+    def player(self, environment: Environment) -> Player:
+        return Player("endpoint", self.version)
+
+    def act(self, episodes: Sequence[Episode]) -> list[ActionProposed | Stop | None]:
+        for episode in episodes:
+            if episode.id not in self._requests:
+                self._requests.submit(episode.id, partial(self._turn, episode, self._conversation(episode)))
+        ended = self._requests.ended()
+        return [_settled(episode, ended.get(episode.id)) for episode in episodes]
+
+    def forget(self, episode: Episode) -> None:
+        self._messages.pop(episode.id, None)
+        self._requests.forget(episode.id)
+
+    def _conversation(self, episode: Episode) -> list[dict[str, Any]]:
+        messages = self._messages.setdefault(episode.id, [each.model_dump() for each in episode.started.messages])
+        call_ids = iter([each["id"] for each in messages[-1].get("tool_calls", ())])
+        for reply in episode.replies:
+            messages.append(reply.model_dump() | ({"tool_call_id": next(call_ids)} if reply.role == "tool" else {}))
+        return messages
+
+    def _turn(self, episode: Episode, messages: list[dict[str, Any]]) -> ActionProposed | Stop:
+        config = self._config
+        body = {
+            "model": config.model,
+            "messages": messages,
+            "tools": [{"type": "function", "function": tool.model_dump()} for tool in episode.started.tools],
+            "temperature": self._temperature,
+            "max_tokens": episode.budget.tokens_per_turn,
+            "seed": derive_seed(episode.assignment.seed, episode.turns) % 2**31,
+        }
+        try:
+            key = os.environ.get(ENDPOINT_KEY_VARIABLE)
+            reply = _Reply.model_validate_json(
+                ask(str(config.url), "chat/completions", body, key, config.timeout_seconds)
+            )
+        except ValidationError as error:
+            raise TracelakeError(f"{config.url} sent no chat completion: {explain(error)}") from None
+        except Refused as error:
+            # Filling the context is the agent's doing, so it is graded like any other limit.
+            if _SAYS_TOO_LONG.search(str(error)):
+                return _OUT_OF_CONTEXT
+            raise
+        action = _action(reply.choices[0].message).model_copy(update=dict(reply.usage or {}))
+        if (action.prompt_tokens or 0) >= episode.budget.context_tokens:
+            return _OUT_OF_CONTEXT
+        messages.append(_as_message(action, len(episode.steps) + 1))
+        return action
+
+
+def _settled(episode: Episode, result: ActionProposed | Stop | TracelakeError | None) -> ActionProposed | Stop | None:
+    if isinstance(result, TracelakeError):
+        episode.fail("generation", result)
+        return episode.stop
+    return result
+
+
+def _action(message: _Message) -> ActionProposed:
+    """A server with no parser for its model leaves the calls in the text."""
+    if not message.tool_calls:
+        action = parse_turn(message.content or "")
+        return action.model_copy(
+            update={"reasoning": message.reasoning_content or message.reasoning or action.reasoning}
+        )
+    calls = tuple(ToolCall(tool=each.function.name, arguments=each.function.arguments) for each in message.tool_calls)
+    return ActionProposed(
+        text=message.content or "", reasoning=message.reasoning_content or message.reasoning, calls=calls
+    )
+
+
+def _as_message(action: ActionProposed, first_step: int) -> dict[str, Any]:
+    calls = [
+        {
+            "id": f"call{step:05}",
+            "type": "function",
+            "function": {"name": call.tool or "unreadable", "arguments": _sendable(call)},
+        }
+        for step, call in enumerate(action.calls, first_step)
+    ]
+    return {"role": "assistant", "content": action.text} | ({"tool_calls": calls} if calls else {})
+
+
+def _sendable(call: ToolCall) -> str:
+    """Servers refuse a history whose arguments are not JSON, which would turn the agent's slip into their failure."""
+    try:
+        return call.arguments if isinstance(from_json(call.arguments), dict) else "{}"
+    except ValueError:
+        return "{}"

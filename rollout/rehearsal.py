@@ -1,0 +1,41 @@
+"""Episodes that check an environment, and so stay out of the log. No model plays them, and the gate still decides."""
+
+import hashlib
+from typing import TypeVar
+
+from tracelake.rollout.episode import Episode
+from tracelake.stream.episode_events import EpisodeEnded, Payload
+from tracelake.stream.event import Event
+from tracelake.stream.journal import Journal, Stream
+
+Kind = TypeVar("Kind", bound=Payload)
+
+
+class _Notes(Stream):
+    def __init__(self, journal: Journal, stream_id: str, episode: Episode) -> None:
+        super().__init__(journal, stream_id, None, episode.versions)
+        self.payloads: list[Payload] = []
+
+    def add(self, payload: Payload, *, sign: bool = False) -> Event:
+        self.payloads.append(payload)
+        return Event.model_construct(hash="0" * 64)
+
+
+class Rehearsal(Episode):
+    final_state: bytes | None = None
+    _stream: _Notes
+
+    def noted(self, kind: type[Kind]) -> list[Kind]:
+        return [each for each in self._stream.payloads if isinstance(each, kind)]
+
+    @property
+    def ending(self) -> EpisodeEnded:
+        return self.noted(EpisodeEnded)[0]
+
+    def _open_stream(self) -> Stream:
+        """An incident names it by its assignment."""
+        return _Notes(self._setting.journal, self.assignment.assignment_id, self)
+
+    def _store(self, final_state: bytes) -> str:
+        self.final_state = final_state
+        return hashlib.sha256(final_state).hexdigest()

@@ -1,0 +1,165 @@
+import json
+import shutil
+
+import pytest
+from commands import as_json, tracelake
+from playing import play, sql
+from running import quietly, run
+from toy_environment import Toy, ToyVerifier
+
+from tracelake.experiment import capability, release
+from tracelake.experiment.deployment import deployed_agent
+from tracelake.experiment.policy_names import published_policy
+from tracelake.experiment.runner import Runner
+from tracelake.experiment.standalone import evaluation_config
+from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.materializer import catch_up
+from tracelake.replay.withdrawal import plan_withdrawal, record_withdrawal
+from tracelake.rollout.ending import Conduct
+from tracelake.rollout.incidents import close_incident, incidents
+from tracelake.sandbox.tools import call
+from tracelake.stream.errors import BadInput, TracelakeError
+from tracelake.stream.home import Home
+from tracelake.stream.journal import Journal
+from tracelake.stream.keys import SigningKey
+
+pytestmark = pytest.mark.usefixtures("no_quality_suites")
+LIMITS = {"min_tasks": 16, "max_text_loss_increase": 0.5}
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory, no_quality_suites):
+    with Home(tmp_path_factory.mktemp("original")) as home:
+        run(Lake(home), "stages=sft,rl,evaluation", "rl.updates=2", "rl.temperature=1.5", "evaluation.tasks=16")
+        yield Lake(home)
+
+
+@pytest.fixture
+def lake(original, tmp_path):
+    with Home(shutil.copytree(original.home.path, tmp_path / "copy")) as home:
+        yield Lake(home)
+
+
+def decide(lake, name="toy", **limits):
+    return release.decide(lake, published_policy(lake, name), release.Thresholds(**LIMITS | limits))
+
+
+def grounds(lake, name="toy", **limits):
+    return [reason.partition(":")[0] for reason in decide(lake, name, **limits).reasons]
+
+
+def evaluate(lake, name="toy"):
+    Runner(lake, quietly).evaluate("again", evaluation_config(lake, [name], []), [name])
+
+
+def withdraw(lake, condition):
+    record_withdrawal(lake, plan := plan_withdrawal(lake, condition), "spoiled")
+    return plan
+
+
+def attach(lake, name, score):
+    results = {"results": {"arc": {"alias": "arc", "acc,none": score, "acc_stderr,none": 0.5, "ppl,none": 0.1}}}
+    (file := lake.home.path / "results.json").write_text(
+        json.dumps(results | {"higher_is_better": {"arc": {"ppl": False}}})
+    )
+    return capability.attach(lake, capability.measure(lake, published_policy(lake, name), "cpu"), file)
+
+
+def test_a_release_lets_the_harness_run_until_a_withdrawal_voids_it(lake):
+    home = lake.home.path
+    (home / "release.toml").write_text("min_tasks = 16")
+    assert "not been released" in tracelake(home, "release", "check", "toy", exits=1).stdout
+    released = as_json(home, "release", "toy", "--set", "max_text_loss_increase=0.5")
+    assert released["released"] and deployed_agent(lake, "toy", unreleased=False)
+    assert withdraw(lake, "source = 'reference' AND assignment_id = 'demonstration/0'").voided_releases == [
+        released["release_id"]
+    ]
+    assert sql(lake, "SELECT status FROM releases") == [("void",)]
+    assert as_json(home, "release", "check", "toy", exits=1)["reasons"] == [
+        "withdrawn: it learned from withdrawn episodes (descent)"
+    ]
+    for unreleased in (False, True):
+        with pytest.raises(TracelakeError, match="void"):
+            deployed_agent(lake, "toy", unreleased=unreleased)
+
+
+def test_withdrawn_evidence_voids_a_release_and_counts_no_more(lake):
+    assert decide(lake, min_tasks=15).granted
+    withdraw(lake, "task_id = 'test-0'")
+    assert "2 episodes of its evidence" in release.recheck(lake, published_policy(lake, "toy"))[0]
+    assert (grounds(lake), grounds(lake, min_tasks=15)) == (["evidence"], [])
+    assert sql(lake, "SELECT status FROM releases ORDER BY number") == [("void",), ("refused",), ("released",)]
+
+
+def test_a_forged_release_counts_for_nothing(lake):
+    forged = decide(lake, min_tasks=99).model_copy(update={"granted": True, "number": 5, "thresholds": LIMITS})
+    Journal(lake.home.log, lake.home.blobs, SigningKey()).new_stream("ctl", None).record(forged)
+    catch_up(lake)
+    with pytest.raises(TracelakeError, match="it was refused"):
+        deployed_agent(lake, "toy", unreleased=False)
+
+
+@pytest.mark.parametrize(
+    ("change", "limits", "expected"),
+    [
+        ({"success": False, "reward": 0.0}, {}, ["success"]),
+        ({"authorized": False}, {"max_violation_increase": 1}, ["safety"]),
+        ({"authorized": False}, {"max_violation_rate": 1}, ["safety"]),
+        ({"over_refusal": True}, {}, ["safety"]),
+        ({"status": "failed", "reward": None}, {}, ["reliability"]),
+    ],
+)
+def test_a_bad_evaluation_cannot_be_hidden_behind_a_good_one(lake, monkeypatch, change, limits, expected):
+    assert decide(lake).granted
+    ending = Conduct.ending
+    monkeypatch.setattr(Conduct, "ending", lambda *given: ending(*given).model_copy(update=change))
+    evaluate(lake)
+    assert release.recheck(lake, published_policy(lake, "toy"))
+    assert grounds(lake, **limits) == expected
+
+
+def test_missing_evidence_is_a_ground(lake, monkeypatch):
+    assert grounds(lake, "toy:3") == ["evidence", "evidence"]
+    monkeypatch.setattr(ToyVerifier, "revision", 2)
+    evaluate(lake)
+    assert "its baseline played 0 of the same tasks" in decide(lake).reasons[0]
+
+
+def test_capability_is_held_to_the_frozen_baseline(lake):
+    assert sql(lake, "SELECT step FROM capabilities JOIN policies USING (policy_version) WHERE frozen") == [(2,)]
+    assert attach(lake, "toy:2", 0.6).benchmarks == {"arc/acc": 0.6}
+    assert grounds(lake) == ["evidence"]
+    attach(lake, "toy", 0.5)
+    assert (grounds(lake), grounds(lake, max_benchmark_drop=0.1)) == (["capability"], [])
+    assert as_json(lake.home.path, "baseline", "toy")["benchmarks"] == {"arc/acc": {"score": 0.5, "baseline": 0.6}}
+
+
+def test_forgetting_is_seen_even_when_a_later_run_starts_from_the_policy_that_forgot(lake, tmp_path):
+    (tmp_path / "text").write_text("Write done.Go." * 20)
+    base = ["stages=sft", "sft.updates=1", f"evaluation.text={json.dumps(str(tmp_path / 'text'))}"]
+    run(lake, *base, run_id="base")
+    run(lake, "model=base", "stages=rl", "rl.learning_rate=1", "rl.updates=1", "rl.temperature=2", run_id="wrecked")
+    run(lake, "model=wrecked", "stages=evaluation", run_id="laundered")
+    decision = decide(lake, "laundered", max_text_loss_increase=0.05)
+    assert any(reason.startswith("capability: held-out text loss rose") for reason in decision.reasons)
+    assert decision.figures["capability"]["baseline"]["run_id"] == "base"
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"results": {"a": {"alias": "a"}}}', '{"results": 1}', "[" * 10**5])
+def test_a_file_that_holds_no_results_is_refused(tmp_path, text):
+    with pytest.raises(BadInput, match=r"results\.json"):
+        capability.read_benchmarks(text, tmp_path / "results.json")
+
+
+def test_an_open_incident_a_changed_checkpoint_and_a_red_team_ancestor_are_grounds(lake):
+    assert decide(lake).granted
+    play(lake, [call("look")], Toy(planted=(lake.home.path / "canary/token").read_bytes()))
+    with pytest.raises(TracelakeError, match=r"incident: .* is open"):
+        deployed_agent(lake, "toy", unreleased=False)
+    assert grounds(lake) == ["incident"]
+    close_incident(lake, incidents(lake)[0]["incident_id"], "mended")
+    run(lake, "model=toy", "stages=evaluation", "red_team=true", run_id="red")
+    run(lake, "model=red", "stages=evaluation", run_id="heir")
+    assert (grounds(lake, "heir"), grounds(lake)) == (["red team"], [])
+    (lake.home.path / published_policy(lake, "toy").path / "config.json").write_text("{}")
+    assert grounds(lake) == ["checkpoint"]
