@@ -136,9 +136,9 @@ def test_capability_is_held_to_the_frozen_baseline(lake):
 
 def test_forgetting_is_seen_even_when_a_later_run_starts_from_the_policy_that_forgot(lake, tmp_path):
     (tmp_path / "text").write_text("Write done.Go." * 20)
-    base = ["stages=sft", "sft.updates=1", f"evaluation.text={json.dumps(str(tmp_path / 'text'))}"]
+    base = ["stages=sft", f"evaluation.text={json.dumps(str(tmp_path / 'text'))}"]
     run(lake, *base, run_id="base")
-    run(lake, "model=base", "stages=rl", "rl.learning_rate=1", "rl.updates=1", "rl.temperature=2", run_id="wrecked")
+    run(lake, "model=base", "stages=rl", "rl.learning_rate=1", "rl.updates=1", "rl.temperature=1.5", run_id="wrecked")
     run(lake, "model=wrecked", "stages=evaluation", run_id="laundered")
     decision = decide(lake, "laundered", max_text_loss_increase=0.05)
     assert any(reason.startswith("capability: held-out text loss rose") for reason in decision.reasons)
