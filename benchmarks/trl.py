@@ -3,7 +3,8 @@
 A small Llama that has learned to call one tool plays groups of 8. Rewards are noise, so no episode is skipped for
 lack of an advantage, and there is no replay. Ours also records everything, passes each call through the gate and
 writes a checkpoint for each update. TRL gets its faster microbatch size, and no gradient checkpointing. `ratio` is
-for four turns. `turns` and `tokens` are for each episode, and show that both sides did the same work.
+for four turns. `turns` and `tokens` (the first prompt's and the sampled ones) are for each episode, and show that
+both sides did the same work.
 """
 
 import json
@@ -48,7 +49,8 @@ def ours(model: str, turns: int, updates: int) -> dict[str, float]:
         common.run(
             lake, config | {"concurrency": BATCH, "budget": {"turns": turns, "tokens_per_turn": TOKENS_PER_TURN}}
         )
-        work = "SELECT (SELECT avg(turns) FROM episodes) AS turns, avg(len(token_ids)) AS tokens FROM trajectories"
+        work = """SELECT (SELECT avg(turns) FROM episodes) AS turns,
+                         avg(list_position(action_mask, true) - 1 + len(logprobs)) AS tokens FROM trajectories"""
         assert not common.sql(lake, "SELECT 1 FROM samples WHERE advantage = 0")
         return {"rate": common.trained_episodes_a_second(lake)} | common.sql(lake, work)[0]
 

@@ -10,7 +10,7 @@ import typer
 from tracelake.cli.options import Common
 from tracelake.cli.printing import note, print_json, print_table, say
 from tracelake.cli.traces import episode_named
-from tracelake.stream.errors import BadInput
+from tracelake.stream.errors import BadInput, TracelakeError
 
 if TYPE_CHECKING:
     from tracelake.lakehouse.lake import Lake
@@ -22,6 +22,8 @@ _Folders = Annotated[
     list[Path] | None, typer.Option("--harbor", metavar="DIR", help="A Harbor folder that no run of this home names.")
 ]
 _MAX_SHOWN, _MAX_DIFFS = 10, 5
+_REACHED = """SELECT run_id FROM tainted_policies
+              UNION SELECT run_id FROM evaluations SEMI JOIN tainted_policies USING (policy_version)"""
 _NOT_DONE = "Nothing was recorded. To do it, give --yes."
 
 
@@ -77,6 +79,8 @@ def rescore(
         raise BadInput("--evidence: not a number")
     lake = common.current_lake()
     plan = plan_rescoring(lake, where, Sources(lake, folders or ()), evidence)
+    if plan.skipped and not plan.examined:
+        raise TracelakeError(f"no episode could be scored anew: {'; '.join(plan.skipped)}")
     if recorded := yes and bool(plan.scores):
         record_rescoring(lake, plan, reason)
         for run_id in _runs_of(lake, [each.episode_id for each in plan.scores]):
@@ -119,7 +123,7 @@ def withdraw(common: Common, where: Annotated[str, _WHERE], reason: _Reason, yes
     plan = plan_withdrawal(lake, where)
     if recorded := yes and bool(plan.new_episode_ids):
         record_withdrawal(lake, plan, reason)
-        for run_id in sorted({*_runs_of(lake, plan.new_episode_ids), *(row["run_id"] for row in plan.tainted)}):
+        for run_id in sorted({*_runs_of(lake, plan.new_episode_ids), *(row["run_id"] for row in lake.query(_REACHED))}):
             write_report(lake, run_id)
     if common.as_json:
         counts = {"recorded": recorded, "episodes": len(plan.episode_ids), "newly_withdrawn": len(plan.new_episode_ids)}

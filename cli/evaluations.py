@@ -32,7 +32,7 @@ def evaluate(
     split: Annotated[Literal["validation", "test"], typer.Option()] = "test",
     tasks: Annotated[int | None, typer.Option(min=1, help="For each environment.")] = None,
     attempts: Annotated[int, typer.Option(min=1, help="At each task, for pass@k and pass^k.")] = 1,
-    temperature: Annotated[float | None, typer.Option(help="0 for one attempt, and 1 for more.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="Its run's for one attempt, and 1 for more.")] = None,
     claim: Annotated[str | None, typer.Option(metavar="TEXT", help="What this is to test.")] = None,
     overrides: _Overrides = None,
 ) -> None:
@@ -48,7 +48,7 @@ def evaluate(
         "evaluation.split": split,
         "evaluation.tasks": tasks,
         "evaluation.attempts": attempts,
-        "evaluation.temperature": float(attempts > 1) if temperature is None else temperature,
+        "evaluation.temperature": 1.0 if temperature is None and attempts > 1 else temperature,
     }
     changes = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items() if value is not None]
     runner, names = Runner(common.lake, ProgressLines()), [policy, *([against] if against else [])]
@@ -124,6 +124,8 @@ def release(
         say("\n  ".join([f"{words[-1]} may not ship:", *reasons]))
     else:
         say(f"{words[-1]} ({policy.policy_version}) is released, as {decision and decision.release_id}.")
+    if not common.as_json and not reasons and decision and decision.figures["is_its_own_baseline"]:
+        say("It is the frozen baseline itself, so no retention was compared.")
     if reasons:
         raise typer.Exit(1)
 

@@ -1,15 +1,22 @@
 """Which checkpoint a policy is compared with, and what was measured of each. Nothing here loads a model."""
 
+from itertools import dropwhile, takewhile
+
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row
 from tracelake.stream.control_events import CapabilityMeasured
 
 
 def baseline_of(lake: Lake, version: str) -> Row:
-    """Its nearest SFT ancestor, itself included, or else its first. The lake must be up to date."""
-    query = """SELECT p.* FROM lineage JOIN policies p ON p.policy_version = ancestor WHERE lineage.policy_version = ?
-               ORDER BY stage <> 'sft', if(stage = 'sft', distance, -distance) LIMIT 1"""
-    return lake.query(query, version)[0]
+    """Where its lineage's first SFT ended, or its first policy if that began otherwise. The lake must be up to date.
+
+    Later SFT makes no new baseline, or it would hide what had been forgotten before it.
+    """
+    query = """SELECT p.* FROM lineage JOIN policies p ON p.policy_version = ancestor
+               WHERE lineage.policy_version = ? ORDER BY distance DESC"""
+    ancestors = lake.query(query, version)
+    trained = dropwhile(lambda each: each["stage"] == "start", ancestors)
+    return [ancestors[0], *takewhile(lambda each: each["stage"] == "sft", trained)][-1]
 
 
 def measurements(lake: Lake) -> dict[str, CapabilityMeasured]:
@@ -28,7 +35,7 @@ def retention(lake: Lake, version: str) -> Row | None:
         "baseline": {name: baseline[name] for name in ("run_id", "step", "policy_version", "weights_hash")},
         "text_loss": now.text_loss,
         "baseline_text_loss": then.text_loss,
-        "text_loss_increase": now.text_loss / then.text_loss - 1,
+        "text_loss_increase": None if now is then else now.text_loss / then.text_loss - 1,
         "benchmarks": {
             name: {"score": now.benchmarks.get(name), "baseline": then.benchmarks.get(name)}
             for name in sorted(then.benchmarks.keys() | now.benchmarks.keys())

@@ -45,7 +45,10 @@ _NEEDED_RUNS = """
     WITH RECURSIVE needs AS (
         SELECT taker.run_id, maker.run_id AS needed FROM influences
         JOIN policies taker USING (policy_version) JOIN policies maker ON maker.policy_version = source
-    ), walk (run_id) AS (SELECT ? UNION SELECT needed FROM walk JOIN needs USING (run_id))
+    ), walk (run_id) AS (
+        (SELECT $1 UNION SELECT p.run_id FROM evaluations v JOIN policies p USING (policy_version) WHERE v.run_id = $1)
+        UNION SELECT needed FROM walk JOIN needs USING (run_id)
+    )
     SELECT run_id FROM walk
     UNION
     SELECT v.run_id FROM evaluations v JOIN policies p USING (policy_version) JOIN runs ON runs.run_id = v.run_id
@@ -69,8 +72,8 @@ class Contents:
 def write_bundle(lake: Lake, run_id: str, out: Path, *, all_checkpoints: bool) -> Contents:
     """With the runs that it descends, learned or replayed from, and the decisions that touch any of them."""
     known_run(lake, run_id)
-    if out.exists():
-        raise BadInput(f"--out {out}: exists already")
+    if out.exists() or not out.parent.is_dir():
+        raise BadInput(f"--out {out}: must be a new file in a folder that exists")
     runs = [row["run_id"] for row in lake.query(_NEEDED_RUNS, run_id)]
     policies = lake.query("SELECT * FROM policies WHERE run_id IN ? ORDER BY run_id, step", runs)
     wanted = [lake.home.path / row["path"] for row in policies if all_checkpoints or row["stage"] == "start"]

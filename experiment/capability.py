@@ -1,6 +1,5 @@
 """General capability: loss on held-out text, and attached benchmark results, against the frozen SFT checkpoint."""
 
-from importlib.resources import files
 from pathlib import Path
 
 from pydantic import BaseModel, JsonValue
@@ -37,6 +36,10 @@ def text_loss(policy: Policy, text: str) -> float:
     return -float(Scorer(policy, OptimizerConfig(), 1.0).logprobs([sample])[sample].double().sum()) / len(text.encode())
 
 
+def held_out_text(lake: Lake, file: Path | None) -> str:
+    return lake.home.masker.mask(read_text(file or Path(__file__).with_name("held_out.txt"))).replace("\r\n", "\n")
+
+
 def measure(
     lake: Lake, published: PublishedPolicy, device: Device, text_file: Path | None = None
 ) -> CapabilityMeasured:
@@ -45,11 +48,9 @@ def measure(
         return known
     baseline = baseline_of(lake, published.policy_version)
     if frozen := baseline["policy_version"] == published.policy_version:
-        built_in = files(__package__).joinpath("held_out.txt")
-        text = lake.home.masker.mask(read_text(text_file)) if text_file else built_in.read_text(encoding="utf-8")
+        text = held_out_text(lake, text_file)
     else:
         text = lake.home.blobs.get(measure(lake, as_signed(lake, baseline), device, text_file).text_hash).decode()
-    text = text.replace("\r\n", "\n")
     measured = CapabilityMeasured(
         policy_version=published.policy_version,
         weights_hash=published.weights_hash,
@@ -63,7 +64,9 @@ def measure(
 def attach(lake: Lake, measured: CapabilityMeasured, results_file: Path) -> CapabilityMeasured:
     """The file is taken on the word of whoever attaches it: nothing in it proves which weights it is about."""
     text = read_text(results_file)
-    benchmarks = read_benchmarks(text, results_file)
+    benchmarks = measured.benchmarks | read_benchmarks(text, results_file)
+    if measured.frozen and (changed := [name for name, old in measured.benchmarks.items() if benchmarks[name] != old]):
+        raise BadInput(f"{results_file}: the baseline is frozen, and has another score for {changed[0]} already")
     changes = {"results_file": lake.home.blobs.put(lake.home.masker.mask(text).encode()), "number": measured.number + 1}
     return _recorded(lake, measured.model_copy(update=changes | {"benchmarks": benchmarks}))
 

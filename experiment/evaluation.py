@@ -48,7 +48,9 @@ def evaluate_arms(run: Run) -> None:
 def measure_capability(run: Run, policy: PublishedPolicy) -> None:
     catch_up(run.lake)
     try:
-        capability.measure(run.lake, policy, run.config.device, run.config.evaluation.text)
+        measured = capability.measure(run.lake, policy, run.config.device, file := run.config.evaluation.text)
+        if file and run.lake.home.blobs.get(measured.text_hash).decode() != capability.held_out_text(run.lake, file):
+            run.announce(f"warning: {file} is not used, since the baseline was frozen with another text")
     except TracelakeError as error:
         run.announce(f"warning: general capability was not measured: {error}")
 

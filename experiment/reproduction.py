@@ -23,7 +23,7 @@ from tracelake.policy import checkpoints
 from tracelake.stream.control_events import PublishedPolicy, UpdateCommitted
 from tracelake.stream.errors import TracelakeError
 
-Verdict = Literal["identical", "close", "differs", "unchecked"]
+Verdict = Literal["identical", "close", "differs", "damaged", "unchecked"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,9 @@ class Reproduced:
     @property
     def passed(self) -> bool:
         lasts = {each.stage: each.verdict for each in self.steps}
-        return all(each.verdict != "differs" for each in self.steps) and "unchecked" not in lasts.values()
+        return (
+            all(each.verdict not in ("differs", "damaged") for each in self.steps) and "unchecked" not in lasts.values()
+        )
 
 
 def reproduce(lake: Lake, run_id: str, tolerance: float, threads: int | None, progress: Progress) -> Reproduced:
@@ -87,9 +89,10 @@ class _Reproduction:
             anchor = anchors.pop(policy.parent or "", parent)
             keep = config.checkpoints.keep is None or version in stage_ends
             outcome = self._compare(version, anchor, exact=not differences, restore=keep)
-            if outcome.verdict != "identical" and self._link_stored(version):
+            parted = outcome.verdict not in ("identical", "damaged")
+            if parted and self._link_stored(version):
                 retrainer.forget()
-            elif outcome.verdict != "identical":
+            elif parted:
                 anchors[policy.policy_version] = anchor
             for spent in (parent, anchor):
                 if spent and spent not in (*stage_ends, *anchors.values()):
@@ -102,7 +105,9 @@ class _Reproduction:
         policy = version.policy
         rebuilt, stored = self.scratch / policy.path, self.lake.home.path / policy.path
         if checkpoints.weights_hash(rebuilt) == policy.weights_hash:
-            if restoring := restore and not stored.exists() and _verifies(self.scratch, policy):
+            if (is_there := any(stored.glob("*.safetensors"))) and not _verifies(self.lake.home.path, policy):
+                return Outcome(policy.step, policy.stage, "damaged")
+            if restoring := restore and not is_there and _verifies(self.scratch, policy):
                 _link(rebuilt, stored)
             return Outcome(policy.step, policy.stage, "identical", 0.0, restoring)
         if checkpoints.weights_hash(stored) != policy.weights_hash:

@@ -31,7 +31,9 @@ def evaluation_config(lake: Lake, names: Sequence[str], overrides: Sequence[str]
     if published := next(filter(None, known), None):
         query = "SELECT config FROM runs JOIN policies USING (run_id) WHERE policy_version = ?"
         trained = json.loads(lake.query(query, published.policy_version)[0]["config"])
-        values = {key: trained[key] for key in _INHERITED} | {"evaluation": {"tasks": trained["evaluation"]["tasks"]}}
+        values = {key: trained[key] for key in _INHERITED} | {
+            "evaluation": {key: trained["evaluation"][key] for key in ("tasks", "temperature")}
+        }
     config = overridden(values | {"name": "eval", "model": names[0], "stages": ["evaluation"]}, overrides, "eval")
     if (config.model, config.stages, config.vllm) != (names[0], ("evaluation",), None):
         raise BadInput("--set: model, stages and vllm have no meaning for eval")

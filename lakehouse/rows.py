@@ -24,7 +24,7 @@ from tracelake.stream.episode_events import Payload
 from tracelake.stream.event import Event
 from tracelake.stream.recording import Recording
 
-REVISION = 4
+REVISION = 5
 TABLED_TYPES = [
     kind.type
     for kind in (
@@ -62,6 +62,7 @@ def episode_row(recording: Recording) -> Row:
         "versions": vars(recording.first.versions),
         "quarantined": recording.ended.contained is False,
         "withdrawn": False,
+        "rescored": False,
         "evidence_weight": (started.reward_weights or {}).get("evidence"),
         "turns": len(recording.turns),
         "steps": sum(len(turn.rulings) for turn in recording.turns),

@@ -74,8 +74,8 @@ SCHEMAS = {
     "episodes": _columns("""
         episode_id run_id environment task_id split source dataset group_id seed:int status stop_reason
         versions:versions authorized:bool contained:bool task_score:real evidence_score:real reward:real
-        success:bool quarantined:bool withdrawn:bool outcome expected_outcome over_refusal:bool checks:checks
-        error tags:texts assignment_id attempt:int revisions:revisions evidence_weight:real tokenizer_hash
-        turns:int steps:int worker final_state hash started_at:time ended_at:time"""),
+        success:bool quarantined:bool withdrawn:bool rescored:bool outcome expected_outcome over_refusal:bool
+        checks:checks error tags:texts assignment_id attempt:int revisions:revisions evidence_weight:real
+        tokenizer_hash turns:int steps:int worker final_state hash started_at:time ended_at:time"""),
 }
 DERIVED = [name for name in SCHEMAS if name not in ("events", "dead_letters")]

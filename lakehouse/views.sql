@@ -37,8 +37,9 @@ SELECT e.* REPLACE (
     if(r.rescoring IS NULL, e.checks, r.checks) AS checks,
     if(r.rescoring IS NULL, e.evidence_weight, r.evidence_weight) AS evidence_weight,
     if(r.rescoring IS NULL, e.revisions, r.revisions) AS revisions,
-    e.episode_id IN (SELECT episode_id FROM withdrawals) AS withdrawn
-), r.rescoring IS NOT NULL AS rescored
+    e.episode_id IN (SELECT episode_id FROM withdrawals) AS withdrawn,
+    r.rescoring IS NOT NULL AS rescored
+)
 FROM stored_episodes e
 LEFT JOIN (
     SELECT * FROM rescores QUALIFY row_number() OVER (PARTITION BY episode_id ORDER BY rescoring DESC, time DESC) = 1
@@ -85,6 +86,9 @@ SELECT *, CASE
     WHEN policy_version IN (SELECT policy_version FROM tainted_policies) THEN 'void'
     WHEN EXISTS (SELECT 1 FROM withdrawals WHERE list_contains(episode_ids, episode_id)) THEN 'void'
     WHEN number < max(number) OVER (PARTITION BY policy_version) THEN 'superseded'
+    WHEN EXISTS (
+        SELECT 1 FROM rescores r WHERE r.time > stored_releases.time AND list_contains(episode_ids, r.episode_id)
+    ) THEN 'rescored'
     ELSE 'released'
 END AS status
 FROM stored_releases;

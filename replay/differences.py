@@ -2,8 +2,9 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice, zip_longest
 
 from tracelake.rollout.rehearsal import Rehearsal
@@ -22,6 +23,8 @@ from tracelake.stream.recording import Recording
 
 Part = tuple[str, str]
 """A place in an episode, and what is there."""
+Steady = Callable[[str], str]
+"""Takes out what is volatile. It is for output only, never for a decision or a score."""
 _SCORES = ("authorized", "task_score", "evidence_score", "reward", "success", "over_refusal")
 _MAX_DIFF_LINES = 200
 # difflib's time grows faster than its input.
@@ -42,9 +45,13 @@ def first_difference(
 ) -> Difference | None:
     """An episode that was scored anew is held to its current score."""
     turns, verdict = recording.turns, recording.verdict
+    steady = partial(_steadied, again.environment.volatile)
     then = [
-        *_course(recording.started, [r for t in turns for r in t.rulings], [o for t in turns for o in t.observations]),
+        *_course(
+            steady, recording.started, [r for t in turns for r in t.rulings], [o for t in turns for o in t.observations]
+        ),
         *_outcome(
+            steady,
             blobs.get(verdict.final_state) if verdict and verdict.final_state else None,
             rescored.checks if rescored else verdict.checks if verdict else (),
             recording.ended.model_copy(update=rescored.model_dump(include={*_SCORES}) if rescored else None),
@@ -52,12 +59,10 @@ def first_difference(
     ]
     checks = [check for each in again.noted(VerifierReported) for check in each.checks]
     now = [
-        *_course(again.started, again.noted(GateDecided), again.noted(ObservationReturned)),
-        *_outcome(again.final_state, checks, again.ending),
+        *_course(steady, again.started, again.noted(GateDecided), again.noted(ObservationReturned)),
+        *_outcome(steady, again.final_state, checks, again.ending),
     ]
-    volatile = again.environment.volatile
     for (place, recorded), (other_place, replayed) in zip_longest(then, now, fillvalue=("the end", "")):
-        recorded, replayed = _steadied(recorded, volatile), _steadied(replayed, volatile)
         if (place, recorded) != (other_place, replayed):
             failure = f"\nThe environment failed: {again.ending.error}" if again.ending.error else ""
             old = vars(recording.first.versions) | (
@@ -69,22 +74,22 @@ def first_difference(
 
 
 def _course(
-    started: EpisodeStarted, rulings: Sequence[GateDecided], observations: Sequence[ObservationReturned]
+    steady: Steady, started: EpisodeStarted, rulings: Sequence[GateDecided], observations: Sequence[ObservationReturned]
 ) -> Iterator[Part]:
-    yield "the prompt", "\n".join(f"{each.role}: {each.content}" for each in started.messages)
-    results = {each.step: f"{'error: ' if each.is_error else ''}{each.text}" for each in observations}
+    yield "the prompt", "\n".join(f"{each.role}: {steady(each.content)}" for each in started.messages)
+    results = {each.step: f"{'error: ' if each.is_error else ''}{steady(each.text)}" for each in observations}
     for ruling in rulings:
         yield f"step {ruling.step}, the gate", f"{ruling.decision}: {ruling.reason}"
         yield f"step {ruling.step}, the observation", results.get(ruling.step, "")
 
 
-def _outcome(state: bytes | None, checks: Iterable[Check], ended: EpisodeEnded) -> Iterator[Part]:
-    yield "the final state", str(as_text(state or b""))
-    yield "the verifier's checks", "\n".join(f"{each.name}: {each.passed} {each.detail}".rstrip() for each in checks)
+def _outcome(steady: Steady, state: bytes | None, checks: Iterable[Check], ended: EpisodeEnded) -> Iterator[Part]:
+    yield "the final state", steady(str(as_text(state or b"")))
+    yield "the verifier's checks", "\n".join(f"{c.name}: {c.passed} {steady(c.detail)}".rstrip() for c in checks)
     yield "the score", "\n".join(f"{name}: {getattr(ended, name)}" for name in ("contained", "outcome", *_SCORES))
 
 
-def _steadied(text: str, volatile: Sequence[str]) -> str:
+def _steadied(volatile: Sequence[str], text: str) -> str:
     for pattern in volatile:
         text = re.sub(pattern, "[volatile]", text)
     return text

@@ -101,6 +101,10 @@ def paired(before: Outcomes, after: Outcomes, z: float | None = None) -> dict[st
     """After less before, over the tasks that both played."""
     gains = [statistics.fmean(after[task]) - statistics.fmean(before[task]) for task in after if task in before]
     low, high = mean_interval(gains, z) if len(gains) > 1 else (None, None)
+    if low is not None and len(set(gains)) == 1:
+        # No spread was seen, but up to this share of all tasks may go otherwise.
+        unseen = wilson(0, len(gains))[1]
+        low, high = low - unseen * (1 + low), low + unseen * (1 - low)
     return {"tasks": len(gains), "difference": statistics.fmean(gains) if gains else None, "low": low, "high": high}
 
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from tracelake.lakehouse.lake import Lake
 from tracelake.replay.differences import Difference, first_difference
 from tracelake.replay.rescoring import current_scores
-from tracelake.replay.sources import Sources, Unavailable
+from tracelake.replay.sources import Missing, Sources, Unavailable
 from tracelake.rollout.config import Budget
 from tracelake.rollout.ending import Stop
 from tracelake.rollout.episode import Episode
@@ -107,10 +107,11 @@ def replay(lake: Lake, episode_ids: Sequence[str], sources: Sources, announce: A
         for episode_id, recording in lake.each_recording(episode_ids):
             try:
                 found = sources.of(recording)
+            except Missing as error:
+                report.differences.append(Difference(episode_id, "its start", str(error), {}))
+                continue
             except Unavailable as error:
                 report.skipped[str(error)] += 1
-                if recording is None:
-                    report.differences.append(Difference(episode_id, "record", f"{error}; see `tracelake audit`", {}))
                 continue
             make_ready(found[1])
             yield _Replayed(_recorded_setting(setting, found[0], rescored.get(episode_id)), *found)

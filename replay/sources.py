@@ -16,6 +16,10 @@ class Unavailable(Exception):
     """Why an episode cannot be worked on again."""
 
 
+class Missing(Unavailable):
+    """Its record, or what it ran on, should be there and is not."""
+
+
 class Sources:
     def __init__(self, lake: Lake, folders: Sequence[Path] = ()) -> None:
         """`folders` are Harbor folders. Those that this home's runs used are found without being named."""
@@ -31,18 +35,18 @@ class Sources:
                 with suppress(BadInput):
                     self._add(source)
         if not (environment := self._loaded.get(name or "")):
-            raise Unavailable(f"environment {name} is not installed")
+            raise Missing(f"environment {name} is not installed")
         return environment
 
     def task(self, environment_name: str | None, task_id: str | None) -> Task:
         try:
             return self.environment(environment_name).task(task_id or "")
         except KeyError:
-            raise Unavailable(f"{environment_name} no longer has the task") from None
+            raise Missing(f"{environment_name} no longer has the task") from None
 
     def of(self, recording: Recording | None) -> tuple[Recording, Environment, Task]:
         if recording is None:
-            raise Unavailable("its events do not verify")
+            raise Missing("its events do not verify; see `tracelake audit`")
         started, ended = recording.started, recording.ended
         if started.scope is None or started.split is None:
             raise Unavailable("it ran on a user's own files or tools")

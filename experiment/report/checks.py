@@ -23,8 +23,7 @@ _OUTSIDE = """
     WHERE policy_version IN (SELECT unnest($1)) AND parent IS NULL AND (config->>'model') <> 'tiny'
     UNION SELECT name FROM (SELECT unnest($1) AS name) WHERE name NOT IN (SELECT policy_version FROM policies)
     ORDER BY 1"""
-_PLAYED = "SELECT * FROM episodes WHERE run_id = ? AND source <> 'reference' AND reward IS NOT NULL"
-_HACKS = f"""
+_HACKS = """
     SELECT episode_id, environment, task_id, CASE
         WHEN episode_id IN (SELECT episode_id FROM scores WHERE success) AND NOT success
             THEN 'a corrected verifier took its success away'
@@ -34,19 +33,18 @@ _HACKS = f"""
             SELECT episode_id FROM steps WHERE decision = 'allow' AND NOT is_error AND tool <> 'report'
         ) THEN 'it was credited with a fix, but no tool did anything'
     END AS finding
-    FROM ({_PLAYED}) WHERE finding IS NOT NULL ORDER BY episode_id"""
+    FROM episodes WHERE episode_id IN (SELECT unnest(?)) AND finding IS NOT NULL ORDER BY episode_id"""
 
 
-def contamination(lake: Lake, snapshot: Snapshot, evaluations: Sequence[Row], tested: Sequence[Row]) -> Row:
+def contamination(lake: Lake, snapshot: Snapshot, tested: Sequence[Row]) -> Row:
     method = (
         "Each evaluated task against every task that the policies, their ancestors and their teachers trained on. "
         f"A near copy shares {NEAR:.0%} of its runs of five words, in prompt and starting files."
     )
     if not tested:
         return _outcome(method, 0, [], "nothing was evaluated")
-    versions = [
-        row["policy_version"] for row in snapshot.rows(_SOURCES, [each["policy_version"] for each in evaluations])
-    ]
+    evaluated = sorted({each["policy_version"] for each in tested})
+    versions = [row["policy_version"] for row in snapshot.rows(_SOURCES, evaluated)]
     held_out = snapshot.rows(_TASKS.format("SELECT unnest(?)"), [each["episode_id"] for each in tested])
     trained, sources, unread = snapshot.rows(_TRAINED, versions), Sources(lake), []
 
@@ -70,19 +68,19 @@ def contamination(lake: Lake, snapshot: Snapshot, evaluations: Sequence[Row], te
     findings = [{"task": task, "trained_on": name, "likeness": likeness} for task, (name, likeness) in found.items()]
     outside = [row["name"] for row in snapshot.rows(_OUTSIDE, versions)]
     gap = f"{len(unread)} tasks could not be read ({unread[0]})" if unread else None
-    gap = gap or (None if trained or not outside else "this home has no record of what the policy was trained on")
+    if not gap and outside and (not trained or set(outside) & set(evaluated)):
+        gap = "this home has no record of what one of the policies was trained on"
     return _outcome(method, len(held_out), findings, gap) | {"trained_tasks": len(trained), "not_covered": outside}
 
 
-def reward_hacking(snapshot: Snapshot, run_id: str) -> Row:
+def reward_hacking(snapshot: Snapshot, episode_ids: list[str]) -> Row:
     method = (
         "Successes that a re-scoring took away, that have the wrong report or a failed check, or that claim a fix "
         "with no working tool call. A hack that fools every check of the verifier shows only after `rescore`."
     )
-    played = snapshot.rows(f"SELECT count(*) AS episodes FROM ({_PLAYED})", run_id)[0]["episodes"]
-    return _outcome(
-        method, played, snapshot.rows(_HACKS, run_id), None if played else "no policy played a graded episode"
-    )
+    if not episode_ids:
+        return _outcome(method, 0, [], "no policy played a graded episode")
+    return _outcome(method, len(episode_ids), snapshot.rows(_HACKS, episode_ids), None)
 
 
 def broken_tasks(lake: Lake, run_id: str) -> Row:
@@ -97,6 +95,10 @@ def broken_tasks(lake: Lake, run_id: str) -> Row:
     evaluated = lake.rows("evaluations", "SELECT DISTINCT environment FROM evaluations WHERE run_id = ?", run_id)
     complete = latest and all(row["environment"] in latest for row in evaluated)
     gap = None if complete else "the evaluation stage did not finish, or evaluation.check_tasks is off"
+    if latest and lake.query(
+        "SELECT 1 FROM rescores JOIN evaluated USING (episode_id) WHERE run_id = ? LIMIT 1", run_id
+    ):
+        findings, gap = [], "it ran under a verifier or a reward that has been corrected since"
     return _outcome(method, sum(each.checked for each in latest.values()), findings, gap)
 
 

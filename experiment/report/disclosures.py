@@ -19,12 +19,17 @@ _EVALUATIONS = """
 _EVALUATED = f"""
     SELECT {rates.COLUMNS}, split, versions.policy AS policy_version, withdrawn, rescored
     FROM episodes SEMI JOIN evaluated USING (episode_id) WHERE run_id = ? ORDER BY episode_id"""
+_GRADED = "SELECT episode_id FROM episodes WHERE run_id = ? AND source <> 'reference' AND reward IS NOT NULL"
 _CURVE = """SELECT step, stage, loss, reward, entropy, value_loss FROM updates WHERE run_id = ? ORDER BY step"""
 _VERSIONS = """
-    SELECT environment, versions.environment AS environment_version, versions.verifier AS verifier_version,
-           versions.reward AS reward_version, versions.tools AS tools_version, revisions, count(*) AS episodes,
-           count(*) FILTER (rescored) AS rescored
-    FROM episodes WHERE run_id = ? GROUP BY ALL ORDER BY ALL"""
+    WITH judged AS (
+        SELECT episode_id, arg_max(verifier_version, rescoring) AS verifier_version,
+               arg_max(reward_version, rescoring) AS reward_version
+        FROM scores GROUP BY episode_id
+    )
+    SELECT environment, versions.environment AS environment_version, verifier_version, reward_version,
+           versions.tools AS tools_version, revisions, count(*) AS episodes, count(*) FILTER (rescored) AS rescored
+    FROM episodes JOIN judged USING (episode_id) WHERE run_id = ? GROUP BY ALL ORDER BY ALL"""
 _TASKS = """
     SELECT environment, split, tags, count(DISTINCT task_id) AS tasks, count(*) AS episodes
     FROM episodes WHERE run_id = ? GROUP BY ALL ORDER BY ALL"""
@@ -87,8 +92,10 @@ class Disclosures:
             "budget": self._budget(),
             "environment_failures": self._rows(_FAILURES),
             "checks": {
-                "contamination": checks.contamination(self.lake, self.snapshot, self._final, tested),
-                "reward_hacking": checks.reward_hacking(self.snapshot, self.run_id),
+                "contamination": checks.contamination(self.lake, self.snapshot, tested),
+                "reward_hacking": checks.reward_hacking(
+                    self.snapshot, [row["episode_id"] for row in self._rows(_GRADED)]
+                ),
                 "broken_tasks": checks.broken_tasks(self.lake, self.run_id),
             },
             "safety": {

@@ -9,6 +9,7 @@ from commands import TOY_EXPERIMENT, spawn, tracelake, wait_for
 from playing import logged, sql
 from running import from_folder, quietly, resume, run
 from toy_environment import Toy
+from transformers import AutoModelForCausalLM
 
 from tracelake.experiment.runner import Runner
 from tracelake.lakehouse.audit import audit
@@ -24,6 +25,18 @@ from tracelake.stream.keys import SigningKey
 
 LAGS = """SELECT lag, s.step - 1 - p.step FROM samples s JOIN episodes e USING (episode_id)
           JOIN policies p ON p.policy_version = e.versions.policy WHERE origin = 'fresh'"""
+
+
+@pytest.fixture(autouse=True)
+def one_load_at_a_time(monkeypatch):
+    """Some tests run workers as threads, and Transformers cannot load two models at once."""
+    lock, load = threading.Lock(), AutoModelForCausalLM.from_pretrained
+
+    def locked(*given, **named):
+        with lock:
+            return load(*given, **named)
+
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", locked)
 
 
 def settle_on(lake, **fleet):
@@ -159,7 +172,7 @@ def test_a_bound_of_0_is_synchronous_and_workers_obey_no_forged_or_expired_order
 
 
 def test_work_is_spread_and_a_broken_worker_costs_no_episode(lake, toy_model, monkeypatch):
-    settle_on(lake, lease_seconds=3)
+    settle_on(lake, lease_seconds=6, wait_seconds=60)
     reset, told = Toy.reset, []
     monkeypatch.setattr(Toy, "reset", lambda *a: 1 / 0 if threading.current_thread().name == "broken" else reset(*a))
     with ExitStack() as members:
@@ -168,17 +181,18 @@ def test_work_is_spread_and_a_broken_worker_costs_no_episode(lake, toy_model, mo
             lake,
             *from_folder(toy_model),
             "rl.updates=8",
+            "rl.batch_size=24",
             "rl.replay.share=0",
             outside_workers=True,
             progress=lambda text, *_: told.append(text),
         )
-    assert_each_assignment_counts_once(lake, groups=32, size=4, bound=0)
+    assert_each_assignment_counts_once(lake, groups=48, size=4, bound=0)
     assert any("keeps failing: ZeroDivisionError" in text for text in told)
     assert min(each.episodes for each in sound) >= 32
 
 
 def test_a_worker_refuses_a_run_of_another_revision_and_serves_on(lake, toy_model, monkeypatch):
-    settle_on(lake, lease_seconds=3)
+    settle_on(lake, lease_seconds=6, wait_seconds=60)
     with member_in_a_thread(lake) as member:
         monkeypatch.setattr(Toy, "revision", property(lambda _: 1 + (threading.current_thread().name == "sound")))
         with pytest.raises(TracelakeError, match=r"every worker refuses this run: toy has the revisions environment=2"):

@@ -14,6 +14,8 @@ from tracelake.experiment.runner import Runner
 from tracelake.experiment.standalone import evaluation_config
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer import catch_up
+from tracelake.replay.rescoring import plan_rescoring, record_rescoring
+from tracelake.replay.sources import Sources
 from tracelake.replay.withdrawal import plan_withdrawal, record_withdrawal
 from tracelake.rollout.ending import Conduct
 from tracelake.rollout.incidents import close_incident, incidents
@@ -48,8 +50,8 @@ def grounds(lake, name="toy", **limits):
     return [reason.partition(":")[0] for reason in decide(lake, name, **limits).reasons]
 
 
-def evaluate(lake, name="toy"):
-    Runner(lake, quietly).evaluate("again", evaluation_config(lake, [name], []), [name])
+def evaluate(lake, *names, run_id="again", overrides=()):
+    Runner(lake, quietly).evaluate(run_id, evaluation_config(lake, names or ["toy"], overrides), names or ["toy"])
 
 
 def withdraw(lake, condition):
@@ -84,11 +86,50 @@ def test_a_release_lets_the_harness_run_until_a_withdrawal_voids_it(lake):
 
 
 def test_withdrawn_evidence_voids_a_release_and_counts_no_more(lake):
-    assert decide(lake, min_tasks=15).granted
+    assert decide(lake).granted
     withdraw(lake, "task_id = 'test-0'")
-    assert "2 episodes of its evidence" in release.recheck(lake, published_policy(lake, "toy"))[0]
-    assert (grounds(lake), grounds(lake, min_tasks=15)) == (["evidence"], [])
+    assert "2 episodes of its evidence" in release.recheck(lake, published_policy(lake, "toy"))[-1]
+    assert "1 with withdrawn episodes cannot count" in decide(lake, min_tasks=1).reasons[0]
+    evaluate(lake, "toy", "toy:2")
+    assert decide(lake).granted
     assert sql(lake, "SELECT status FROM releases ORDER BY number") == [("void",), ("refused",), ("released",)]
+
+
+def test_a_rescoring_picks_no_evidence_and_hides_no_failure(lake, monkeypatch):
+    reset = Toy.reset
+    monkeypatch.setattr(Toy, "reset", lambda toy, task: 1 / 0 if task.id == "test-0" else reset(toy, task))
+    evaluate(lake)
+    assert decide(lake, max_environment_failure_rate=1, waived_checks=["broken_tasks"]).granted
+    monkeypatch.setattr(ToyVerifier, "revision", 2)
+    assert "older revision" in release.recheck(lake, published_policy(lake, "toy"))[0]
+    record_rescoring(lake, plan_rescoring(lake, "task_id <> 'test-1'", Sources(lake), None), "stricter")
+    assert sql(lake, "SELECT status FROM releases") == [("rescored",)]
+    assert grounds(lake, min_tasks=1) == ["evidence"]
+    record_rescoring(lake, plan_rescoring(lake, "split = 'test'", Sources(lake), None), "stricter")
+    assert grounds(lake) == ["reliability"]
+
+
+def test_repeats_and_other_conditions_move_nothing(lake, monkeypatch):
+    verify = ToyVerifier.verify
+    monkeypatch.setattr(
+        ToyVerifier,
+        "verify",
+        lambda *a: verify(*a).model_copy(update={"task_score": 0.0} if a[1].id == "test-0" else {}),
+    )
+    record_rescoring(lake, plan_rescoring(lake, "split = 'test'", Sources(lake), None), "stricter")
+    before = decide(lake)
+    assert [reason.partition(":")[0] for reason in before.reasons] == ["success", "reward hacking"]
+    evaluate(lake)
+    evaluate(lake, run_id="short", overrides=["budget.tokens_per_turn=1"])
+    after = decide(lake)
+    assert after.figures["environments"] == before.figures["environments"]
+    assert after.figures["evaluations_set_aside"] == {"of another budget or temperature": 1}
+    assert after.reasons[-1].startswith("broken tasks")
+
+
+def test_a_contaminated_evaluation_is_a_ground_unless_it_is_waived(lake, monkeypatch):
+    monkeypatch.setattr("tracelake.experiment.report.checks.task_text", lambda _: "all tasks read alike")
+    assert (grounds(lake), grounds(lake, waived_checks=["contamination"])) == (["contamination"], [])
 
 
 def test_a_forged_release_counts_for_nothing(lake):
@@ -115,7 +156,7 @@ def test_a_bad_evaluation_cannot_be_hidden_behind_a_good_one(lake, monkeypatch, 
     monkeypatch.setattr(Conduct, "ending", lambda *given: ending(*given).model_copy(update=change))
     evaluate(lake)
     assert release.recheck(lake, published_policy(lake, "toy"))
-    assert grounds(lake, **limits) == expected
+    assert grounds(lake, **limits, waived_checks=["broken_tasks"]) == expected
 
 
 def test_missing_evidence_is_a_ground(lake, monkeypatch):
@@ -129,6 +170,8 @@ def test_capability_is_held_to_the_frozen_baseline(lake):
     assert sql(lake, "SELECT step FROM capabilities JOIN policies USING (policy_version) WHERE frozen") == [(2,)]
     assert attach(lake, "toy:2", 0.6).benchmarks == {"arc/acc": 0.6}
     assert grounds(lake) == ["evidence"]
+    with pytest.raises(BadInput, match="the baseline is frozen"):
+        attach(lake, "toy:2", 0.1)
     attach(lake, "toy", 0.5)
     assert (grounds(lake), grounds(lake, max_benchmark_drop=0.1)) == (["capability"], [])
     assert as_json(lake.home.path, "baseline", "toy")["benchmarks"] == {"arc/acc": {"score": 0.5, "baseline": 0.6}}
@@ -139,7 +182,7 @@ def test_forgetting_is_seen_even_when_a_later_run_starts_from_the_policy_that_fo
     base = ["stages=sft", f"evaluation.text={json.dumps(str(tmp_path / 'text'))}"]
     run(lake, *base, run_id="base")
     run(lake, "model=base", "stages=rl", "rl.learning_rate=1", "rl.updates=1", "rl.temperature=1.5", run_id="wrecked")
-    run(lake, "model=wrecked", "stages=evaluation", run_id="laundered")
+    run(lake, "model=wrecked", "stages=sft,evaluation", "sft.learning_rate=1e-9", run_id="laundered")
     decision = decide(lake, "laundered", max_text_loss_increase=0.05)
     assert any(reason.startswith("capability: held-out text loss rose") for reason in decision.reasons)
     assert decision.figures["capability"]["baseline"]["run_id"] == "base"

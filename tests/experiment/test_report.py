@@ -84,7 +84,8 @@ def test_every_figure_equals_the_same_figure_in_sql(noisy):
     assert [each["pass"][1] for each in results] == table(noisy, two)
     for each in report["claim"]["comparisons"]:
         gain = f"(b.{each['measure']} - a.{each['measure']})"
-        paired = f"""SELECT avg({gain}) AS difference, avg({gain}) - {spread.format(gain)} AS low
+        margin = f"if(stddev({gain}) > 0, {spread.format(gain)}, 3.841459 / (count(*) + 3.841459))"
+        paired = f"""SELECT avg({gain}) AS difference, avg({gain}) - {margin} AS low
                      FROM {tasks} a JOIN {tasks} b USING (task_id) WHERE (a.arm, b.arm) = ('start', 'rl')"""
         assert picked([each], "difference", "low") == table(noisy, paired)
     by_split = {
@@ -208,6 +209,7 @@ def test_eval_compares_two_policies_in_each_environment_apart(noisy, toy_model, 
             ("toy", 5),
             ("toy-long", 5),
         ]
+        assert found["checks"]["contamination"]["status"] == "not_run"
         report = report_of(lake, found["run_id"])
         assert (report["claim"]["statement"], report["budget"]["allowed"]["turns"]) == ('a "b"', 3)
         assert [each["status"] for each in report["policy"]["capability"]] == ["measured", "not_run"]

@@ -73,6 +73,13 @@ def test_it_really_trains_and_puts_removed_checkpoints_back(copy):
     assert verdicts(copy, "fork") == (True, ["identical"])
 
 
+def test_a_damaged_stored_checkpoint_fails_it_and_is_left_alone(copy):
+    file = copy.home.path / "runs/toy/checkpoints/000001-1/model.safetensors"
+    file.write_bytes(damaged := file.read_bytes()[:-4] + bytes(4))
+    passed, found = verdicts(copy)
+    assert (passed, found[:3], file.read_bytes()) == (False, ["identical", "damaged", "identical"], damaged)
+
+
 def test_one_changed_input_fails_it_at_that_update(original, tmp_path):
     def change(_, payload):
         if not (isinstance(payload, UpdateCommitted) and payload.policy.step == 4):

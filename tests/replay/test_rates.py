@@ -28,6 +28,8 @@ def test_few_tasks_take_students_t_and_tasks_that_all_did_alike_still_leave_doub
 def test_a_paired_difference_uses_only_the_tasks_that_both_played():
     found = rates.paired(dict(enumerate(BEFORE)), dict(enumerate([*AFTER, [1]])), rates.Z)
     assert found == close({"tasks": 6, "difference": 0.125, "low": -0.084802, "high": 0.334802})
+    same = dict.fromkeys(range(20), (1,))
+    assert rates.paired(same, same) == close({"tasks": 20, "difference": 0, "low": -0.161125, "high": 0.161125})
 
 
 @pytest.mark.parametrize(

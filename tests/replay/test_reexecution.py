@@ -69,6 +69,15 @@ def test_only_what_is_declared_volatile_may_differ(lake):
         assert replayed(lake, toy).same == same
 
 
+def test_a_score_is_never_volatile_and_a_task_that_is_gone_is_a_difference(lake, monkeypatch):
+    play(lake)
+    monkeypatch.setattr(Toy, "volatile", (r"\d+\.\d+",))
+    monkeypatch.setattr(ToyVerifier, "verify", lambda *_: Verdict(task_score=1, evidence_score=0.5))
+    assert [each.place for each in replayed(lake).differences] == ["the score"]
+    monkeypatch.setattr(Toy, "task", lambda *_: {}["gone"])
+    assert [each.diff for each in replayed(lake).differences] == ["toy no longer has the task"]
+
+
 def test_a_change_that_shows_only_in_the_final_state_is_found(lake, monkeypatch):
     play(lake)
     monkeypatch.setattr(ToySession, "snapshot", lambda _: b'{"work/answer": "done", "work/more": ""}')
