@@ -97,7 +97,10 @@ def _shared_database() -> duckdb.DuckDBPyConnection:
     """Starting one takes longer than most of our own queries. Each cursor has its own temporary views."""
     closing = ExitStack()
     atexit.register(closing.close)
-    return _database(closing)
+    database = _database(closing)
+    # A table's files never change, and most of a small query is reading their footers.
+    database.execute("SET GLOBAL parquet_metadata_cache = true")
+    return database
 
 
 def _tuples(reader: pa.RecordBatchReader) -> Iterator[tuple[object, ...]]:

@@ -10,6 +10,9 @@ from tracelake.stream.control_events import EpisodeRef, EpisodesRescored, Episod
 from tracelake.stream.episode_events import Revisions
 from tracelake.stream.recording import Recording
 from tracelake.stream.reward import RewardWeights
+from tracelake.stream.recent import Recent
+
+_REMEMBERED_EPISODES, _SHORT_TOKENS = 2048, 1024
 
 
 @dataclass
@@ -22,6 +25,8 @@ class Admission:
     """None for demonstrations, which are text."""
     _spoiled: dict[str, str] = field(default_factory=dict)
     _position: int = 0
+    _short_ones: Recent[str, Recording] = field(default_factory=lambda: Recent(_REMEMBERED_EPISODES))
+    """By hash. Reading a short episode from the lake again would cost more than training on it."""
 
     def spoiled(self) -> dict[str, str]:
         """Episodes that later events took out of use, with the reason. As far as the lake has read the log."""
@@ -38,7 +43,9 @@ class Admission:
 
     def read(self, episodes: Sequence[EpisodeRef], left_out: Counter[str]) -> dict[str, Recording]:
         """The episodes that may be used, in the order given. The others are counted in `left_out`."""
-        recordings = self.lake.recordings({each.episode_id for each in episodes})
+        recordings = {each.episode_id: known for each in episodes if (known := self._short_ones.get(each.hash))}
+        if unread := {each.episode_id for each in episodes} - recordings.keys():
+            recordings |= self.lake.recordings(unread)
         admitted, spoiled = {}, self.spoiled()
         for each in episodes:
             recording = recordings.get(each.episode_id)
@@ -48,6 +55,8 @@ class Admission:
                 left_out[reason] += 1
             else:
                 admitted[each.episode_id] = recording
+                if _is_short(recording):
+                    self._short_ones.add(each.hash, recording)
         return admitted
 
     def _refusal(self, recording: Recording) -> str | None:
@@ -63,3 +72,10 @@ class Admission:
             "failed_demonstration": self.tokenizer_hash is None and not ended.success,
         }
         return next((reason for reason, applies in refusals.items() if applies), None)
+
+
+def _is_short(recording: Recording) -> bool:
+    """Each turn's prompt counts, and an observation that was cut may be of any length."""
+    turns = recording.turns
+    tokens = sum(len(t.action.tokens.prompt_ids + t.action.tokens.completion_ids) for t in turns if t.action.tokens)
+    return 0 < tokens <= _SHORT_TOKENS and not any(each.shown_chars for turn in turns for each in turn.observations)

@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import Self
 
 from tracelake.stream.blobs import Blobs
-from tracelake.stream.config import SECRET_VARIABLES, HomeSettings
+from tracelake.stream.config import (
+    ENDPOINT_KEY_VARIABLE,
+    KEY_PASSWORD_VARIABLE,
+    PASSWORD_VARIABLE,
+    VLLM_KEY_VARIABLE,
+    HomeSettings,
+)
 from tracelake.stream.control_events import ControlPayload
 from tracelake.stream.embedded_log import EmbeddedLog
 from tracelake.stream.errors import BadInput, TracelakeError
@@ -18,6 +24,7 @@ from tracelake.stream.log import Log
 from tracelake.stream.masking import Masker
 from tracelake.stream.models import Settings
 
+_SHORTEST_KEY = 10
 _ADDRESS = re.compile(r"(?:[\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5}")
 
 
@@ -69,7 +76,10 @@ class Home:
 
     @cached_property
     def masker(self) -> Masker:
-        own = [os.environ.get(name, "") for name in SECRET_VARIABLES]
+        own = [os.environ.get(name, "") for name in (PASSWORD_VARIABLE, KEY_PASSWORD_VARIABLE)]
+        keys = (os.environ.get(name, "") for name in (VLLM_KEY_VARIABLE, ENDPOINT_KEY_VARIABLE))
+        # A local server's key is often a word such as "none", and masking that would spoil every observation.
+        own += [key for key in keys if len(key) >= _SHORTEST_KEY]
         return Masker(self.settings.secret_patterns, [*own, self.key.pem().decode().splitlines()[1]])
 
     def reload(self) -> None:
