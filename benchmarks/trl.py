@@ -2,7 +2,7 @@
 
 A small Llama that has learned to call one tool plays groups of 8. Rewards are noise, so no episode is skipped for
 lack of an advantage, and there is no replay. Ours also records everything, passes each call through the gate and
-writes a checkpoint for each update. TRL gets its faster microbatch size, and no gradient checkpointing. `ratio` is
+writes a checkpoint for each update. Each side gets its fastest of three microbatch sizes, and no checkpointing. `ratio` is
 for four turns. `turns` and `tokens` (the first prompt's and the sampled ones) are for each episode, and show that
 both sides did the same work.
 """
@@ -42,8 +42,9 @@ def theirs(model: str, turns: int, updates: int, microbatch: int) -> dict[str, f
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
 
 
-def ours(model: str, turns: int, updates: int) -> dict[str, float]:
+def ours(model: str, turns: int, updates: int, microbatch: int) -> dict[str, float]:
     rl = {"updates": updates, "batch_size": BATCH, "group_size": GROUP, "learning_rate": 1e-6, "replay": {"share": 0}}
+    rl["microbatch_tokens"] = microbatch
     config = {"model": model, "environment": "lookups", "stages": "rl", "threads": common.THREADS, "rl": rl}
     with common.temporary_lake() as lake:
         common.run(
@@ -56,7 +57,8 @@ def ours(model: str, turns: int, updates: int) -> dict[str, float]:
 
 
 def compare(model: str, turns: int, updates: int, repeats: int) -> dict[str, object]:
-    microbatch = max((8, 32), key=lambda size: theirs(model, turns, 2, size)["rate"])
+    their_size = max((2, 8, 32), key=lambda episodes: theirs(model, turns, 2, episodes)["rate"])
+    our_size = max((1024, 2048, 4096), key=lambda tokens: ours(model, turns, 2, tokens)["rate"])
     work = {}
 
     def rate(side: str, figures: dict[str, float]) -> float:
@@ -65,10 +67,11 @@ def compare(model: str, turns: int, updates: int, repeats: int) -> dict[str, obj
 
     figures = common.in_turn(
         repeats,
-        tracelake=lambda: rate("tracelake", ours(model, turns, updates)),
-        trl=lambda: rate("trl", theirs(model, turns, updates, microbatch)),
+        tracelake=lambda: rate("tracelake", ours(model, turns, updates, our_size)),
+        trl=lambda: rate("trl", theirs(model, turns, updates, their_size)),
     )
-    return figures | {"work": work, "trl_microbatch": microbatch, "ratio": common.ratio(figures, "tracelake", "trl")}
+    sizes = {"tracelake_tokens": our_size, "trl_episodes": their_size}
+    return figures | {"work": work, "microbatch": sizes, "ratio": common.ratio(figures, "tracelake", "trl")}
 
 
 def main() -> None:

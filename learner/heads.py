@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tracelake.learner.config import OptimizerConfig
-from tracelake.learner.packing import Microbatch, tree_mask
+from tracelake.learner.packing import Microbatch
+from tracelake.learner.tree_attention import TreeMask
 from tracelake.policy.model import Policy
 
 _ATTENTION_NAMES = ("attn", "attention")
@@ -127,9 +128,12 @@ def _reads_trees(policy: Policy) -> bool:
         logits: Tensor = policy.model(input_ids=torch.tensor([ids], device=policy.device), **more).logits
         return logits[0, -1]
 
-    positions, ends = torch.tensor([[[0, 1, 2, 1]], [[4, 3, 3, 4]]], device=policy.device)
+    positions, mask = (
+        torch.tensor([[0, 1, 2, 1]], device=policy.device),
+        TreeMask.of([[0, 1, 2], [0, 3]], policy.device),
+    )
     try:
-        in_tree = last_logits([1, 2, 3, 4], position_ids=positions, attention_mask=tree_mask(ends))
-    except (RuntimeError, TypeError, ValueError):
+        in_tree = last_logits([1, 2, 3, 4], position_ids=positions, attention_mask=mask)
+    except (KeyError, RuntimeError, TypeError, ValueError):
         return False
     return torch.allclose(in_tree, last_logits([1, 4]), atol=1e-4)

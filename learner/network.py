@@ -98,6 +98,6 @@ class Network:
 
 
 def _dealt(head: Head, segments: Sequence[Segment], ranks: Ranks) -> Iterator[Microbatch]:
-    batches = list(pack(segments, head.config.microbatch_tokens, trees=head.reads_trees))
+    batches = pack(segments, head.config.microbatch_tokens, trees=head.reads_trees)
     for index in range(ranks.rank, len(batches) + -len(batches) % ranks.size, ranks.size):
         yield Microbatch.of(batches[index], head.device) if index < len(batches) else Microbatch.filler(head.device)

@@ -4,7 +4,7 @@ A row is a tree, written depth first. The segments "A B C" and "A B D" make the 
 position of C and cannot see it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Self
@@ -12,36 +12,35 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from tracelake.learner.tree_attention import TreeMask
 from tracelake.policy.prefill import shared_length
 from tracelake.stream.recording import Segment
 
-# Attention costs the square of a row's length, so a tree may grow only to this many times a segment.
-_MAX_GROWTH = 4
+# Attention spreads a tree out again, to at most this many times the tokens of a microbatch.
+_MAX_SPREAD = 2
 
 
 @dataclass
 class _Row:
     ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)
-    """For each token, the place after its last descendant."""
-    path: list[int] = field(default_factory=list)
-    """The places of the last segment's tokens."""
+    paths: list[list[int]] = field(default_factory=list)
+    """The places of each branch's tokens, from the root."""
     reads: list[int] = field(default_factory=list)
     targets: list[int] = field(default_factory=list)
     places: list[int] = field(default_factory=list)
 
     def add(self, segment: Segment, shared: int, first_place: int) -> None:
         start, new = len(self.ids), segment.token_ids[shared:-1]
-        self.path = [*self.path[:shared], *range(start, start + len(new))]
+        path = [*(self.paths[-1][:shared] if shared else ()), *range(start, start + len(new))]
+        if self.paths and shared == len(self.paths[-1]):
+            self.paths.pop()
+        self.paths.append(path)
         self.ids += new
         self.positions += range(shared, shared + len(new))
-        self.ends += [0] * len(new)
-        for place in self.path:
-            self.ends[place] = len(self.ids)
         # The logits at one place score the token at the next.
         actions = [index for index, is_action in enumerate(segment.action_mask) if is_action]
-        self.reads += [self.path[index - 1] for index in actions]
+        self.reads += [path[index - 1] for index in actions]
         self.targets += [segment.token_ids[index] for index in actions]
         self.places += range(first_place, first_place + len(actions))
 
@@ -50,8 +49,8 @@ class _Row:
 class Microbatch:
     ids: Tensor
     """[row, token]. Padding is on the right, where causal attention hides it."""
-    tree: tuple[Tensor, Tensor] | None
-    """Each token's position, and the place after its last descendant. None if no row branches."""
+    tree: tuple[Tensor, TreeMask] | None
+    """Each token's position, and the branches. None if no row branches."""
     reads: tuple[Tensor, Tensor]
     """[action token]: the row and the place whose output scores it."""
     targets: Tensor
@@ -62,18 +61,13 @@ class Microbatch:
     def of(cls, rows: Sequence[_Row], device: torch.device) -> Self:
         width = max(len(row.ids) for row in rows)
 
-        def padded(lists: list[list[int]], filler: int) -> Tensor:
-            return torch.tensor([each + [filler] * (width - len(each)) for each in lists], device=device)
-
         def joined(lists: list[list[int]]) -> Tensor:
             return torch.tensor([item for each in lists for item in each], dtype=torch.long, device=device)
 
-        branches = any(len(row.path) < len(row.ids) for row in rows)
+        branches = len(rows[0].paths) > 1
         return cls(
-            padded([row.ids for row in rows], 0),
-            (padded([row.positions for row in rows], 0), padded([row.ends for row in rows], width))
-            if branches
-            else None,
+            torch.tensor([row.ids + [0] * (width - len(row.ids)) for row in rows], device=device),
+            (joined([rows[0].positions])[None], TreeMask.of(rows[0].paths, device)) if branches else None,
             (joined([[index] * len(row.reads) for index, row in enumerate(rows)]), joined([row.reads for row in rows])),
             joined([row.targets for row in rows]),
             joined([row.places for row in rows]),
@@ -82,46 +76,43 @@ class Microbatch:
     @classmethod
     def filler(cls, device: torch.device) -> Self:
         """For a rank with nothing left to do, which must still take part in each pass. It has no places."""
-        return cls.of([_Row([0], [0], [1], [0], [0], [0], [])], device)
+        return cls.of([_Row([0], [0], [[0]], [0], [0], [])], device)
 
     def model_inputs(self) -> dict[str, Tensor]:
         if self.tree is None:
             return {"input_ids": self.ids}
-        positions, ends = self.tree
-        return {"input_ids": self.ids, "position_ids": positions, "attention_mask": tree_mask(ends)}
+        return {"input_ids": self.ids, "position_ids": self.tree[0], "attention_mask": self.tree[1]}
 
 
-def tree_mask(ends: Tensor) -> Tensor:
-    """[row, 1, token, token seen], to be added to attention scores: a token sees itself and its ancestors."""
-    places = torch.arange(ends.shape[1], device=ends.device)
-    seen = (places[:, None] >= places) & (places[:, None] < ends[:, None, :])
-    return torch.where(seen, 0.0, -torch.inf)[:, None]
-
-
-def pack(segments: Sequence[Segment], max_tokens: int, *, trees: bool) -> Iterator[list[_Row]]:
-    """Rows of like length go together, so that little is padding."""
-    batch: list[_Row] = []
-    for row in sorted(_rows(segments, max_tokens, trees), key=lambda row: -len(row.ids)):
-        if batch and (len(batch) + 1) * len(batch[0].ids) > max_tokens:
-            yield batch
-            batch = []
-        batch.append(row)
-    if batch:
-        yield batch
-
-
-def _rows(segments: Sequence[Segment], max_tokens: int, trees: bool) -> list[_Row]:
+def pack(segments: Sequence[Segment], max_tokens: int, *, trees: bool) -> list[list[_Row]]:
+    """Each microbatch is one tree or, for a model that cannot read one, plain rows of like length."""
     first_places = [0, *accumulate(sum(segment.action_mask) for segment in segments)]
+    placed = list(zip(segments, first_places, strict=False))
+    return [[row] for row in _trees(placed, max_tokens)] if trees else _plain(placed, max_tokens)
+
+
+def _trees(placed: list[tuple[Segment, int]], max_tokens: int) -> list[_Row]:
     rows: list[_Row] = []
-    last: list[int] = []
-    for index in sorted(range(len(segments)), key=lambda index: segments[index].token_ids[:-1]):
-        inputs = segments[index].token_ids[:-1]
-        shared = shared_length([last, inputs]) if trees else 0
-        grown = len(rows[-1].ids) + len(inputs) - shared if rows else 0
-        worth_it = 4 * shared >= len(inputs) and grown <= min(max_tokens, _MAX_GROWTH * len(inputs))
-        if not (worth_it or shared == len(inputs)):
+    last, width = list[int](), 0
+    for segment, first_place in sorted(placed, key=lambda each: each[0].token_ids[:-1]):
+        inputs = segment.token_ids[:-1]
+        shared, width = shared_length([last, inputs]), max(width, len(inputs))
+        if not rows or (
+            len(rows[-1].ids) + len(inputs) - shared > max_tokens
+            or (len(rows[-1].paths) + 1) * width > _MAX_SPREAD * max_tokens
+        ):
             rows.append(_Row())
-            shared = 0
-        rows[-1].add(segments[index], shared, first_places[index])
+            shared, width = 0, len(inputs)
+        rows[-1].add(segment, shared, first_place)
         last = inputs
     return rows
+
+
+def _plain(placed: list[tuple[Segment, int]], max_tokens: int) -> list[list[_Row]]:
+    batches: list[list[_Row]] = []
+    for segment, first_place in sorted(placed, key=lambda each: -len(each[0].token_ids)):
+        if not batches or (len(batches[-1]) + 1) * len(batches[-1][0].ids) > max_tokens:
+            batches.append([])
+        batches[-1].append(_Row())
+        batches[-1][-1].add(segment, 0, first_place)
+    return batches

@@ -8,9 +8,9 @@ from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer import POSITION
 from tracelake.stream.control_events import EpisodeRef, EpisodesRescored, EpisodesWithdrawn
 from tracelake.stream.episode_events import Revisions
+from tracelake.stream.recent import Recent
 from tracelake.stream.recording import Recording
 from tracelake.stream.reward import RewardWeights
-from tracelake.stream.recent import Recent
 
 _REMEMBERED_EPISODES, _SHORT_TOKENS = 2048, 1024
 
