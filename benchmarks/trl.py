@@ -2,9 +2,9 @@
 
 A small Llama that has learned to call one tool plays groups of 8. Rewards are noise, so no episode is skipped for
 lack of an advantage, and there is no replay. Ours also records everything, passes each call through the gate and
-writes a checkpoint for each update. Each side gets its fastest of three microbatch sizes, and no checkpointing. `ratio` is
-for four turns. `turns` and `tokens` (the first prompt's and the sampled ones) are for each episode, and show that
-both sides did the same work.
+writes a checkpoint for each update. Each side gets its fastest of three microbatch sizes, and no activation
+checkpointing. `ratio` is for four turns. `turns` and `tokens` (the first prompt's and the sampled ones) are for each
+episode, and show that both sides did the same work.
 """
 
 import json

@@ -38,6 +38,9 @@ class Lake:
         self.home = home
         self.checked: Checked | None = Recent(_REMEMBERED_EVENTS) if remembering else None
         self._ingested: Table | None = None
+        self._own = range(0)
+        """The last positions of `events`, as far back as this process added them all."""
+        self._type_ends: dict[str, int] = {}
 
     @property
     def root(self) -> Path:
@@ -50,8 +53,14 @@ class Lake:
         """To read from, never to commit to."""
         return self._ingested or self.table("events")
 
-    def note_ingested(self, events: Table) -> None:
-        self._ingested = events if self.checked else None
+    def note_ingested(self, events: Table, positions: range, types: Collection[str]) -> None:
+        """This process has just added these positions, which hold events of these types only."""
+        if self.checked:
+            self._ingested = events
+            if positions.start != self._own.stop:
+                self._own = range(positions.start, positions.start)
+            self._own = range(self._own.start, positions.stop)
+            self._type_ends |= dict.fromkeys(types, positions.stop)
 
     def snapshot(self, *names: str) -> Snapshot:
         """Of the named tables as they are stored, or of all tables with their views."""
@@ -78,6 +87,8 @@ class Lake:
         return recordings
 
     def trusted(self, types: list[str], positions: range = range(2**62)) -> list[tuple[Event, Payload]]:
+        if positions.start in self._own and all(self._type_ends.get(name, 0) <= positions.start for name in types):
+            return []
         with self.snapshot("events") as snapshot:
             return list(read_trusted(snapshot, types, positions, self.home.trust, self.home.blobs))
 

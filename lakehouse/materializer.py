@@ -89,7 +89,7 @@ def _until_done(step: Callable[[], bool]) -> None:
 def _ingest_batch(lake: Lake, log: Log, goal: Offsets) -> bool:
     table = lake.table("events")
     start, position = stored_offsets(table, log, goal), table.mark(POSITION)
-    lake.note_ingested(table)
+    lake.note_ingested(table, range(position, position), ())
     if start == goal:
         return True
     batch = log.read(start, _BATCH_RECORDS)
@@ -110,6 +110,9 @@ def _ingest_batch(lake: Lake, log: Log, goal: Offsets) -> bool:
     if batch.next_offsets != start:
         marks = _offset_marks(log, batch.next_offsets) | {POSITION: position + len(new)}
         table.commit(pa.Table.from_pylist(new, SCHEMAS["events"]), marks)
+        # A compaction may have moved the handle on past other writers' commits.
+        end = table.mark(POSITION)
+        lake.note_ingested(table, range(position if end == marks[POSITION] else end, end), {row["type"] for row in new})
     return all(batch.next_offsets[partition] >= end for partition, end in goal.items())
 
 

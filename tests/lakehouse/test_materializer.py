@@ -15,6 +15,7 @@ from tracelake.lakehouse.materializer import POSITION, catch_up
 from tracelake.lakehouse.relocation import move_tables
 from tracelake.lakehouse.schemas import DERIVED, SCHEMAS
 from tracelake.lakehouse.table import Table
+from tracelake.stream.control_events import IncidentClosed
 from tracelake.stream.episode_events import EpisodeEnded, EpisodeStarted
 from tracelake.stream.event import Event
 from tracelake.stream.home import Home
@@ -196,3 +197,16 @@ def test_a_trace_with_no_task_versions_or_score_fits_the_format(lake):
     stream.record(EpisodeEnded(status="completed", stop_reason="unknown"))
     assert audit(lake).faults == []
     assert sql(lake, "SELECT dataset, reward, success, versions.policy FROM episodes") == [("theirs", None, None, None)]
+
+
+def test_a_remembering_lake_misses_no_event_whoever_ingests_it(lake):
+    learner, seen = Lake(lake.home, remembering=True), 0
+    for ingester, closes in [(learner, False), (learner, True), (learner, False), (lake, True), (learner, False)]:
+        if closes:
+            lake.home.decide(IncidentClosed(incident_id="inc", reason="done"))
+        materializer.ingest(ingester, lake.home.log)
+        record(lake.home)
+        materializer.ingest(learner, lake.home.log)
+        end = learner.events().mark(POSITION)
+        assert len(learner.trusted([IncidentClosed.type], range(seen, end))) == closes
+        seen = end
