@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from tracelake.experiment.run import Run
 from tracelake.lakehouse.materializer import catch_up
+from tracelake.rollout.config import Budget
 from tracelake.rollout.incidents import refuse_if_open
 from tracelake.rollout.rehearsal import Rehearsal
 from tracelake.rollout.scripted import ActionsAgent, ReferenceAgent
@@ -49,8 +50,9 @@ def check_tasks(run: Run) -> None:
 def _rehearse(
     run: Run, environment: Environment, agent: Agent, task_ids: Sequence[str]
 ) -> Iterator[tuple[str, EpisodeEnded]]:
-    """Under the run's own budget, so that a task which cannot be solved within it shows too."""
-    worker = Worker(run.crew.worker.setting, {})
+    """A reference need not be the shortest solution, so a tight limit on turns does not count against a task."""
+    budget = run.config.budget.model_copy(update={"turns": max(run.config.budget.turns, Budget().turns)})
+    worker = Worker(run.crew.worker.setting.changed(budget=budget), {})
     for first in range(0, len(task_ids), _AT_ONCE):
         wave = [
             Rehearsal(

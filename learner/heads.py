@@ -35,7 +35,8 @@ class Head(nn.Module, ABC):
         hidden = []
 
         def pick(_: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
-            hidden.append(inputs[0][batch.reads])
+            # Plain indexing adds up the gradients of a repeated place in whichever order the threads come.
+            hidden.append(inputs[0].flatten(0, 1).index_select(0, batch.reads))
             return (hidden[0][None, :finished],)
 
         with self.model.get_output_embeddings().register_forward_pre_hook(pick), self._precision():

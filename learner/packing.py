@@ -51,8 +51,8 @@ class Microbatch:
     """[row, token]. Padding is on the right, where causal attention hides it."""
     tree: tuple[Tensor, TreeMask] | None
     """Each token's position, and the branches. None if no row branches."""
-    reads: tuple[Tensor, Tensor]
-    """[action token]: the row and the place whose output scores it."""
+    reads: Tensor
+    """[action token]: the token, counted through all rows, whose output scores it."""
     targets: Tensor
     places: Tensor
     """[action token]: its index among the action tokens of all the segments, in their order."""
@@ -68,7 +68,7 @@ class Microbatch:
         return cls(
             torch.tensor([row.ids + [0] * (width - len(row.ids)) for row in rows], device=device),
             (joined([rows[0].positions])[None], TreeMask.of(rows[0].paths, device)) if branches else None,
-            (joined([[index] * len(row.reads) for index, row in enumerate(rows)]), joined([row.reads for row in rows])),
+            joined([[index * width + place for place in row.reads] for index, row in enumerate(rows)]),
             joined([row.targets for row in rows]),
             joined([row.places for row in rows]),
         )

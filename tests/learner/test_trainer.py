@@ -126,6 +126,19 @@ def test_no_method_depends_on_packing(objective):
         torch.testing.assert_close(other, first, atol=1e-5, rtol=1e-3)
 
 
+def test_two_threads_give_the_same_gradient_bit_for_bit():
+    samples = [
+        replace(each, advantage=random.Random(n).gauss(0, 1)) for n, each in enumerate(branching_samples() * 100)
+    ]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        first, *others = (gradient_of(random_policy(), samples) for _ in range(6))
+    finally:
+        torch.set_num_threads(threads)
+    assert all(first.equal(each) for each in others)
+
+
 def test_a_shared_start_goes_through_the_model_once():
     policy, tokens = random_policy(), []
     scorer, samples = Scorer(policy, OptimizerConfig(), 1.0), branching_samples()
