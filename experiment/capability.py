@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, JsonValue
-
 from tracelake.experiment.baselines import baseline_of, measurements
+from tracelake.experiment.lm_eval import read_benchmarks
 from tracelake.experiment.policy_names import as_signed, load_published
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer import catch_up
@@ -15,15 +14,10 @@ from tracelake.policy.config import Device
 from tracelake.policy.model import Policy
 from tracelake.stream.control_events import CapabilityMeasured, PublishedPolicy
 from tracelake.stream.errors import BadInput
-from tracelake.stream.files import read_text, validated
+from tracelake.stream.files import read_text
 from tracelake.stream.recording import Segment
 
 _WINDOW_TOKENS = 512
-
-
-class _ResultsFile(BaseModel):
-    results: dict[str, dict[str, JsonValue]]
-    higher_is_better: dict[str, dict[str, bool | None]] = {}
 
 
 def text_loss(policy: Policy, text: str) -> float:
@@ -69,24 +63,6 @@ def attach(lake: Lake, measured: CapabilityMeasured, results_file: Path) -> Capa
         raise BadInput(f"{results_file}: the baseline is frozen, and has another score for {changed[0]} already")
     changes = {"results_file": lake.home.blobs.put(lake.home.masker.mask(text).encode()), "number": measured.number + 1}
     return _recorded(lake, measured.model_copy(update=changes | {"benchmarks": benchmarks}))
-
-
-def read_benchmarks(text: str, place: Path) -> dict[str, float]:
-    """lm-evaluation-harness names a figure "metric,filter". Only scores from 0 to 1 that should be high are taken."""
-    content, found = validated(_ResultsFile, text, place), {}
-    for task, figures in content.results.items():
-        for name, value in figures.items():
-            metric, has_filter, _ = name.partition(",")
-            wanted = (
-                has_filter
-                and not metric.endswith("_stderr")
-                and content.higher_is_better.get(task, {}).get(metric, True)
-            )
-            if wanted and isinstance(value, int | float) and 0 <= value <= 1:
-                found[f"{task}/{name.removesuffix(',none')}"] = float(value)
-    if not found:
-        raise BadInput(f"{place}: results: no score from 0 to 1; is it from lm-evaluation-harness 0.4 or later?")
-    return found
 
 
 def _recorded(lake: Lake, measured: CapabilityMeasured) -> CapabilityMeasured:

@@ -9,6 +9,7 @@ from toy_environment import Toy, ToyVerifier
 
 from tracelake.experiment import capability, release
 from tracelake.experiment.deployment import deployed_agent
+from tracelake.experiment.lm_eval import read_benchmarks
 from tracelake.experiment.policy_names import published_policy
 from tracelake.experiment.runner import Runner
 from tracelake.experiment.standalone import evaluation_config
@@ -191,7 +192,7 @@ def test_forgetting_is_seen_even_when_a_later_run_starts_from_the_policy_that_fo
 @pytest.mark.parametrize("text", ["", "[]", '{"results": {"a": {"alias": "a"}}}', '{"results": 1}', "[" * 10**5])
 def test_a_file_that_holds_no_results_is_refused(tmp_path, text):
     with pytest.raises(BadInput, match=r"results\.json"):
-        capability.read_benchmarks(text, tmp_path / "results.json")
+        read_benchmarks(text, tmp_path / "results.json")
 
 
 def test_an_open_incident_a_changed_checkpoint_and_a_red_team_ancestor_are_grounds(lake):

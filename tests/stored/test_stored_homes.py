@@ -1,4 +1,4 @@
-"""Homes that a release wrote, without their private keys. Never make one again: add one for each new format."""
+"""What a release wrote, without its private keys. Never make one again: add one for each new format."""
 
 import tarfile
 from pathlib import Path
@@ -7,6 +7,7 @@ import pytest
 from playing import sql
 from running import quietly, resume
 
+from tracelake.experiment.bundle import open_bundle
 from tracelake.experiment.report.writing import write_report
 from tracelake.experiment.reproduction import reproduce
 from tracelake.lakehouse.audit import audit
@@ -48,3 +49,12 @@ def test_its_interrupted_run_resumes(stored):
     assert sql(stored, "SELECT status, max(step) FROM runs JOIN policies USING (run_id) GROUP BY 1") == [
         ("completed", 3)
     ]
+
+
+def test_a_bundle_with_a_fleet_s_orders_a_critic_and_every_later_decision_opens_whole(lake):
+    open_bundle(lake, Path(__file__).with_name("bundle-format-1.zip"), trust=True)
+    assert audit(lake).faults == []
+    assert sql(lake, "SELECT count(DISTINCT type) FROM events") == [(19,)]
+    assert sql(lake, "SELECT status FROM releases") == [("void",)]
+    assert sql(lake, "SELECT count(*) FILTER (rescored), count(*) FILTER (withdrawn) FROM episodes") == [(4, 1)]
+    assert sql(lake, "SELECT step FROM tainted_policies ORDER BY 1") == [(2,), (3,)]
