@@ -112,7 +112,9 @@ def _ingest_batch(lake: Lake, log: Log, goal: Offsets) -> bool:
         table.commit(pa.Table.from_pylist(new, SCHEMAS["events"]), marks)
         # A compaction may have moved the handle on past other writers' commits.
         end = table.mark(POSITION)
-        lake.note_ingested(table, range(position if end == marks[POSITION] else end, end), {row["type"] for row in new})
+        lake.note_ingested(
+            table, range(position if end == marks[POSITION] else end, end), {str(row["type"]) for row in new}
+        )
     return all(batch.next_offsets[partition] >= end for partition, end in goal.items())
 
 
