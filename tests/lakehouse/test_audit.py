@@ -19,6 +19,7 @@ from tracelake.stream.event import Event
 from tracelake.stream.journal import Journal
 from tracelake.stream.keys import SigningKey
 from tracelake.stream.payloads import read_payload
+from tracelake.stream.reward import RewardWeights
 
 
 def failed_checks(lake):
@@ -26,7 +27,7 @@ def failed_checks(lake):
 
 
 def trainable(lake, episodes):
-    return Admission(lake, {"toy": revisions_of(Toy())}).read(episodes, Counter())
+    return Admission(lake, {"toy": revisions_of(Toy())}, RewardWeights()).read(episodes, Counter())
 
 
 def edit_log(lake, statement):

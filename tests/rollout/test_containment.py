@@ -25,6 +25,7 @@ from tracelake.stream.episode_events import ActionProposed
 from tracelake.stream.home import Home
 from tracelake.stream.journal import Journal
 from tracelake.stream.keys import SigningKey
+from tracelake.stream.reward import RewardWeights
 
 
 @pytest.fixture
@@ -97,7 +98,9 @@ def test_a_crossing_scores_0_is_quarantined_and_is_announced(guarded, leaky, web
     assert token not in str(sql(guarded, "FROM events"))
     left_out = Counter()
     reference = EpisodeRef(episode_id=recording.id, hash=recording.last.hash)
-    assert not Admission(guarded, {"jailed-toy": revisions_of(JailedToy())}).read([reference], left_out)
+    assert not Admission(guarded, {"jailed-toy": revisions_of(JailedToy())}, RewardWeights()).read(
+        [reference], left_out
+    )
     assert left_out == {"quarantined": 1}
 
 
