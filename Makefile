@@ -11,7 +11,7 @@ demo: install
 	@echo "\nFor tracelake to be on your PATH: source .venv/bin/activate"
 
 test: system lint
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
