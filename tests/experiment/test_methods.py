@@ -4,13 +4,17 @@ from collections import defaultdict
 
 import pytest
 from playing import sql
-from running import from_folder, interrupt_at, resume, run, weights
+from running import checkpoint, from_folder, interrupt_at, resume, run, weights
 from small_models import random_policy
 from toy_environment import Toy
 
 from tracelake.lakehouse.audit import audit
+from tracelake.learner.config import OptimizerConfig
+from tracelake.learner.samples import Sample
+from tracelake.learner.teachers import Scorer
 from tracelake.policy.checkpoints import save_checkpoint
 from tracelake.stream.errors import BadInput
+from tracelake.stream.recording import Segment
 
 pytestmark = pytest.mark.usefixtures("no_quality_suites")
 WARM_UP = "rl.critic.warmup_updates=1"
@@ -33,10 +37,17 @@ def rl(lake, toy_model):
         f"rl.method=hybrid rl.correction=vtrace {WARM_UP}",
     ],
 )
-def test_each_method_raises_the_reward(lake, rl, settings):
-    rl("rl.updates=12", "rl.batch_size=32", "rl.learning_rate=3e-3", "concurrency=32", *settings.split())
-    rewards = [reward for (reward,) in sql(lake, "SELECT reward FROM updates ORDER BY step")]
-    assert statistics.fmean(rewards[-2:]) > statistics.fmean(rewards[:2]) + 0.1
+def test_each_method_raises_the_odds_of_the_right_answer_over_the_wrong_one(lake, rl, settings):
+    rl("rl.updates=8", "rl.batch_size=32", "rl.learning_rate=3e-3", "concurrency=32", *settings.split())
+    commonest = """SELECT token_ids, action_mask FROM trajectories JOIN episodes USING (episode_id)
+                   WHERE reward = {} GROUP BY 1, 2 ORDER BY count(*) DESC LIMIT 1"""
+    right, wrong = (Sample([Segment(*sql(lake, commonest.format(reward))[0])]) for reward in (1, 0))
+
+    def log_odds(order):
+        logprobs = Scorer(checkpoint(lake, "toy", order), OptimizerConfig(), 1.0).logprobs([right, wrong])
+        return float(logprobs[right].sum() - logprobs[wrong].sum())
+
+    assert log_odds("DESC") > log_odds("ASC") + 1.5
 
 
 def test_a_run_with_a_critic_and_priorities_resumes_to_the_same_weights(lake, rl):
