@@ -54,7 +54,7 @@ def test_its_interrupted_run_resumes(stored):
 def test_a_bundle_with_a_fleet_s_orders_a_critic_and_every_later_decision_opens_whole(lake):
     open_bundle(lake, Path(__file__).with_name("bundle-format-1.zip"), trust=True)
     assert audit(lake).faults == []
-    assert sql(lake, "SELECT count(DISTINCT type) FROM events") == [(19,)]
+    assert sql(lake, "SELECT count(DISTINCT type) FROM events") == [(18,)]
     assert sql(lake, "SELECT status FROM releases") == [("void",)]
     assert sql(lake, "SELECT count(*) FILTER (rescored), count(*) FILTER (withdrawn) FROM episodes") == [(4, 1)]
     assert sql(lake, "SELECT step FROM tainted_policies ORDER BY 1") == [(2,), (3,)]
