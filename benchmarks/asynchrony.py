@@ -29,7 +29,7 @@ def rate(model: str, staleness: int, updates: int) -> float:
     }
     with common.temporary_lake() as lake:
         common.run(lake, config)
-        [counts] = common.sql(lake, "SELECT count(*) AS trained, max(lag) AS lag FROM samples")
+        [counts] = lake.query("SELECT count(*) AS trained, max(lag) AS lag FROM samples")
         assert counts["trained"] == updates * CONCURRENCY and counts["lag"] <= staleness
         return common.trained_episodes_a_second(lake)
 

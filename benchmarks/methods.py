@@ -41,7 +41,7 @@ def sft(folder: Path, seed: int, split: str) -> tuple[str, dict]:
     settings = [f"seed={seed}", "threads=1", "stages=sft,evaluation", f"evaluation.split={split}"]
     with Home(folder / f"sft-{seed}") as home:
         common.run(lake := Lake(home), load_config("quickstart", settings))
-        return common.last_checkpoint(lake), common.sql(lake, RESULT, split, "sft")[0]
+        return common.last_checkpoint(lake), lake.query(RESULT, split, "sft")[0]
 
 
 def arm(name: str, model: str, seed: int, split: str) -> dict:
@@ -50,9 +50,7 @@ def arm(name: str, model: str, seed: int, split: str) -> dict:
     settings += ["stages=baseline,rl,evaluation", f"evaluation.every={every}", "checkpoints.keep=1"]
     with common.temporary_lake() as lake:
         common.run(lake, load_config("quickstart", settings))
-        result = common.sql(lake, RESULT, split, "rl")[0] | {
-            "curve": [[*row.values()] for row in common.sql(lake, CURVE)]
-        }
+        result = lake.query(RESULT, split, "rl")[0] | {"curve": [[*row.values()] for row in lake.query(CURVE)]}
     common.note(name, seed, {rate: result[rate] for rate in RATES}, result["curve"])
     return result
 

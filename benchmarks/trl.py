@@ -52,8 +52,8 @@ def ours(model: str, turns: int, updates: int, microbatch: int) -> dict[str, flo
         )
         work = """SELECT (SELECT avg(turns) FROM episodes) AS turns,
                          avg(list_position(action_mask, true) - 1 + len(logprobs)) AS tokens FROM trajectories"""
-        assert not common.sql(lake, "SELECT 1 FROM samples WHERE advantage = 0")
-        return {"rate": common.trained_episodes_a_second(lake)} | common.sql(lake, work)[0]
+        assert not lake.query("SELECT 1 FROM samples WHERE advantage = 0")
+        return {"rate": common.trained_episodes_a_second(lake)} | lake.query(work)[0]
 
 
 def compare(model: str, turns: int, updates: int, repeats: int) -> dict[str, object]:

@@ -4,12 +4,13 @@ from pathlib import Path
 
 from tracelake.experiment.baselines import baseline_of, measurements
 from tracelake.experiment.lm_eval import read_benchmarks
-from tracelake.experiment.policy_names import as_signed, load_published
+from tracelake.experiment.policy_names import as_signed
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer import catch_up
 from tracelake.learner.config import OptimizerConfig
 from tracelake.learner.samples import Sample
 from tracelake.learner.teachers import Scorer
+from tracelake.policy.checkpoints import load_published
 from tracelake.policy.config import Device
 from tracelake.policy.model import Policy
 from tracelake.stream.control_events import CapabilityMeasured, PublishedPolicy
@@ -50,7 +51,7 @@ def measure(
         weights_hash=published.weights_hash,
         frozen=frozen,
         text_hash=lake.home.blobs.put(text.encode()),
-        text_loss=text_loss(load_published(lake, published, device), text),
+        text_loss=text_loss(load_published(lake.home.path, published, device), text),
     )
     return _recorded(lake, measured)
 

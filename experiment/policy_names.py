@@ -15,7 +15,7 @@ from tracelake.stream.errors import BadInput
 def named_policy(lake: Lake, name: str, device: Device) -> tuple[Policy, str | None]:
     """The policy, and its version if this home made it. The lake must be up to date."""
     if published := _published(lake, name):
-        return load_published(lake, published, device), published.policy_version
+        return checkpoints.load_published(lake.home.path, published, device), published.policy_version
     if not Path(name).is_dir():
         return Policy.load(name, device), None
     known = published_policy(lake, name)
@@ -36,10 +36,6 @@ def published_policy(lake: Lake, name: str) -> PublishedPolicy | None:
 def as_signed(lake: Lake, row: Row) -> PublishedPolicy:
     """For a row of `policies`."""
     return History.read(lake, row["run_id"]).versions[row["step"]].policy
-
-
-def load_published(lake: Lake, published: PublishedPolicy, device: Device) -> Policy:
-    return checkpoints.load_checkpoint(checkpoints.verified_folder(lake.home.path, published), device)
 
 
 def _published(lake: Lake, name: str) -> PublishedPolicy | None:

@@ -9,6 +9,7 @@ from tracelake.experiment.config import ExperimentConfig
 from tracelake.experiment.history import History, Version
 from tracelake.experiment.policy_names import named_policy
 from tracelake.experiment.rl import rates_at
+from tracelake.experiment.sft import DEMONSTRATION_PREFIX
 from tracelake.lakehouse.lake import Lake
 from tracelake.learner.batches import samples_of
 from tracelake.learner.ranks import ALONE
@@ -106,7 +107,7 @@ class Retrainer:
     def _rates(self, version: Version) -> list[float]:
         """For an update that did not record them."""
         config, versions = self._config.sft, self._history.of_stage(version.policy.stage)
-        counts = [each.optimizer_steps for each in self._history.updates(self._lake, versions)]
+        counts = (each.optimizer_steps for each in self._history.updates(self._lake, versions))
         total = config.updates * config.steps_per_update if version.policy.stage == "sft" else sum(counts)
         steps = range(versions.index(version) * config.steps_per_update, total)[: config.steps_per_update]
         return [config.rate_at(step, step / total) for step in steps]
@@ -154,11 +155,11 @@ class Retrainer:
     def _all_demonstrations(self) -> list[Recording]:
         """In the order in which the tokenizer learned from them."""
         accepted = {
-            int(name.removeprefix("demonstration/")): episode
+            int(name.removeprefix(DEMONSTRATION_PREFIX)): episode
             for payload in self._lake.control_payloads(self._history.run_id, [AssignmentsAccepted.type])
             if isinstance(payload, AssignmentsAccepted)
             for name, episode in payload.episodes.items()
-            if name.startswith("demonstration/")
+            if name.startswith(DEMONSTRATION_PREFIX)
         }
         recordings = self._recordings(episodes := [each for _, each in sorted(accepted.items())])
         return [recordings[each.episode_id] for each in episodes if recordings[each.episode_id].ended.success]

@@ -36,11 +36,11 @@ def train(run: Run, teachers: Sequence[Teacher], *, outside_workers: bool) -> No
         trainer = run.store.trainer("rl", history.latest("sft", "rl"), config, config)
         start = history.latest("sft").policy
         reference = Scorer(run.store.load(start), config, config.temperature) if config.kl_weight else None
+        scorers = {each.version: each.scorer for each in teachers}
         batcher = Batcher(run, supply, teachers)
         for update in range(len(history.of_stage("rl")), config.updates):
             supply.publish(history.latest("sft", "rl").policy, trainer.policy)
             batch = batcher.batch(update)
-            scorers = {each.version: each.scorer for each in teachers}
             samples = samples_of(batch.uses, batch.recordings, config, scorers, reference)
             _learn(run, trainer, batch, samples, update, supply.drawn)
             batcher.used(batch, update)

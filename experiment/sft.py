@@ -15,6 +15,8 @@ from tracelake.stream.control_events import SampleUse
 from tracelake.stream.errors import TracelakeError
 from tracelake.stream.recording import Recording
 
+DEMONSTRATION_PREFIX = "demonstration/"
+
 
 class Demonstrations:
     def __init__(self, run: Run) -> None:
@@ -25,7 +27,7 @@ class Demonstrations:
             run.environments, run.config.environment_weights, config.tag_shares, run.seed("demonstrations")
         )
         numbered = enumerate(islice(drawn, config.demonstrations))
-        assignments = [run.assignment(f"demonstration/{index}", *task) for index, task in numbered]
+        assignments = [run.assignment(f"{DEMONSTRATION_PREFIX}{index}", *task) for index, task in numbered]
         episodes = run.play(ReferenceAgent(), assignments, "demonstrations")
         self.recordings: list[Recording] = list(run.admission().read([*episodes.values()], self.left_out).values())
         if not self.recordings:

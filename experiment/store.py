@@ -24,7 +24,7 @@ class Store:
         return checkpoints.verified_folder(self._home, published)
 
     def load(self, published: PublishedPolicy) -> Policy:
-        return checkpoints.load_checkpoint(self.folder(published), self._config.device)
+        return checkpoints.load_published(self._home, published, self._config.device)
 
     def trainer(
         self, stage: str, start: Version, optimizer: OptimizerConfig, objective: ObjectiveConfig | None

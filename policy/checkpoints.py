@@ -46,6 +46,10 @@ def load_checkpoint(folder: Path, device: Device) -> Policy:
     return policy
 
 
+def load_published(home: Path, published: PublishedPolicy, device: Device) -> Policy:
+    return load_checkpoint(verified_folder(home, published), device)
+
+
 def load_weights(policy: Policy, folder: Path) -> None:
     """Change a policy into a later checkpoint of the same run."""
     if not is_adapter(folder):

@@ -60,13 +60,8 @@ def run(lake: Lake, config: ExperimentConfig | dict, run_id: str = "run", progre
     Runner(lake, progress).start(run_id, ExperimentConfig.model_validate(config))
 
 
-def sql(lake: Lake, query: str, *parameters: object) -> list[dict]:
-    with lake.snapshot() as snapshot:
-        return snapshot.rows(query, *parameters)
-
-
 def last_checkpoint(lake: Lake) -> str:
-    return str(lake.home.path / sql(lake, "SELECT path FROM policies ORDER BY step DESC LIMIT 1")[0]["path"])
+    return str(lake.home.path / lake.query("SELECT path FROM policies ORDER BY step DESC LIMIT 1")[0]["path"])
 
 
 def lookup_model(lake: Lake, layers: int, width: int, steps: int) -> str:
@@ -89,4 +84,4 @@ def trained_episodes_a_second(lake: Lake) -> float:
     """From the first episode's start to the commit of the last update."""
     query = """SELECT (SELECT count(*) FROM samples)
                / epoch((SELECT max(time) FROM updates) - (SELECT min(started_at) FROM episodes)) AS rate"""
-    return sql(lake, query)[0]["rate"]
+    return lake.query(query)[0]["rate"]
