@@ -13,7 +13,7 @@ from support import common
 from support.lookup_text import KEY_DIGITS, digits
 
 from tracelake.lakehouse.ingestion import ingest
-from tracelake.policy.local_generation import LocalGenerator
+from tracelake.policy.backends.local import LocalGenerator
 from tracelake.policy.model import Policy
 from tracelake.policy.tuning import tune_process
 from tracelake.rollout.config import Budget

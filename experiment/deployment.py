@@ -4,7 +4,7 @@ from tracelake.experiment import release
 from tracelake.experiment.policy_names import named_policy, published_policy
 from tracelake.experiment.red_team import is_red_team
 from tracelake.lakehouse.lake import Lake
-from tracelake.policy.local_generation import LocalGenerator
+from tracelake.policy.backends.local import LocalGenerator
 from tracelake.rollout.model_agent import ModelAgent
 from tracelake.stream.errors import TracelakeError
 

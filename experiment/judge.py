@@ -9,8 +9,8 @@ from tracelake.experiment.doctor import require_learner
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer import catch_up
 from tracelake.lakehouse.query import Row
+from tracelake.policy.backends.endpoint import chat_completion
 from tracelake.policy.config import EndpointConfig, endpoint_named
-from tracelake.policy.endpoint import chat_completion
 from tracelake.stream.control_events import OpinionGiven
 from tracelake.stream.episode_events import Message
 from tracelake.stream.errors import TracelakeError
@@ -102,8 +102,8 @@ def _remote(endpoint: EndpointConfig, tokens: int) -> tuple[str, Answerer]:
 def _local(lake: Lake, name: str, tokens: int) -> tuple[str, Answerer]:
     require_learner()
     from tracelake.experiment.policy_names import named_policy
-    from tracelake.policy.generation import Request
-    from tracelake.policy.local_generation import LocalGenerator
+    from tracelake.policy.backends.base import Request
+    from tracelake.policy.backends.local import LocalGenerator
 
     policy, version = named_policy(lake, name, "auto")
     generator, chat = LocalGenerator(policy, version or policy.external_version(), temperature=0), policy.chat

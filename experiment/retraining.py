@@ -19,8 +19,8 @@ from tracelake.learner.samples import Sample
 from tracelake.learner.teachers import Scorer
 from tracelake.learner.trainer import Trainer
 from tracelake.policy import checkpoints
+from tracelake.policy.chat.conversation import tokenize_demonstration
 from tracelake.policy.config import FROM_SCRATCH
-from tracelake.policy.conversation import tokenize_demonstration
 from tracelake.policy.model import Policy
 from tracelake.policy.tiny import new_tiny_policy
 from tracelake.policy.tuning import tune_process

@@ -18,9 +18,9 @@ from tracelake.lakehouse.quality import quality_faults
 from tracelake.lakehouse.upkeep import Pacer
 from tracelake.learner.ranks import Ranks
 from tracelake.learner.trainer import Trainer
-from tracelake.policy.local_generation import LocalGenerator
+from tracelake.policy.backends.local import LocalGenerator
+from tracelake.policy.backends.vllm import VllmGenerator, VllmServers
 from tracelake.policy.model import Policy
-from tracelake.policy.vllm_server import VllmGenerator, VllmServers
 from tracelake.replay.admission import Admission
 from tracelake.rollout.crew import OwnProcess
 from tracelake.rollout.model_agent import ModelAgent

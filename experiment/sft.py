@@ -13,7 +13,7 @@ from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer import catch_up
 from tracelake.learner.batches import check_samples
 from tracelake.learner.samples import TRAINING_COST, Sample
-from tracelake.policy.conversation import tokenize_demonstration
+from tracelake.policy.chat.conversation import tokenize_demonstration
 from tracelake.policy.model import Policy
 from tracelake.rollout.scripted import ReferenceAgent
 from tracelake.sandbox.environment import Environment

@@ -13,8 +13,8 @@ from tracelake.experiment.policy_names import named_policy, published_policy
 from tracelake.experiment.run import Run
 from tracelake.experiment.task_checks import check_tasks
 from tracelake.lakehouse.lake import Lake
+from tracelake.policy.backends.local import LocalGenerator
 from tracelake.policy.config import endpoint_named
-from tracelake.policy.local_generation import LocalGenerator
 from tracelake.rollout.endpoint_agent import EndpointAgent
 from tracelake.rollout.model_agent import ModelAgent
 from tracelake.stream.errors import BadInput

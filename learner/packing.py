@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tracelake.learner.tree_attention import TreeMask
-from tracelake.policy.prefill import shared_length
+from tracelake.policy.backends.prefill import shared_length
 from tracelake.stream.recording import Segment
 
 # Attention spreads a tree out again, to at most this many times the tokens of a microbatch.

@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from tracelake.policy.chat import ChatFormat
+from tracelake.policy.chat.format import ChatFormat
 from tracelake.policy.config import Device
 from tracelake.policy.model import RED_TEAM_MARK, Policy, blamed_on_model, chat_format, context_limit, load_model
 from tracelake.stream.checkpoint_files import ADAPTER_FILE

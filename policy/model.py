@@ -11,9 +11,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
-from tracelake.policy.chat import ChatFormat
+from tracelake.policy.backends.kv_cache import probe_states
+from tracelake.policy.chat.format import ChatFormat
 from tracelake.policy.config import Device, LoraConfig
-from tracelake.policy.kv_cache import probe_states
 from tracelake.stream.errors import BadInput
 from tracelake.stream.models import fingerprint
 

@@ -9,9 +9,9 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from tracelake.policy.chat.tool_calls import write_turn
 from tracelake.policy.config import Device, TinyConfig
 from tracelake.policy.model import Policy
-from tracelake.policy.tool_calls import write_turn
 from tracelake.stream.recording import Recording
 
 _END = "<|end|>"

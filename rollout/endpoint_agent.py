@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from tracelake.policy.backends.endpoint import ReplyMessage, chat_completion
+from tracelake.policy.backends.remote import InFlight, Refused
+from tracelake.policy.chat.tool_calls import parse_turn, schemas
 from tracelake.policy.config import EndpointConfig
-from tracelake.policy.endpoint import ReplyMessage, chat_completion
-from tracelake.policy.remote import InFlight, Refused
-from tracelake.policy.tool_calls import parse_turn, schemas
 from tracelake.rollout.ending import Stop
 from tracelake.rollout.episode import Episode
 from tracelake.rollout.provenance import Player

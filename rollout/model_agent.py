@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tracelake.policy.conversation import Conversation
-from tracelake.policy.generation import Completion, Generator, Request
+from tracelake.policy.backends.base import Completion, Generator, Request
+from tracelake.policy.chat.conversation import Conversation
 from tracelake.rollout.ending import Stop
 from tracelake.rollout.episode import Episode
 from tracelake.rollout.provenance import Player

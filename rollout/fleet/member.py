@@ -6,12 +6,12 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from tracelake.policy.backends.base import Generator
+from tracelake.policy.backends.local import LocalGenerator
+from tracelake.policy.backends.vllm import VllmGenerator
 from tracelake.policy.checkpoints import load_checkpoint, published_folder
 from tracelake.policy.config import Device
-from tracelake.policy.generation import Generator
-from tracelake.policy.local_generation import LocalGenerator
 from tracelake.policy.model import device_named
-from tracelake.policy.vllm_server import VllmGenerator
 from tracelake.rollout.config import PlaySettings
 from tracelake.rollout.model_agent import ModelAgent
 from tracelake.rollout.provenance import revisions_of

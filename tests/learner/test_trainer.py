@@ -13,8 +13,8 @@ from tracelake.learner.reinforcement import Rates
 from tracelake.learner.samples import Sample
 from tracelake.learner.teachers import Scorer
 from tracelake.learner.trainer import Trainer
+from tracelake.policy.backends.local import LocalGenerator
 from tracelake.policy.config import LoraConfig
-from tracelake.policy.local_generation import LocalGenerator
 from tracelake.rollout.config import Budget
 from tracelake.rollout.model_agent import ModelAgent
 from tracelake.stream.errors import BadInput, TracelakeError

@@ -2,8 +2,8 @@ import pytest
 from playing import REPORT, SOLVE, play
 from small_models import HERMES, OTHER_CALLS, PLAIN, REWRITING, byte_tokenizer
 
-from tracelake.policy.chat import ChatFormat
-from tracelake.policy.conversation import Conversation, tokenize_demonstration
+from tracelake.policy.chat.conversation import Conversation, tokenize_demonstration
+from tracelake.policy.chat.format import ChatFormat
 from tracelake.stream.episode_events import ActionProposed, EpisodeStarted, Message, ToolSpec
 from tracelake.stream.errors import BadInput
 

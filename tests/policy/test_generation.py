@@ -5,9 +5,9 @@ import pytest
 import torch
 from small_models import ARCHITECTURES, random_policy
 
+from tracelake.policy.backends.base import Request
+from tracelake.policy.backends.local import LocalGenerator
 from tracelake.policy.checkpoints import save_checkpoint
-from tracelake.policy.generation import Request
-from tracelake.policy.local_generation import LocalGenerator
 
 
 def generate(generator, requests):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracelake.policy.tool_calls import named_call, parse_turn, write_turn
+from tracelake.policy.chat.tool_calls import named_call, parse_turn, write_turn
 from tracelake.stream.episode_events import ActionProposed
 
 PIECES = st.sampled_from(["<tool_call>", "</tool_call>", "<think>", "</think>", '{"name": "a"', "}", '"', "[", "\\"])

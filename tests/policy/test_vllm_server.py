@@ -5,8 +5,8 @@ from playing import logged, play, sql
 from running import from_folder, run
 from vllm_stand_in import serving
 
+from tracelake.policy.backends.vllm import VllmGenerator
 from tracelake.policy.config import VllmConfig
-from tracelake.policy.vllm_server import VllmGenerator
 from tracelake.rollout.config import Budget
 from tracelake.rollout.model_agent import ModelAgent
 

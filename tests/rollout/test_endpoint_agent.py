@@ -11,8 +11,8 @@ from commands import as_json, environment, tracelake, wait_for
 from playing import logged, play, sql
 
 from tracelake.policy import endpoint
+from tracelake.policy.backends.remote import Refused
 from tracelake.policy.config import EndpointConfig
-from tracelake.policy.remote import Refused
 from tracelake.rollout.endpoint_agent import EndpointAgent
 
 

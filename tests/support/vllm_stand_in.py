@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from tracelake.policy.backends.base import Request
+from tracelake.policy.backends.local import LocalGenerator
 from tracelake.policy.checkpoints import load_checkpoint
-from tracelake.policy.generation import Request
-from tracelake.policy.local_generation import LocalGenerator
 
 
 class StandIn:

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from tracelake.policy.backends.remote import ask
 from tracelake.policy.config import EndpointConfig
-from tracelake.policy.remote import ask
 from tracelake.stream.config import ENDPOINT_KEY_VARIABLE
 from tracelake.stream.errors import TracelakeError, explain
 from tracelake.stream.models import Count

@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from tracelake.policy.backends.base import Completion, Generator, Request
+from tracelake.policy.backends.remote import InFlight, ask
 from tracelake.policy.checkpoints import is_adapter, load_reader
 from tracelake.policy.config import VllmConfig
-from tracelake.policy.generation import Completion, Generator, Request
-from tracelake.policy.remote import InFlight, ask
 from tracelake.stream.config import VLLM_KEY_VARIABLE
 from tracelake.stream.errors import TracelakeError, explain
 from tracelake.stream.models import derive_seed

@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from tracelake.policy import tool_calls
+from tracelake.policy.chat import tool_calls
 from tracelake.stream.episode_events import ActionProposed, Message, ToolSpec
 from tracelake.stream.errors import BadInput
 from tracelake.stream.models import fingerprint

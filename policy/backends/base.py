@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tracelake.policy.chat import ChatFormat
+from tracelake.policy.chat.format import ChatFormat
 from tracelake.stream.errors import TracelakeError
 
 

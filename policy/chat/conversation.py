@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pydantic_core import to_json
 
-from tracelake.policy.chat import ChatFormat
+from tracelake.policy.chat.format import ChatFormat
 from tracelake.stream.episode_events import ActionProposed, EpisodeStarted, Message
 from tracelake.stream.recording import Recording, Segment
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from tracelake.policy.backends.base import Completion, Generator, Request
+from tracelake.policy.backends.kv_cache import BatchCache
+from tracelake.policy.backends.prefill import Past, Prefill
 from tracelake.policy.checkpoints import load_weights
-from tracelake.policy.generation import Completion, Generator, Request
-from tracelake.policy.kv_cache import BatchCache
 from tracelake.policy.model import Policy
-from tracelake.policy.prefill import Past, Prefill
 from tracelake.stream.errors import TracelakeError
 
 # After this many tokens, episodes whose turns have ended go on without waiting for the longest.

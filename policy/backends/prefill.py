@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tracelake.policy.kv_cache import BatchCache
+from tracelake.policy.backends.kv_cache import BatchCache
 from tracelake.policy.model import Policy
 
 # A pass through the model has a fixed cost of about this many tokens.

@@ -1,0 +1,1 @@
+"""The ways of sampling turns. `factory.open_generator` makes them."""
