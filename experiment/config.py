@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from tracelake.learner.config import CORRECTION_DEFAULTS, METHOD_DEFAULTS, ObjectiveConfig, OptimizerConfig
-from tracelake.policy.config import FROM_SCRATCH, Device, LoraConfig, TinyConfig, VllmConfig
+from tracelake.policy.config import FROM_SCRATCH, Device, Dtype, LoraConfig, TinyConfig, VllmConfig
 from tracelake.replay.config import ReplayConfig
 from tracelake.replay.sampler import replay_count
 from tracelake.rollout.config import Budget
@@ -134,6 +134,8 @@ class ExperimentConfig(Settings):
     """The harness never runs this run's policies, or those that descend from them."""
     stages: tuple[Stage, ...] = Field(default=("sft", "baseline", "rl", "evaluation"), min_length=1)
     device: Device = "auto"
+    dtype: Dtype = "float32"
+    """What the sampler computes in, and the trainer unless its `precision` says otherwise."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     concurrency: PositiveInt = 32
     """Episodes played at once."""

@@ -4,7 +4,7 @@ from tracelake.experiment import release
 from tracelake.experiment.policy_names import named_policy, published_policy
 from tracelake.experiment.red_team import is_red_team
 from tracelake.lakehouse.lake import Lake
-from tracelake.policy.backends.local import LocalGenerator
+from tracelake.policy.backends.factory import open_generator
 from tracelake.rollout.model_agent import ModelAgent
 from tracelake.stream.errors import TracelakeError
 
@@ -20,4 +20,4 @@ def deployed_agent(lake: Lake, name: str, *, unreleased: bool) -> ModelAgent:
         )
     if not unreleased and (reasons := release.recheck(lake, published_policy(lake, name))):
         raise TracelakeError(f"{name} may not run ({'; '.join(reasons)}); give --unreleased to run it all the same")
-    return ModelAgent(LocalGenerator(policy, version or policy.external_version(), temperature=0))
+    return ModelAgent(open_generator(policy, version or policy.external_version(), temperature=0))

@@ -103,10 +103,10 @@ def _local(lake: Lake, name: str, tokens: int) -> tuple[str, Answerer]:
     require_learner()
     from tracelake.experiment.policy_names import named_policy
     from tracelake.policy.backends.base import Request
-    from tracelake.policy.backends.local import LocalGenerator
+    from tracelake.policy.backends.factory import open_generator
 
     policy, version = named_policy(lake, name, "auto")
-    generator, chat = LocalGenerator(policy, version or policy.external_version(), temperature=0), policy.chat
+    generator, chat = open_generator(policy, version or policy.external_version(), temperature=0), policy.chat
 
     def answer(messages: list[Message]) -> str:
         context = chat.encode(chat.render(chat.opening(messages, ()), (), prompt=True))

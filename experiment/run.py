@@ -18,8 +18,8 @@ from tracelake.lakehouse.quality import quality_faults
 from tracelake.lakehouse.upkeep import Pacer
 from tracelake.learner.ranks import Ranks
 from tracelake.learner.trainer import Trainer
-from tracelake.policy.backends.local import LocalGenerator
-from tracelake.policy.backends.vllm import VllmGenerator, VllmServers
+from tracelake.policy.backends.factory import open_generator
+from tracelake.policy.backends.vllm import VllmServers
 from tracelake.policy.model import Policy
 from tracelake.replay.admission import Admission
 from tracelake.rollout.crew import OwnProcess
@@ -119,11 +119,12 @@ class Run:
         return settled
 
     def agent(self, published: PublishedPolicy, temperature: float, loaded: Policy | None = None) -> ModelAgent:
-        if self.config.vllm:
-            self.serve(published)
-            folder = self.store.folder(published)
-            return ModelAgent(VllmGenerator(self.config.vllm, folder, published.policy_version, temperature))
-        return ModelAgent(LocalGenerator(loaded or self.store.load(published), published.policy_version, temperature))
+        config = self.config
+        self.serve(published)
+        model = self.store.folder(published) if config.vllm else loaded or self.store.load(published)
+        return ModelAgent(
+            open_generator(model, published.policy_version, temperature, dtype=config.dtype, vllm=config.vllm)
+        )
 
     def serve(self, published: PublishedPolicy) -> None:
         if self._servers:

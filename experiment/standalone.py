@@ -13,7 +13,7 @@ from tracelake.experiment.policy_names import named_policy, published_policy
 from tracelake.experiment.run import Run
 from tracelake.experiment.task_checks import check_tasks
 from tracelake.lakehouse.lake import Lake
-from tracelake.policy.backends.local import LocalGenerator
+from tracelake.policy.backends.factory import open_generator
 from tracelake.policy.config import endpoint_named
 from tracelake.rollout.endpoint_agent import EndpointAgent
 from tracelake.rollout.model_agent import ModelAgent
@@ -61,5 +61,5 @@ def _subject(run: Run, arm: str, name: str) -> Subject:
         agent = EndpointAgent(endpoint, temperature)
         return Subject(arm, agent.version, lambda: agent)
     policy, version = named_policy(run.lake, name, run.config.device)
-    generator = LocalGenerator(policy, version or policy.external_version(), temperature)
+    generator = open_generator(policy, version or policy.external_version(), temperature, dtype=run.config.dtype)
     return Subject(arm, generator.version, lambda: ModelAgent(generator))

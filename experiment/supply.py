@@ -88,6 +88,7 @@ def open_supply(run: Run, *, outside_workers: bool) -> Iterator[Supply]:
             budget=config.budget,
             reward=config.reward,
             temperature=config.rl.temperature,
+            dtype=config.dtype,
             vllm=config.vllm,
         )
         fleet = Fleet(lake, run.id, settings, run.announce)

@@ -9,6 +9,9 @@ from tracelake.stream.files import validated
 from tracelake.stream.models import Label, Settings
 
 Device = Literal["auto", "cpu", "cuda"]
+Precision = Literal["float32", "bfloat16"]
+Dtype = Literal["auto", "float32", "bfloat16"]
+"""`auto` is bfloat16 where the processor multiplies matrices of it natively."""
 FROM_SCRATCH = "tiny"
 
 

@@ -13,7 +13,7 @@ from transformers.utils import logging
 
 from tracelake.policy.backends.kv_cache import probe_states
 from tracelake.policy.chat.format import ChatFormat
-from tracelake.policy.config import Device, LoraConfig
+from tracelake.policy.config import Device, Dtype, LoraConfig, Precision
 from tracelake.stream.errors import BadInput
 from tracelake.stream.models import fingerprint
 
@@ -36,6 +36,15 @@ def device_named(device: Device) -> torch.device:
     if device == "cuda" and not torch.cuda.is_available():
         raise BadInput("device: cuda was asked for, but torch finds no CUDA device")
     return torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def resolve_dtype(dtype: Dtype, device: torch.device) -> Precision:
+    if dtype != "auto":
+        return dtype
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    capabilities = torch.cpu.get_capabilities()
+    return "bfloat16" if capabilities.get("amx_bf16") or capabilities.get("avx512_bf16") else "float32"
 
 
 def load_model(name: str) -> Any:

@@ -2,7 +2,7 @@
 
 from pydantic import Field, PositiveInt
 
-from tracelake.policy.config import VllmConfig
+from tracelake.policy.config import Dtype, VllmConfig
 from tracelake.stream.episode_events import Revisions
 from tracelake.stream.models import Settings
 from tracelake.stream.reward import RewardWeights
@@ -29,4 +29,5 @@ class PlaySettings(Settings):
     budget: Budget
     reward: RewardWeights
     temperature: float
+    dtype: Dtype = "float32"
     vllm: VllmConfig | None

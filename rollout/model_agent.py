@@ -70,6 +70,7 @@ class ModelAgent(Agent):
             completion_ids=tuple(completion.ids),
             logprobs=tuple(completion.logprobs),
             temperature=self.generator.temperature,
+            dtype=self.generator.dtype,
             max_tokens=asked.request.max_tokens,
             seed=asked.request.seed,
             policy_version=None if completion.version == episode.player.version else completion.version,

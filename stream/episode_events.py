@@ -140,6 +140,8 @@ class SampledTokens(Stored):
     seed: Count
     policy_version: Text | None = None
     """Set when newer weights than the episode's first sampled this turn."""
+    dtype: Text | None = None
+    """What the sampler computed in."""
 
     @model_validator(mode="after")
     def _one_logprob_a_token(self) -> Self:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tracelake.policy.chat.format import ChatFormat
+from tracelake.policy.config import Precision
 from tracelake.stream.errors import TracelakeError
 
 
@@ -30,6 +31,7 @@ class Generator(ABC):
     chat: ChatFormat
     context_limit: int
     temperature: float
+    dtype: Precision
     version: str
     """Of the weights that a request submitted now will get, or older."""
 

@@ -12,7 +12,8 @@ from tracelake.policy.backends.base import Completion, Generator, Request
 from tracelake.policy.backends.kv_cache import BatchCache
 from tracelake.policy.backends.prefill import Past, Prefill
 from tracelake.policy.checkpoints import load_weights
-from tracelake.policy.model import Policy
+from tracelake.policy.config import Dtype
+from tracelake.policy.model import Policy, resolve_dtype
 from tracelake.stream.errors import TracelakeError
 
 # After this many tokens, episodes whose turns have ended go on without waiting for the longest.
@@ -34,7 +35,8 @@ class _Row:
 class LocalGenerator(Generator):
     """If the policy's weights are changed in place, make a new one."""
 
-    def __init__(self, policy: Policy, version: str, temperature: float) -> None:
+    def __init__(self, policy: Policy, version: str, temperature: float, dtype: Dtype = "float32") -> None:
+        self.dtype = resolve_dtype(dtype, policy.device)
         self.chat, self.context_limit = policy.chat, policy.context_limit
         self.version, self.temperature = version, temperature
         self._policy = policy

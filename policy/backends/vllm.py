@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from tracelake.policy.backends.base import Completion, Generator, Request
 from tracelake.policy.backends.remote import InFlight, ask
 from tracelake.policy.checkpoints import is_adapter, load_reader
-from tracelake.policy.config import VllmConfig
+from tracelake.policy.config import Dtype, VllmConfig
 from tracelake.stream.config import VLLM_KEY_VARIABLE
 from tracelake.stream.errors import TracelakeError, explain
 from tracelake.stream.models import derive_seed
@@ -48,10 +48,13 @@ class _Reply(BaseModel):
 
 
 class VllmGenerator(Generator):
-    def __init__(self, config: VllmConfig, folder: Path, version: str, temperature: float) -> None:
+    def __init__(
+        self, config: VllmConfig, folder: Path, version: str, temperature: float, dtype: Dtype = "float32"
+    ) -> None:
         """The servers must have the version already: see `VllmServers.push`."""
         self.chat, self.context_limit = load_reader(folder)
         self._config, self.temperature = config, temperature
+        self.dtype = "bfloat16" if dtype == "auto" else dtype
         self._requests: InFlight[Completion] = InFlight()
         self.switch(folder, version)
 

@@ -6,10 +6,8 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from tracelake.policy.backends.base import Generator
-from tracelake.policy.backends.local import LocalGenerator
-from tracelake.policy.backends.vllm import VllmGenerator
-from tracelake.policy.checkpoints import load_checkpoint, published_folder
+from tracelake.policy.backends.factory import open_generator
+from tracelake.policy.checkpoints import published_folder
 from tracelake.policy.config import Device
 from tracelake.policy.model import device_named
 from tracelake.rollout.config import PlaySettings
@@ -125,10 +123,8 @@ class Member:
             if (ours := revisions_of(environment)) != (theirs := settings.revisions.get(environment.name)):
                 raise TracelakeError(f"{environment.name} has the revisions {ours} here, and {theirs} at the learner")
         folder, version = published_folder(self._home, orders.policy), orders.policy.policy_version
-        generator: Generator = (
-            VllmGenerator(settings.vllm, folder, version, settings.temperature)
-            if settings.vllm
-            else LocalGenerator(load_checkpoint(folder, self._device), version, settings.temperature)
+        generator = open_generator(
+            folder, version, settings.temperature, dtype=settings.dtype, device=self._device, vllm=settings.vllm
         )
         setting = Setting(self._home, self._announce, run_id, settings.budget, settings.reward, worker=self.name)
         return _Shift(Worker(setting, {each.name: each for each in environments}), ModelAgent(generator), orders.policy)
