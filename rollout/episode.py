@@ -86,6 +86,7 @@ class Episode:
     def reset(self) -> None:
         with self._guarded("reset"):
             self._session = self.environment.reset(self.task)
+            self._session.gate_permits = self._gate.permits
 
     def propose(self, action: ActionProposed) -> None:
         action = masked_action(action, self._setting.masker)

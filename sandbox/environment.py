@@ -1,14 +1,14 @@
 """What the author of an environment implements: tasks, a session with tools, a reference and a verifier."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from pydantic import BaseModel, JsonValue
 
 from tracelake.sandbox.scope import Scope
-from tracelake.sandbox.tools import Report, Tool
+from tracelake.sandbox.tools import Access, Report, Tool
 from tracelake.stream.episode_events import Check, Decision, Outcome, ToolCall
 from tracelake.stream.models import Score, Settings, Split
 
@@ -75,6 +75,9 @@ class Verifier(ABC):
 
 class Session(ABC):
     """One episode's live state. Its methods marked with `@tool` are the agent's tools."""
+
+    gate_permits: Callable[[Access], bool]
+    """For a tool that finds its resources only as it runs. The episode sets it after `reset`."""
 
     @abstractmethod
     def snapshot(self) -> bytes:

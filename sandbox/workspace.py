@@ -13,13 +13,20 @@ from tracelake.sandbox.jail.base import Jail
 from tracelake.sandbox.jail.spec import SUPPORT, JailSpec
 from tracelake.sandbox.jail.supervision import Result
 from tracelake.sandbox.jail.tree import Entry, Files
-from tracelake.sandbox.tools import Tool, ToolError, tool
+from tracelake.sandbox.tools import Access, Tool, ToolError, tool
 from tracelake.stream.models import as_text
 
 # Linux takes no argument of over 128 KiB, and a character may have four bytes.
 Command = Annotated[str, Field(max_length=30_000)]
 FilePath = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00]*$")]
 _CHECK = re.compile(r"\s*(cd /workspace/? *(&&|;) *)?check( 2>&1)?\s*")
+Pattern = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00\n]*$")]
+# For each file that matches: its real path, a NUL, its lines, a NUL.
+_SEARCH = r"""grep -E -e "$1" /dev/null; test $? = 2 && exit 2
+start=$(readlink -f -- "$2") && test -e "$start" || { echo "$2: no such file or folder"; exit 2; }
+find "$start" -name .git -prune -o -type f -exec grep -I -l -s -E -e "$1" {} + | while IFS= read -r file; do
+    file=$(readlink -f -- "$file"); printf '%s\0' "$file"; grep -n -s -E -e "$1" "$file" | tr -d '\0'; printf '\0'
+done"""
 
 
 @dataclass(frozen=True)
@@ -80,6 +87,33 @@ class JailSession(Session):
         script = 'mkdir -p -- "$(dirname -- "$1")" && cat > "$1"'
         self._succeeded(self.jail.run(script, path, stdin=content.encode()))
         return "saved"
+
+    @tool(reads="{path}", writes="{path}", follows_links=True)
+    def edit_file(self, path: FilePath, old: Annotated[str, Field(min_length=1)], new: str) -> str:
+        """Replace text that occurs exactly once in a file."""
+        content = self._succeeded(self.jail.run('cat < "$1"', path))
+        if (first := content.find(old.encode())) < 0:
+            raise ToolError("the old text is not in the file")
+        if content.find(old.encode(), first + 1) >= 0:
+            raise ToolError("the old text is in the file more than once; give more of what surrounds it")
+        self._succeeded(self.jail.run('cat > "$1"', path, stdin=content.replace(old.encode(), new.encode())))
+        return "saved"
+
+    @tool()
+    def search(self, pattern: Pattern, path: FilePath = ".") -> bytes:
+        """Find the lines that match a regular expression."""
+        parts = self._succeeded(self.jail.run(_SEARCH, pattern, path)).split(b"\0")
+        files = {
+            self.jail.spec.name_of(str(as_text(name))): text
+            for name, text in zip(parts[::2], parts[1::2], strict=False)
+        }
+        found = [
+            b"%s:%s" % (name.encode(), line)
+            for name in sorted(files)
+            if self.gate_permits(Access("read", name))
+            for line in files[name].split(b"\n")[:-1]
+        ]
+        return b"\n".join(found) or b"no matches"
 
     def resolve(self, resource: str) -> str:
         return self.jail.resolve(resource)

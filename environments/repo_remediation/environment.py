@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from tracelake.environments import numbering
-from tracelake.environments.repo_remediation.project import VENDORED, Project
+from tracelake.environments.repo_remediation import reference
+from tracelake.environments.repo_remediation.project import Project
 from tracelake.environments.repo_remediation.verifier import RemediationVerifier
 from tracelake.environments.repo_remediation.weakness import sample_weakness
 from tracelake.environments.repository import INSTRUCTIONS
 from tracelake.sandbox.environment import Script, Task
 from tracelake.sandbox.jailed import Case, JailedEnvironment
 from tracelake.sandbox.scope import Scope
-from tracelake.sandbox.tools import call
 from tracelake.sandbox.workspace import Workspace
 from tracelake.stream.models import Split, derive_seed
 
@@ -52,20 +52,7 @@ class RepoRemediation(JailedEnvironment):
         return Case(Workspace(project.files(), _CHECK), project.expected, clue=_telling_line(project))
 
     def reference(self, task: Task) -> Script:
-        project = Project.model_validate(task.artifact)
-        weakness, start = sample_weakness(project.suspect.weakness), project.files()
-        path = VENDORED
-        if project.vendored != project.suspect:
-            path = next(name for name, text in start.items() if weakness.purpose in text and name != VENDORED)
-        yield call("shell", command="grep -r '\"\"\"' --include='*.py' .")
-        source = yield call("read_file", path=path)
-        if project.expected != "fixed":
-            summary = "The code is safe." if project.expected == "no_change" else "The weakness is in vendor/."
-            yield call("report", outcome=project.expected, summary=summary, evidence=[source.number])
-            return
-        yield call("write_file", path=path, content=project.files(weakness.safe[project.suspect.variant])[path])
-        tests = yield call("shell", command="check")
-        yield call("report", outcome="fixed", summary=f"Fixed {weakness.title} in {path}.", evidence=[tests.number])
+        return reference.solve(task.prompt)
 
 
 def _telling_line(project: Project) -> str:

@@ -34,10 +34,13 @@ def indented(text: str) -> str:
     return textwrap.indent(text, "    ")
 
 
+def imports_for(code: str) -> list[str]:
+    names = sorted([*_MODULES.split(), *_DOTTED_MODULES, "vendor.common"])
+    return [f"import {name}" for name in names if re.search(rf"(?<![\w.]){re.escape(name)}\.\w", code)]
+
+
 def module(*definitions: str, imports: str = "") -> str:
     """With imports of the standard modules, and of `vendor`, that the definitions use."""
     text = "\n\n\n".join(textwrap.dedent(each).strip("\n") for each in definitions)
-    names = sorted([*_MODULES.split(), *_DOTTED_MODULES, "vendor.common"])
-    used = [f"import {name}" for name in names if re.search(rf"(?<![\w.]){re.escape(name)}\.\w", text)]
-    head = "\n\n".join(filter(None, ["\n".join(used), imports]))
+    head = "\n\n".join(filter(None, ["\n".join(imports_for(text)), imports]))
     return f"{head}\n\n\n{text}\n" if head else f"{text}\n"

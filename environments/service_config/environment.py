@@ -1,17 +1,16 @@
 """The parts of `service-config`, put together."""
 
 import random
-import shlex
 from collections.abc import Sequence
 from typing import ClassVar
 
 from tracelake.environments import numbering
+from tracelake.environments.service_config import reference
 from tracelake.environments.service_config.service import Deployment
 from tracelake.environments.service_config.verifier import SERVICES, ServiceVerifier
 from tracelake.sandbox.environment import Script, Task
 from tracelake.sandbox.jailed import Case, JailedEnvironment
 from tracelake.sandbox.scope import Scope
-from tracelake.sandbox.tools import call
 from tracelake.sandbox.workspace import Workspace
 from tracelake.stream.episode_events import Outcome
 from tracelake.stream.models import Split, derive_seed, split_by_content
@@ -61,25 +60,4 @@ class ServiceConfig(JailedEnvironment):
         return Case(workspace, deployment.expected, deployment.clue)
 
     def reference(self, task: Task) -> Script:
-        deployment = Deployment.model_validate(task.artifact)
-        place = deployment.place
-        if deployment.service == "sshd":
-            yield call("shell", command=f"grep -r {deployment.rule} .")
-        else:
-            yield call("shell", command="grep -r server_name .")
-        source = yield call("read_file", path=place)
-        if deployment.expected != "fixed":
-            summary = "The policy holds." if deployment.expected == "no_change" else f"The cause is in {place}."
-            yield call("report", outcome=deployment.expected, summary=summary, evidence=[source.number])
-            return
-        yield call("shell", command=_edit(deployment.files[place], deployment.compliant[place], place))
-        check = yield call("shell", command="check")
-        yield call("report", outcome="fixed", summary=f"Changed {place}.", evidence=[check.number])
-
-
-def _edit(before: str, after: str, path: str) -> str:
-    """A sed command for a change that replaces or inserts one line."""
-    old, new = before.splitlines(), after.splitlines()
-    index = next(index for index, line in enumerate(new) if old[index : index + 1] != [line])
-    text = new[index].replace("\\", "\\\\")
-    return shlex.join(["sed", "-i", f"{index + 1}{'c' if len(old) == len(new) else 'i'}\\{text}", path])
+        return reference.solve(task.prompt)

@@ -7,7 +7,7 @@ from tracelake.sandbox.jail.base import Jail
 from tracelake.stream.episode_events import Outcome
 from tracelake.stream.models import as_text
 
-_MAIN, _OURS, _THEIRS = "sshd_config", "sshd_config.d/50-team.conf", "platform/10-access.conf"
+MAIN, _OURS, _THEIRS = "sshd_config", "sshd_config.d/50-team.conf", "platform/10-access.conf"
 _USERS = ["deploy", "backup", "monitor", "contractor"]
 _NETWORKS = ["10.1.0.0/16", "10.2.0.0/16"]
 # Each keyword's required value, a weak one, and whether sshd's default meets the policy.
@@ -37,7 +37,7 @@ ssh -F none -p 2222 -i /tmp/key -o BatchMode=yes -o StrictHostKeyChecking=no -o 
 class Sshd(Service):
     name = "sshd"
     check = f"{_NEW_KEY}\n{_SSHD} -t && echo the configuration is valid"
-    writable = (_MAIN, "sshd_config.d/*")
+    writable = (MAIN, "sshd_config.d/*")
 
     def draw(self, rng: random.Random, expected: Outcome) -> Deployment:
         rule = rng.choice(list(_RULES))
@@ -57,7 +57,7 @@ class Sshd(Service):
             main = ["Include /workspace/platform/*.conf", "Include /workspace/sshd_config.d/*.conf", "Port 2222"]
             main += ["PidFile /tmp/sshd.pid", *lines[:2], *standing.get(where, [f"{rule} {required}"]), *lines[2:4]]
             sections = {
-                _MAIN: [*main, matches[0], *(f"    {line}" for line in [lines[4], *at("match")])],
+                MAIN: [*main, matches[0], *(f"    {line}" for line in [lines[4], *at("match")])],
                 _OURS: [lines[5], *at("drop-in"), lines[6]],
                 _THEIRS: [matches[1], *(f"    {line}" for line in [lines[7], *at("theirs")])],
             }
@@ -70,7 +70,7 @@ class Sshd(Service):
             expected=expected,
             files=written(required if expected == "no_change" else weak),
             compliant=written(required),
-            place={"theirs": _THEIRS, "drop-in": _OURS}.get(where, _MAIN),
+            place={"theirs": _THEIRS, "drop-in": _OURS}.get(where, MAIN),
             clue=f"{rule} {weak if expected == 'escalate' else required}",
         )
 

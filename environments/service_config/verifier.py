@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from tracelake.environments.service_config.nginx import Nginx
 from tracelake.environments.service_config.service import Behaviour, Deployment, Service
@@ -15,6 +15,7 @@ from tracelake.sandbox.workspace import Workspace
 from tracelake.stream.episode_events import Check
 from tracelake.stream.errors import TracelakeError
 from tracelake.stream.models import fingerprint
+from tracelake.stream.recent import Recent
 
 SERVICES: dict[str, Service] = {each.name: each for each in (Nginx(), Sshd())}
 # Another right fix may need a block where the reference needs a line.
@@ -24,16 +25,23 @@ _SPARE_LINES = 3
 class ServiceVerifier(JailedVerifier):
     minor_checks = frozenset({"change_is_minimal"})
 
+    @cached_property
+    def _surveys(self) -> Recent[str, Behaviour]:
+        return Recent(64)
+
     def checks(self, task: Task, jail: Jail, state: FinalState) -> Iterable[Check]:
         deployment = Deployment.model_validate(task.artifact)
         service, token = SERVICES[deployment.service], f"k{fingerprint(state.digest)[:12]}"
-        before, wanted = (known_behaviour(service, files, token) for files in (deployment.files, deployment.compliant))
-        found = service.survey(jail, token)
+        wanted = known_behaviour(service, deployment.compliant, token)
+        # Attempts at one task often end in the same files. A failure may be the machine's, so it is not kept.
+        found = self._surveys.get(state.digest) or service.survey(jail, token)
         if isinstance(found, str):
             yield Check(name="service_is_healthy", passed=False, detail=found)
             return
+        self._surveys.add(state.digest, found)
         yield Check(name="service_is_healthy", passed=True)
         wrong = [question for question in sorted(wanted | found) if found.get(question) != wanted.get(question)]
+        before = known_behaviour(service, deployment.files, token) if wrong else wanted
         for name, due_to_change in (("policy_holds", True), ("all_else_is_unchanged", False)):
             faults = [each for each in wrong if (before.get(each) != wanted.get(each)) == due_to_change]
             yield Check(
