@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, Protocol
 
 from tracelake.experiment.config import ExperimentConfig
@@ -19,7 +20,8 @@ from tracelake.lakehouse.upkeep import Pacer
 from tracelake.learner.ranks import Ranks
 from tracelake.learner.trainer import Trainer
 from tracelake.policy.backends.factory import open_generator
-from tracelake.policy.backends.vllm import VllmServers
+from tracelake.policy.backends.vllm_servers import VllmServers
+from tracelake.policy.checkpoints import verified_folder
 from tracelake.policy.model import Policy
 from tracelake.replay.admission import Admission
 from tracelake.rollout.crew import OwnProcess
@@ -57,17 +59,19 @@ class Run:
         self.environments = [load_environment(name) for name in config.environment]
         for environment in self.environments:
             environment.check_machine()
-        self.store = Store(lake.home, history, config, ranks)
+        self.store, self._ranks = Store(lake.home, history, config, ranks), ranks
         self.tables = Pacer(lake)
         setting = Setting(lake.home, self.announce, self.id, config.budget, config.reward)
         self._control = setting.journal.new_stream("ctl", self.id)
         self.crew = OwnProcess(Worker(setting, {each.name: each for each in self.environments}), config.concurrency)
         self.revisions = {each.name: revisions_of(each) for each in self.environments}
         self.router = Router(lake, self.id, self.revisions, self.crew)
-        self._servers = config.vllm and VllmServers(config.vllm, config.rl.staleness + 2)
-        if self._servers:
-            self._servers.check()
+        self._servers = config.vllm and VllmServers(config.vllm, config.rl.staleness + 2, self.announce)
         self.cleanup = ExitStack()
+        if self._servers:
+            temperatures = config.rl.temperature, config.evaluation.temperature
+            self._servers.check_run(temperatures, config.budget.context_tokens)
+            self.cleanup.enter_context(self._servers.watched())
         self.cleanup.callback(self.crew.worker.close)
 
     def announce(self, text: str) -> None:
@@ -83,7 +87,8 @@ class Run:
     def recorded_to_its_end(self) -> Iterator[None]:
         """Around all of the run's work. Whether that fails or not, the log says so and a report is left."""
         try:
-            yield
+            with self._ranks.explaining():
+                yield
             catch_up(self.lake)
             if faults := list(quality_faults(self.lake, self.id)):
                 raise TracelakeError(f"the run's data fails its quality checks: {'; '.join(faults)}")
@@ -115,20 +120,29 @@ class Run:
         """Settle the assignments in this process, and bring their events into the lake. The caller accepts them."""
         self.crew.agent = agent
         settled = self.router.settle(assignments, lambda done: self.progress(activity, done, len(assignments)))
-        ingest(self.lake, self.lake.home.log)
+        self.take_in_episodes()
         return settled
 
     def agent(self, published: PublishedPolicy, temperature: float, loaded: Policy | None = None) -> ModelAgent:
         config = self.config
-        self.serve(published)
-        model = self.store.folder(published) if config.vllm else loaded or self.store.load(published)
+        model = self.serve(published) or loaded or self.store.load(published)
         return ModelAgent(
             open_generator(model, published.policy_version, temperature, dtype=config.dtype, vllm=config.vllm)
         )
 
-    def serve(self, published: PublishedPolicy) -> None:
+    def serve(self, published: PublishedPolicy) -> Path | None:
+        """The verified folder that vLLM now samples from, or None in a run without it."""
+        if not self._servers:
+            return None
+        folder = self.store.folder(published)
+        self._servers.push(folder, published.policy_version, partial(verified_folder, self.lake.home.path, published))
+        return folder
+
+    def take_in_episodes(self) -> None:
+        """Bring the settled episodes' events into the lake, unless another run's weights may have played them."""
         if self._servers:
-            self._servers.push(self.lake.home.checkpoints.fetch(published.path), published.policy_version)
+            self._servers.check_owner()
+        ingest(self.lake, self.lake.home.log)
 
     def admission(self, tokenizer_hash: str | None = None) -> Admission:
         return Admission(self.lake, self.revisions, self.config.reward, tokenizer_hash)

@@ -14,6 +14,7 @@ from tracelake.experiment import tasks
 from tracelake.experiment.run import Run
 from tracelake.lakehouse.ingestion import ingest
 from tracelake.lakehouse.lake import Lake
+from tracelake.policy.checkpoints import prompting_hash
 from tracelake.policy.model import Policy
 from tracelake.replay.sampler import TaskKey
 from tracelake.rollout.abandonment import abandon, is_silent
@@ -56,7 +57,7 @@ class Supply:
         self._begun += more - count
         self.drawn += count
         settled = self.router.settle(taken)
-        ingest(self._run.lake, self._run.lake.home.log)
+        self._run.take_in_episodes()
         return settled
 
     def _next(self, count: int) -> list[list[Assignment]]:
@@ -100,8 +101,8 @@ def open_supply(run: Run, *, outside_workers: bool) -> Iterator[Supply]:
             fleet.check = cleanup.enter_context(hired)
 
         def order_from_now_on(published: PublishedPolicy, _: Policy) -> None:
-            run.serve(published)
-            fleet.policy = published
+            served = run.serve(published)
+            fleet.publish(published, prompting_hash(served) if served else None)
 
         with router.in_background():
             yield Supply(run, router, order_from_now_on)

@@ -1,7 +1,6 @@
 """A policy with its optimizer and critic. Under torchrun, every rank has one, and all do as the first does."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -19,7 +18,6 @@ from tracelake.policy.config import Device, LoraConfig
 from tracelake.policy.model import Policy
 from tracelake.policy.tuning import tune_process
 from tracelake.stream.control_events import UpdateMetrics
-from tracelake.stream.errors import TracelakeError
 from tracelake.stream.files import make_folder
 
 OPTIMIZER_FILE, CRITIC_FILE = "optimizer.pt", "critic.pt"
@@ -106,13 +104,11 @@ def follow(ranks: Ranks) -> None:
     trainer = None
     while call := ranks.broadcast():
         name, *arguments = call
-        # The first rank meets the same error, and reports it.
-        with suppress(TracelakeError):
-            if name == "open":
-                trainer = None
-                trainer = Trainer.open(arguments[0], ranks)
-            else:
-                getattr(trainer, name)(*arguments)
+        if name == "open":
+            trainer = None
+            trainer = Trainer.open(arguments[0], ranks)
+        else:
+            getattr(trainer, name)(*arguments)
 
 
 def dismiss(ranks: Ranks) -> None:

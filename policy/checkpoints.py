@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from tracelake.policy.chat.format import ChatFormat
 from tracelake.policy.config import Device
 from tracelake.policy.model import RED_TEAM_MARK, Policy, blamed_on_model, chat_format, context_limit, load_model
-from tracelake.stream.checkpoint_files import ADAPTER_FILE
+from tracelake.stream.checkpoint_files import ADAPTER_FILE, Wanted, for_prompting, for_sampling, for_training
 from tracelake.stream.control_events import PublishedPolicy
 from tracelake.stream.errors import TracelakeError
 from tracelake.stream.files import make_folder, sync
@@ -48,11 +48,11 @@ def load_checkpoint(folder: Path, device: Device) -> Policy:
 
 
 def load_published(home: Home, published: PublishedPolicy, device: Device) -> Policy:
-    return load_checkpoint(published_folder(home, published), device)
+    return load_checkpoint(published_folder(home, published, for_sampling), device)
 
 
-def published_folder(home: Home, published: PublishedPolicy) -> Path:
-    home.checkpoints.fetch(published.path)
+def published_folder(home: Home, published: PublishedPolicy, wanted: Wanted = for_training) -> Path:
+    home.checkpoints.fetch(published.path, wanted)
     return verified_folder(home.path, published)
 
 
@@ -109,6 +109,12 @@ def context_hash(folder: Path) -> str:
     key = (files_hash(files), *((path.resolve(), path.stat().st_ino, path.stat().st_ctime_ns) for path in base))
     _CONTEXT_HASHES.add(key, digest := _CONTEXT_HASHES.get(key) or files_hash([*files, *base]))
     return digest
+
+
+def prompting_hash(folder: Path) -> str:
+    """Of all that `load_reader` may read, which is no weights."""
+    files = (path for each in {folder, Path(_base_of(folder))} for path in each.glob("*"))
+    return files_hash(path for path in files if path.is_file() and for_prompting(path.name))
 
 
 def _base_of(folder: Path) -> str:

@@ -74,6 +74,7 @@ class ModelAgent(Agent):
             max_tokens=asked.request.max_tokens,
             seed=asked.request.seed,
             policy_version=None if completion.version == episode.player.version else completion.version,
+            later_versions=tuple(completion.later_versions.items()) or None,
         )
         counts = {"prompt_tokens": len(asked.request.context), "completion_tokens": len(completion.ids)}
         action = self._conversations[episode.id].add_sampled(completion.ids)

@@ -83,6 +83,8 @@ class Orders(Stored):
     """After this the router gives the assignments to someone else."""
     policy: PublishedPolicy
     settings: dict[str, JsonValue]
+    prompting_hash: Digest | None = None
+    """Of the checkpoint's and its base's files other than weights, for a worker that needs only those."""
 
 
 class AssignmentsIssued(ControlPayload):

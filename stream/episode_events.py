@@ -142,12 +142,25 @@ class SampledTokens(Stored):
     """Set when newer weights than the episode's first sampled this turn."""
     dtype: Text | None = None
     """What the sampler computed in."""
+    later_versions: tuple[tuple[Count, Text], ...] | None = None
+    """Set when the weights changed during the turn: the place in `completion_ids` where each next version begins."""
 
     @model_validator(mode="after")
     def _one_logprob_a_token(self) -> Self:
         if len(self.logprobs) != len(self.completion_ids):
             raise ValueError("logprobs and completion_ids differ in length")
+        if self.later_versions:
+            places = [0, *(place for place, _ in self.later_versions), len(self.logprobs)]
+            if places != sorted(set(places)):
+                raise ValueError("later_versions must begin at rising places inside the completion")
         return self
+
+    def versions(self, episode_version: str | None) -> list[str | None]:
+        """One for each sampled token."""
+        found = [self.policy_version or episode_version] * len(self.logprobs)
+        for place, version in self.later_versions or ():
+            found[place:] = [version] * (len(found) - place)
+        return found
 
 
 class ActionProposed(Payload):

@@ -150,6 +150,5 @@ class Recording:
                     segments.append(Segment())
                 segments[-1].extend(tokens.prompt_ids, tokens.completion_ids)
                 segments[-1].logprobs += tokens.logprobs
-                version = tokens.policy_version or self.first.versions.policy
-                segments[-1].policy_versions += [version] * len(tokens.logprobs)
+                segments[-1].policy_versions += tokens.versions(self.first.versions.policy)
         return segments

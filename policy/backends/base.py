@@ -1,11 +1,11 @@
 """What every way of sampling turns offers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tracelake.policy.chat.format import ChatFormat
-from tracelake.policy.config import Precision
 from tracelake.stream.errors import TracelakeError
 
 
@@ -23,6 +23,8 @@ class Completion:
     version: str
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    later_versions: dict[int, str] = field(default_factory=dict)
+    """If the weights changed during the turn: each next version, by the place of its first token in `ids`."""
 
 
 class Generator(ABC):
@@ -31,7 +33,8 @@ class Generator(ABC):
     chat: ChatFormat
     context_limit: int
     temperature: float
-    dtype: Precision
+    dtype: str
+    """What the sampler computes in, or `unknown` for a server that does not tell."""
     version: str
     """Of the weights that a request submitted now will get, or older."""
 
@@ -45,6 +48,9 @@ class Generator(ABC):
     @abstractmethod
     def switch(self, folder: Path, version: str) -> None:
         """Take up a later checkpoint of the same run. A turn that has begun ends under its own weights."""
+
+    def expect(self, turns: Iterable[tuple[list[int], list[int]]]) -> None:  # noqa: B027
+        """Earlier contexts and their completions, as a hint for drafting. It is read only if it is of use."""
 
     @abstractmethod
     def forget(self, key: str) -> None: ...

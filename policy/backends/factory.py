@@ -19,9 +19,9 @@ def open_generator(
     device: Device = "auto",
     vllm: VllmConfig | None = None,
 ) -> Generator:
-    """`model` is a policy in memory, or a checkpoint folder, which is all that vLLM takes."""
+    """`model` is a policy in memory or a checkpoint folder. vLLM takes a folder, and has its own dtype and device."""
     if vllm:
         assert isinstance(model, Path)
-        return VllmGenerator(vllm, model, version, temperature, dtype)
+        return VllmGenerator(vllm, model, version, temperature)
     policy = load_checkpoint(model, device) if isinstance(model, Path) else model
     return LocalGenerator(policy, version, temperature, dtype)

@@ -5,6 +5,7 @@ import time
 import urllib.request
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from http.client import HTTPException
 from typing import Any, Generic, TypeVar
 from urllib.error import HTTPError
@@ -16,11 +17,22 @@ _MAX_REQUESTS = 1024
 _MAX_REPLY_BYTES = 64 * 2**20
 # Too many requests, and paused for new weights.
 _ASK_AGAIN = (429, 503)
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5
+_FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 5
+_MOMENT_SECONDS = 0.05
 
 
 class Refused(TracelakeError):
     """The server answered, and will not do what was asked."""
+
+    status = 0
+
+    @property
+    def is_passing(self) -> bool:
+        return self.status in _ASK_AGAIN
+
+
+class Unreachable(TracelakeError):
+    """No answer came."""
 
 
 class InFlight(Generic[Result]):
@@ -36,7 +48,9 @@ class InFlight(Generic[Result]):
 
     def ended(self) -> dict[str, Result | TracelakeError]:
         """Waits only a moment."""
-        wait(self._pending.values(), timeout=0.05, return_when=FIRST_COMPLETED)
+        if not self._pending:
+            time.sleep(_MOMENT_SECONDS)
+        wait(self._pending.values(), timeout=_MOMENT_SECONDS, return_when=FIRST_COMPLETED)
         ended: dict[str, Result | TracelakeError] = {}
         for key in [key for key, future in self._pending.items() if future.done()]:
             try:
@@ -49,8 +63,14 @@ class InFlight(Generic[Result]):
         self._pending.pop(key, None)
 
 
-def ask(server: str, route: str, body: dict[str, Any] | None, key: str | None, timeout: float) -> bytes:
-    """A POST, or without a body a GET."""
+def longer_pause(last: float) -> float:
+    return min(max(2 * last, _FIRST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS)
+
+
+def ask(
+    server: str, route: str, body: dict[str, Any] | None, key: str | None, timeout: float, *, once: bool = False
+) -> bytes:
+    """A POST, or without a body a GET. Unless `once`, a busy server is asked again."""
     url = f"{server.rstrip('/')}/{route}"
     content = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, content, {"Content-Type": "application/json"})
@@ -58,15 +78,24 @@ def ask(server: str, route: str, body: dict[str, Any] | None, key: str | None, t
         if not (key.isascii() and key.isprintable()):
             raise TracelakeError(f"the API key for {server} holds characters that a header cannot")
         request.add_unredirected_header("Authorization", f"Bearer {key}")
-    deadline, pause = time.monotonic() + timeout, _FIRST_PAUSE_SECONDS
+    deadline, pause = time.monotonic() + timeout, 0.0
     while True:
         try:
             with urllib.request.urlopen(request, timeout=timeout) as reply:
                 return bytes(reply.read(_MAX_REPLY_BYTES))
         except HTTPError as error:
-            if error.code not in _ASK_AGAIN or time.monotonic() > deadline:
-                raise Refused(f"{url} answered {error.code}: {error.read(500).decode(errors='replace')}") from None
+            refusal = _refusal(url, error)
+            if once or not refusal.is_passing or time.monotonic() > deadline:
+                raise refusal from None
         except (OSError, HTTPException) as error:
-            raise TracelakeError(f"{url} could not be reached: {error}") from None
-        time.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            raise Unreachable(f"{url} could not be reached: {error}") from None
+        time.sleep(pause := longer_pause(pause))
+
+
+def _refusal(url: str, answer: HTTPError) -> Refused:
+    words = ""
+    with answer, suppress(OSError, HTTPException):
+        words = answer.read(500).decode(errors="replace")
+    refusal = Refused(f"{url} answered {answer.code}: {words}")
+    refusal.status = answer.code
+    return refusal

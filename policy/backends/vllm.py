@@ -1,19 +1,25 @@
-"""Sampling through vLLM's server: token ids in, ids and log-probs out. docs/cluster.md says how to start it."""
+"""Sampling through vLLM's server: token ids in, ids and log-probs out."""
 
-import os
-from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+import time
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from tracelake.policy.backends.base import Completion, Generator, Request
-from tracelake.policy.backends.remote import InFlight, ask
+from tracelake.policy.backends.remote import LONGEST_PAUSE_SECONDS, InFlight, Refused, longer_pause
+from tracelake.policy.backends.vllm_api import (
+    FIRST_WEIGHTS,
+    NotReady,
+    Server,
+    check_temperature,
+    common_traits,
+    servers_of,
+    waited_in_vain,
+)
 from tracelake.policy.checkpoints import is_adapter, load_reader
-from tracelake.policy.config import Dtype, VllmConfig
-from tracelake.stream.config import VLLM_KEY_VARIABLE
+from tracelake.policy.config import VllmConfig
 from tracelake.stream.errors import TracelakeError, explain
 from tracelake.stream.models import derive_seed
 
@@ -25,10 +31,17 @@ _UNTRUNCATED = {
     "presence_penalty": 0,
     "frequency_penalty": 0,
 }
+_MAX_BREAKS = 2
+
+
+class _Broken(TracelakeError):
+    """The engine gave a turn up. It does that when it is about to stop, but also over a fault that lasts."""
 
 
 class _Span(BaseModel):
     version: str
+    start: int
+    end: int
 
 
 class _Logprobs(BaseModel):
@@ -47,32 +60,98 @@ class _Reply(BaseModel):
     choices: tuple[_Choice]
 
 
+@dataclass
+class _Turn:
+    request: Request
+    server: Server
+    due: float | None = None
+    """When to ask again. None while the server has it."""
+    waiting_since: float | None = None
+    pause: float = 0.0
+    breaks: int = 0
+
+
 class VllmGenerator(Generator):
-    def __init__(
-        self, config: VllmConfig, folder: Path, version: str, temperature: float, dtype: Dtype = "float32"
-    ) -> None:
-        """The servers must have the version already: see `VllmServers.push`."""
-        self.chat, self.context_limit = load_reader(folder)
-        self._config, self.temperature = config, temperature
-        self.dtype = "bfloat16" if dtype == "auto" else dtype
+    """A turn waits for a server that is away or lacks the weights, which `VllmServers` gives it."""
+
+    def __init__(self, config: VllmConfig, folder: Path, version: str, temperature: float) -> None:
+        check_temperature(temperature)
+        self._config, self._servers, self.temperature = config, servers_of(config), temperature
+        traits = common_traits({each: each.patiently(each.traits) for each in self._servers})
+        self.chat, own_limit = load_reader(folder)
+        self.context_limit, self.dtype = min(own_limit, traits.context_limit), traits.dtype
         self._requests: InFlight[Completion] = InFlight()
+        self._turns: dict[str, _Turn] = {}
+        self._given_up: dict[Server, float] = {}
         self.switch(folder, version)
 
     def submit(self, request: Request) -> None:
-        self._requests.submit(request.key, partial(self._complete, request, self._model, self.version))
+        # An episode stays with one server, whose prefix cache holds its earlier turns.
+        self._turns[request.key] = _Turn(request, self._servers[derive_seed(request.key) % len(self._servers)])
+        self._send(self._turns[request.key])
 
     def advance(self) -> dict[str, Completion | TracelakeError]:
-        return self._requests.ended()
+        for turn in self._turns.values():
+            if turn.due is not None and turn.due <= time.monotonic():
+                self._send(turn)
+        ended: dict[str, Completion | TracelakeError] = {}
+        for key, result in self._requests.ended().items():
+            if outcome := self._outcome(self._turns[key], result):
+                ended[key] = outcome
+                del self._turns[key]
+        return ended
 
     def switch(self, folder: Path, version: str) -> None:
         self.version, self._model = version, version if is_adapter(folder) else self._config.model
 
     def forget(self, key: str) -> None:
         self._requests.forget(key)
+        self._turns.pop(key, None)
 
-    def _complete(self, request: Request, model: str, version: str) -> Completion:
-        # An episode stays with one server, whose prefix cache holds its earlier turns.
-        url = str(self._config.urls[derive_seed(request.key) % len(self._config.urls)])
+    def _send(self, turn: _Turn) -> None:
+        turn.due = None
+        self._requests.submit(turn.request.key, partial(self._complete, turn, self._model, self.version))
+
+    def _outcome(self, turn: _Turn, result: Completion | TracelakeError) -> Completion | TracelakeError | None:
+        """None if the turn is to be asked for again."""
+        now = time.monotonic()
+        if isinstance(result, NotReady):
+            turn.waiting_since = turn.waiting_since or now
+            # Once a turn has waited in vain, those right behind it need not wait as long again.
+            if now - turn.waiting_since > self._config.timeout_seconds or now < self._given_up.get(turn.server, 0):
+                self._given_up[turn.server] = now + LONGEST_PAUSE_SECONDS
+                return waited_in_vain(self._config, result)
+        elif isinstance(result, _Broken) and turn.breaks < _MAX_BREAKS:
+            turn.breaks += 1
+        else:
+            self._given_up.pop(turn.server, None)
+            return result
+        turn.pause = longer_pause(turn.pause)
+        turn.due = now + turn.pause
+        return None
+
+    def _complete(self, turn: _Turn, model: str, version: str) -> Completion:
+        choice, name = self._choice(turn, model), f"vLLM at {turn.server.url}"
+        if choice.finish_reason not in ("stop", "length"):
+            raise _Broken(f"{name} ended a turn with {choice.finish_reason!r}")
+        ids, logprobs = choice.token_ids, [min(each, 0.0) for each in choice.logprobs.token_logprobs]
+        if choice.prompt_token_ids != turn.request.context or not 0 < len(ids) == len(logprobs):
+            raise TracelakeError(f"{name} changed the prompt, or sent other than one log-prob for each token")
+        spans = [each for each in choice.weight_versions or () if each.start < each.end]
+        labels = {each.version for each in spans}
+        if self._config.weights == "adapters":
+            if labels - {FIRST_WEIGHTS}:
+                raise TracelakeError(f"{name} no longer holds the weights that it was started on")
+            return Completion(version, ids, logprobs)
+        if [0, *(each.end for each in spans)] != [*(each.start for each in spans), len(ids)]:
+            raise TracelakeError(f"{name} did not name the weight version of each token")
+        if FIRST_WEIGHTS in labels:
+            raise NotReady(f"{name} has restarted, and has not been given the run's weights again")
+        # The learner may have pushed newer weights than this worker has heard of.
+        return Completion(spans[0].version, ids, logprobs, {each.start: each.version for each in spans[1:]})
+
+    def _choice(self, turn: _Turn, model: str) -> _Choice:
+        request = turn.request
         body = _UNTRUNCATED | {
             "model": model,
             "prompt": request.context,
@@ -86,54 +165,13 @@ class VllmGenerator(Generator):
             "return_weight_versions": True,
         }
         try:
-            [choice] = _Reply.model_validate_json(_ask(url, "v1/completions", body, self._config)).choices
+            return _Reply.model_validate_json(turn.server.call("v1/completions", body)).choices[0]
         except ValidationError as error:
-            raise TracelakeError(f"vLLM at {url} sent no token ids with log-probs: {explain(error)}") from None
-        if choice.finish_reason not in ("stop", "length"):
-            raise TracelakeError(f"vLLM at {url} ended a turn with {choice.finish_reason!r}")
-        logprobs = choice.logprobs.token_logprobs
-        if choice.prompt_token_ids != request.context or not 0 < len(choice.token_ids) == len(logprobs):
-            raise TracelakeError(f"vLLM at {url} changed the prompt, or sent other than one log-prob for each token")
-        if self._config.weights == "full" and choice.weight_versions:
-            # The learner may have pushed newer weights than this worker has heard of.
-            version = choice.weight_versions[0].version
-        return Completion(version, choice.token_ids, [min(logprob, 0.0) for logprob in logprobs])
-
-
-class VllmServers:
-    """The learner's side: it gives the servers each version before any worker asks for it."""
-
-    def __init__(self, config: VllmConfig, versions_in_use: int) -> None:
-        self._config = config
-        self._adapters: deque[str] = deque()
-        self._versions_in_use = versions_in_use
-        self._weights: str | None = None
-
-    def check(self) -> None:
-        self._on_each("v1/models", None)
-
-    def push(self, folder: Path, version: str) -> None:
-        """The servers read `folder` themselves, so they must see it under the same path."""
-        if is_adapter(folder) and version not in self._adapters:
-            # A resumed run may find its adapter loaded already.
-            self._on_each(
-                "v1/load_lora_adapter", {"lora_name": version, "lora_path": str(folder), "load_inplace": True}
-            )
-            self._adapters.append(version)
-            if len(self._adapters) > self._versions_in_use:
-                self._on_each("v1/unload_lora_adapter", {"lora_name": self._adapters.popleft()})
-        elif not is_adapter(folder) and self._config.weights == "full" and version != self._weights:
-            # Pausing lets running turns end, and then empties the prefix cache.
-            self._on_each("pause?mode=wait&clear_cache=true", {})
-            self._on_each("collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
-            self._on_each("update_weight_version", {"new_version": version})
-            self._on_each("resume", {})
-            self._weights = version
-
-    def _on_each(self, route: str, body: dict[str, Any] | None) -> None:
-        with ThreadPoolExecutor(len(self._config.urls)) as pool:
-            list(pool.map(lambda url: _ask(str(url), route, body, self._config), self._config.urls))
-
-
-def _ask(url: str, route: str, body: dict[str, Any] | None, config: VllmConfig) -> bytes:
-    return ask(url, route, body, os.environ.get(VLLM_KEY_VARIABLE), config.timeout_seconds)
+            cause = explain(error)
+            raise TracelakeError(f"vLLM at {turn.server.url} sent no token ids with log-probs: {cause}") from None
+        except Refused as error:
+            if error.status == 404 and model != self._config.model:
+                raise NotReady(f"vLLM at {turn.server.url} has lost the adapter {model}") from None
+            if error.status == 500:
+                raise _Broken(str(error)) from None
+            raise

@@ -2,21 +2,23 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 
 from tracelake.policy.backends.factory import open_generator
-from tracelake.policy.checkpoints import published_folder
 from tracelake.policy.config import Device
 from tracelake.policy.model import device_named
 from tracelake.rollout.config import PlaySettings
+from tracelake.rollout.fleet.fetcher import fetch_in_background
 from tracelake.rollout.model_agent import ModelAgent
 from tracelake.rollout.provenance import revisions_of
 from tracelake.rollout.setting import Setting
 from tracelake.rollout.worker import Worker
 from tracelake.sandbox.registry import load_environment
-from tracelake.stream.control_events import AssignmentsIssued, Orders, PublishedPolicy, WorkerReported
+from tracelake.stream.control_events import Assignment, AssignmentsIssued, Orders, PublishedPolicy, WorkerReported
 from tracelake.stream.errors import LogUnavailable, TracelakeError
 from tracelake.stream.event import Event
 from tracelake.stream.files import validated
@@ -36,6 +38,20 @@ class _Shift:
     policy: PublishedPolicy
 
 
+@dataclass(eq=False)
+class _Order:
+    run_id: str
+    router: str
+    orders: Orders
+    assignments: tuple[Assignment, ...]
+    folder: Future[Path] | None
+    """None if its version is loaded already."""
+
+
+def _has_expired(orders: Orders) -> bool:
+    return datetime.now(UTC) > orders.start_by
+
+
 class Member:
     def __init__(self, home: Home, slots: int, device: Device, announce: Callable[[str], None]) -> None:
         if not home.trust.allows(home.key.public, "worker"):
@@ -47,6 +63,7 @@ class Member:
         self.name = self._beats.id
         self.episodes = 0
         self._shifts: dict[str, _Shift] = {}
+        self._waiting: list[_Order] = []
         self._refusals: dict[str, str] = {}
         self._lane: str | None = None
 
@@ -58,11 +75,12 @@ class Member:
             cleanup.callback(self._end_shifts)
             with closing(self._home.log.inbox(self.name, lease)) as inbox:
                 while not is_leaving() and not self._breached:
-                    records = inbox.take(0 if self._playing else _IDLE_SECONDS)
+                    records = inbox.take(0 if self._playing or self._waiting else _IDLE_SECONDS)
                     self._move_to(inbox.lane())
                     for event, issued in trusted_records(records, [AssignmentsIssued.type], self._home):
                         if isinstance(issued, AssignmentsIssued) and event.stream_id not in self._refusals:
-                            self._obey_or_refuse(event, issued)
+                            self._receive(event, issued)
+                    self._obey_those_ready()
                     self._step()
                 if self._playing:
                     self._move_to(None)
@@ -87,42 +105,69 @@ class Member:
         for shift in self._shifts.values():
             self.episodes += len(shift.worker.step(shift.agent))
 
-    def _obey_or_refuse(self, event: Event, issued: AssignmentsIssued) -> None:
+    def _receive(self, event: Event, issued: AssignmentsIssued) -> None:
+        if (orders := issued.orders) is None or _has_expired(orders):
+            return
+        run_id = event.run_id or ""
+        fetches = (each.folder for each in self._waiting if each.folder and each.orders.policy == orders.policy)
+        folder = None
+        if not self._is_loaded(run_id, orders):
+            folder = next(fetches, None) or fetch_in_background(self._home, orders)
+        self._waiting.append(_Order(run_id, event.stream_id, orders, issued.assignments, folder))
+
+    def _is_loaded(self, run_id: str, orders: Orders) -> bool:
+        return run_id in self._shifts and orders.policy.step <= self._shifts[run_id].policy.step
+
+    def _obey_those_ready(self) -> None:
+        if not self._playing:
+            wait([each.folder for each in self._waiting if each.folder], _IDLE_SECONDS, FIRST_COMPLETED)
+        # An order that needs no checkpoint goes first, before a new run's can end its idle shift.
+        ready = [each for each in self._waiting if each.folder is None]
+        ready += [each for each in self._waiting if each.folder and each.folder.done()]
+        for order in ready:
+            self._waiting.remove(order)
+            if order.router not in self._refusals:
+                self._obey_or_refuse(order)
+
+    def _obey_or_refuse(self, order: _Order) -> None:
         """What is wrong with one run must not cost the others their worker."""
         try:
-            self._obey(event.run_id or "", issued)
+            self._obey(order)
         except LogUnavailable:
             raise
         except TracelakeError as error:
             reason = self._home.masker.mask(str(error))[:_MAX_REASON_CHARS]
-            self._refusals = dict([*self._refusals.items(), (event.stream_id, reason)][-_MAX_REFUSALS:])
-            self._announce(f"refusing the orders of run {event.run_id}: {reason}")
+            self._refusals = dict([*self._refusals.items(), (order.router, reason)][-_MAX_REFUSALS:])
+            self._announce(f"refusing the orders of run {order.run_id}: {reason}")
             self._report()
 
-    def _obey(self, run_id: str, issued: AssignmentsIssued) -> None:
-        if (orders := issued.orders) is None or datetime.now(UTC) > orders.start_by:
-            return
-        if run_id not in self._shifts:
-            for idle in [name for name, each in self._shifts.items() if not each.worker.playing]:
-                self._shifts.pop(idle).worker.close()
-            self._shifts[run_id] = self._begin_shift(run_id, orders)
-            self._announce(f"playing for run {run_id}")
-        shift = self._shifts[run_id]
-        if orders.policy.step > shift.policy.step:
-            shift.agent.generator.switch(published_folder(self._home, orders.policy), orders.policy.policy_version)
-            shift.policy = orders.policy
-        # Loading may have taken so long that the router has given the assignments to someone else.
-        if datetime.now(UTC) <= orders.start_by:
-            shift.worker.start(shift.agent, issued.assignments)
+    def _obey(self, order: _Order) -> None:
+        run_id, orders = order.run_id, order.orders
+        if order.folder and not self._is_loaded(run_id, orders):
+            self._load(run_id, orders, order.folder.result())
+        # Fetching and loading may have taken so long that the router has given the assignments to someone else.
+        if not _has_expired(orders):
+            shift = self._shifts[run_id]
+            shift.worker.start(shift.agent, order.assignments)
 
-    def _begin_shift(self, run_id: str, orders: Orders) -> _Shift:
+    def _load(self, run_id: str, orders: Orders, folder: Path) -> None:
+        if shift := self._shifts.get(run_id):
+            shift.agent.generator.switch(folder, orders.policy.policy_version)
+            shift.policy = orders.policy
+            return
+        for idle in [name for name, each in self._shifts.items() if not each.worker.playing]:
+            self._shifts.pop(idle).worker.close()
+        self._shifts[run_id] = self._begin_shift(run_id, orders, folder)
+        self._announce(f"playing for run {run_id}")
+
+    def _begin_shift(self, run_id: str, orders: Orders, folder: Path) -> _Shift:
         settings = validated(PlaySettings, orders.settings, f"the orders of run {run_id}")
         environments = [load_environment(name) for name in settings.environments]
         for environment in environments:
             environment.check_machine()
             if (ours := revisions_of(environment)) != (theirs := settings.revisions.get(environment.name)):
                 raise TracelakeError(f"{environment.name} has the revisions {ours} here, and {theirs} at the learner")
-        folder, version = published_folder(self._home, orders.policy), orders.policy.policy_version
+        version = orders.policy.policy_version
         generator = open_generator(
             folder, version, settings.temperature, dtype=settings.dtype, device=self._device, vllm=settings.vllm
         )

@@ -54,8 +54,7 @@ class _Hold:
 
 class Fleet(Crew):
     rest_seconds = 0.02
-    policy: PublishedPolicy
-    """The newest version, which orders name from now on."""
+    _newest: tuple[PublishedPolicy, str | None]
 
     def __init__(self, lake: Lake, run_id: str, settings: PlaySettings, announce: Callable[[str], None]) -> None:
         self._lake, self._run_id, self._settings, self._announce = lake, run_id, settings, announce
@@ -76,6 +75,10 @@ class Fleet(Crew):
     @property
     def size(self) -> int:
         return len(self._able())
+
+    def publish(self, policy: PublishedPolicy, prompting_hash: str | None) -> None:
+        """Orders name this version from now on."""
+        self._newest = policy, prompting_hash
 
     def is_gone(self, worker: str | None) -> bool:
         return worker is not None and worker not in self._members
@@ -108,12 +111,13 @@ class Fleet(Crew):
         self._router_stream = control.id
         lane = self._members[worker].lane or ""
         start_by = datetime.now(UTC) + timedelta(seconds=lease)
+        (policy, prompting_hash), settings = self._newest, self._settings.model_dump(mode="json")
         issued = AssignmentsIssued(
-            policy_version=self.policy.policy_version,
+            policy_version=policy.policy_version,
             deadline=start_by + timedelta(seconds=self._settings.budget.seconds),
             assignments=tuple(assignments),
             orders=Orders(
-                lane=lane, start_by=start_by, policy=self.policy, settings=self._settings.model_dump(mode="json")
+                lane=lane, start_by=start_by, policy=policy, settings=settings, prompting_hash=prompting_hash
             ),
         )
         self._lake.home.log.deliver([(lane, control.record(issued).encode())])

@@ -1,55 +1,104 @@
-"""A server with the routes and replies of vLLM 0.36, which samples from real checkpoints. It is not vLLM."""
+"""A server with the routes and replies of vLLM 0.36, which samples from real checkpoints.
 
+It is not vLLM. tests/policy/test_vllm_contract.py holds both to the same behaviour.
+"""
+
+import copy
 import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
-from tracelake.policy.backends.base import Request
-from tracelake.policy.backends.local import LocalGenerator
-from tracelake.policy.checkpoints import load_checkpoint
+import peft
+import torch
+from transformers import AutoModelForCausalLM
+
+_DEV_ROUTES = ("/server_info", "/weight_info", "/is_paused", "/pause", "/resume", "/collective_rpc")
+
+
+def _load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def _error(status, message):
+    return status, {"error": {"message": message, "code": status}}
 
 
 class StandIn:
     def __init__(self, folder):
-        self.models = {"policy": load_checkpoint(folder, "cpu")}
-        self.version, self.paused, self.exchanges = "default", False, []
+        self.folder, self._first_model = folder, _load(folder)
+        self.max_model_len, self.dtype, self.logprobs_mode, self.dev_mode = 2048, "float32", "processed_logprobs", True
+        self.exchanges = []
         self.tamper = lambda choice: choice
+        self.before = lambda route, body: None
+        """Called as each request arrives."""
         self.lock = threading.Lock()
+        self.restart()
+
+    def restart(self, unanswered=0):
+        """It forgets all that it was given, and hangs up on the next `unanswered` requests."""
+        self.models = {"policy": self._first_model}
+        self.version, self.paused, self.unanswered = "default", False, unanswered
 
     def answer(self, route, body):
         match route.partition("?")[0]:
+            case name if name in _DEV_ROUTES and not self.dev_mode:
+                return 404, {"detail": "Not Found"}
+            case "/v1/models":
+                base = {"id": "policy", "root": str(self.folder), "parent": None, "max_model_len": self.max_model_len}
+                adapters = [{"id": name, "parent": "policy", "max_model_len": None} for name in list(self.models)[1:]]
+                return 200, {"data": [base, *adapters]}
+            case "/server_info":
+                model = {"dtype": f"torch.{self.dtype}", "logprobs_mode": self.logprobs_mode, "quantization": None}
+                return 200, {"vllm_config": {"model_config": model}}
+            case "/weight_info":
+                return 200, {"weight_version": self.version}
+            case "/is_paused":
+                return 200, {"is_paused": self.paused}
+            case "/v1/completions" if body["model"] not in self.models:
+                return _error(404, f"The model `{body['model']}` does not exist.")
+            case "/v1/completions" if len(body["prompt"]) >= self.max_model_len:
+                return _error(400, "max_tokens must be at least 1, got 0.")
+            case "/v1/completions" if body.get("temperature", 1) > 2:
+                return _error(400, "temperature must be in [0, 2]")
             case "/v1/completions" if self.paused:
-                return 503, {}
-            case "/v1/completions" if body["model"] in self.models:
+                return _error(503, "paused")
+            case "/v1/completions":
                 return 200, {"model": body["model"], "usage": {}, "choices": [self.tamper(self.complete(body))]}
             case "/v1/load_lora_adapter":
-                self.models[body["lora_name"]] = load_checkpoint(Path(body["lora_path"]), "cpu")
+                base = copy.deepcopy(self.models["policy"])
+                self.models[body["lora_name"]] = peft.PeftModel.from_pretrained(base, body["lora_path"]).eval()
             case "/v1/unload_lora_adapter":
-                del self.models[body["lora_name"]]
+                if self.models.pop(body["lora_name"], None) is None:
+                    return _error(404, f"The lora adapter '{body['lora_name']}' cannot be found.")
             case "/pause" | "/resume":
                 self.paused = route != "/resume"
-            case "/collective_rpc" if self.paused and body["method"] == "reload_weights":
-                self.models["policy"] = load_checkpoint(Path(body["kwargs"]["weights_path"]), "cpu")
+            case "/collective_rpc" if body["method"] == "reload_weights":
+                self.models["policy"] = _load(body["kwargs"]["weights_path"])
             case "/update_weight_version":
                 self.version = body["new_version"]
             case _:
-                return 404, {"error": {"message": "not found"}}
+                return 404, {"detail": "Not Found"}
         return 200, "Success"
 
+    @torch.inference_mode()
     def complete(self, body):
-        generator = LocalGenerator(self.models[body["model"]], "", body["temperature"])
-        generator.submit(Request("", body["prompt"], body["max_tokens"], body["seed"]))
-        [completion] = generator.advance().values()
+        model, temperature = self.models[body["model"]], body["temperature"]
+        draws, ids, logprobs, cache = torch.Generator().manual_seed(body["seed"]), [], [], None
+        most = min(body["max_tokens"], self.max_model_len - len(body["prompt"]))
+        while len(ids) < most and not (ids and ids[-1] in body["stop_token_ids"]):
+            output = model(input_ids=torch.tensor([ids[-1:] or body["prompt"]]), cache=cache, use_cache=True)
+            cache, scores = output.cache, (output.logits[0, -1] / (temperature or 1)).log_softmax(-1)
+            ids.append(int(torch.multinomial(scores.exp(), 1, generator=draws) if temperature else scores.argmax()))
+            logprobs.append(float(scores[ids[-1]]))
         return {
             "index": 0,
             "text": "never to be tokenized",
             "prompt_token_ids": body["prompt"],
-            "token_ids": completion.ids,
-            "logprobs": {"token_logprobs": completion.logprobs},
-            "finish_reason": "stop" if completion.ids[-1] in body["stop_token_ids"] else "length",
-            "weight_versions": [{"version": self.version, "start": 0, "end": len(completion.ids)}],
+            "token_ids": ids,
+            "logprobs": {"token_logprobs": logprobs},
+            "finish_reason": "stop" if ids[-1] in body["stop_token_ids"] else "length",
+            "weight_versions": [{"version": self.version, "start": 0, "end": len(ids)}],
         }
 
 
@@ -59,17 +108,22 @@ def serving(folder):
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            self.respond(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+
+        def do_GET(self):
+            self.respond(None)
+
+        def respond(self, body):
             with stand_in.lock:
+                stand_in.before(self.path, body)
+                if stand_in.unanswered:
+                    stand_in.unanswered -= 1
+                    return
                 status, reply = stand_in.answer(self.path, body)
                 stand_in.exchanges.append((self.path, body, reply, self.headers["Authorization"]))
             self.send_response(status)
             self.end_headers()
             self.wfile.write(json.dumps(reply).encode())
-
-        def do_GET(self):
-            self.send_response(200 if self.path == "/v1/models" else 404)
-            self.end_headers()
 
         def log_message(self, *_):
             pass

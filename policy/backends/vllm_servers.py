@@ -1,0 +1,188 @@
+"""The learner's side of vLLM: giving the servers each version, and giving it again to one that has restarted."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tracelake.policy.backends.remote import Refused
+from tracelake.policy.backends.vllm_api import (
+    FIRST_WEIGHTS,
+    UNKNOWN_DTYPE,
+    NotReady,
+    Server,
+    Traits,
+    check_temperature,
+    common_traits,
+    servers_of,
+)
+from tracelake.policy.checkpoints import is_adapter
+from tracelake.policy.config import VllmConfig
+from tracelake.stream.errors import BadInput, TracelakeError
+
+WATCH_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class _Version:
+    name: str
+    folder: Path
+    verify: Callable[[], object]
+
+
+class _Replica:
+    """One server, and what it is meant to hold."""
+
+    def __init__(self, server: Server, versions_in_use: int) -> None:
+        self.server, self.traits = server, server.traits()
+        self._wanted: deque[_Version] = deque(maxlen=versions_in_use if server.config.weights == "adapters" else 1)
+        self._given: set[str] = set()
+        """Since the server last restarted."""
+        self._label: str | None = None
+        """Of the full weights that it was given last."""
+        self._lock = threading.Lock()
+        if server.config.weights == "adapters":
+            self._label = FIRST_WEIGHTS
+            self.check_owner()
+
+    def push(self, version: _Version) -> None:
+        with self._lock:
+            if all(each.name != version.name for each in self._wanted):
+                self._wanted.append(version)
+            self._catch_up(verified=version.name)
+
+    def restore(self) -> bool:
+        """Whether it had lost anything."""
+        with self._lock:
+            return self._catch_up(verified=None)
+
+    def check_owner(self) -> None:
+        with self._lock, suppress(NotReady):
+            self._weight_version()
+
+    def _catch_up(self, verified: str | None) -> bool:
+        label, adapters = self._weight_version(), self.server.config.weights == "adapters"
+        held = self._given & (self.server.adapters() if adapters else {label})
+        # A checkpoint that `checkpoints.keep` has removed is no longer asked for.
+        missing = [each for each in self._wanted if each.name not in held and each.folder.is_dir()]
+        if missing and (held != self._given or not held):
+            self._check_traits()
+        self._given = held
+        for version in reversed(missing):
+            if version.name != verified:
+                version.verify()
+            (self._load_adapter if adapters else self._load_weights)(version)
+            self._given.add(version.name)
+        for name in self._given - {each.name for each in self._wanted}:
+            if adapters:
+                self.server.call("v1/unload_lora_adapter", {"lora_name": name})
+            self._given.remove(name)
+        return bool(missing)
+
+    def _weight_version(self) -> str:
+        label = self.server.weight_version()
+        if self._label is not None and label not in (self._label, FIRST_WEIGHTS):
+            raise TracelakeError(
+                f"{self.server.url} holds the weights {label!r}, which are not this run's; "
+                "a server serves one run, so restart it or use another"
+            )
+        return label
+
+    def _check_traits(self) -> None:
+        """Turns record the dtype that the run began with, and fill the context that it began with."""
+        now = self.server.traits()
+        if now.dtype != self.traits.dtype or now.context_limit < self.traits.context_limit:
+            raise NotReady(f"{self.server.url} came back with {now}; start it again with {self.traits}")
+
+    def _load_adapter(self, version: _Version) -> None:
+        # A resumed run may find its adapter loaded already.
+        body = {"lora_name": version.name, "lora_path": str(version.folder), "load_inplace": True}
+        try:
+            self.server.call("v1/load_lora_adapter", body)
+        except Refused as error:
+            needs = "--enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and the home under the same path"
+            raise TracelakeError(f"{error}; a server needs {needs}") from None
+
+    def _load_weights(self, version: _Version) -> None:
+        call = self.server.call
+        # Pausing lets running turns end, and then empties the prefix cache.
+        call("pause?mode=wait&clear_cache=true", {})
+        # Half-loaded weights must not keep the last version's name.
+        call("update_weight_version", {"new_version": FIRST_WEIGHTS})
+        call("collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(version.folder)}})
+        if not self.server.is_paused():
+            raise NotReady(f"{self.server.url} restarted while it was given weights")
+        self._label = version.name
+        call("update_weight_version", {"new_version": version.name})
+        call("resume", {})
+
+
+class VllmServers:
+    def __init__(self, config: VllmConfig, versions_in_use: int, announce: Callable[[str], None]) -> None:
+        """Refuses servers that are away, or that this config cannot train with."""
+        self._config, self._announce = config, announce
+        self._replicas = [_Replica(each, versions_in_use) for each in servers_of(config)]
+        self.traits: Traits = common_traits({each.server: each.traits for each in self._replicas})
+        self._closed = threading.Event()
+
+    def check_run(self, temperatures: Sequence[float], context_tokens: int) -> None:
+        """Refuse what the servers cannot do, and say where they decide in place of the config."""
+        for temperature in temperatures:
+            check_temperature(temperature)
+        self._announce(f"vLLM samples with {self.traits}")
+        if self.traits.dtype == UNKNOWN_DTYPE:
+            self._announce(
+                "warning: without VLLM_SERVER_DEV_MODE=1, vLLM tells neither its dtype nor its --logprobs-mode"
+            )
+        if (limit := self.traits.context_limit) < context_tokens:
+            self._announce(f"warning: episodes end at vLLM's {limit} tokens, before budget.context_tokens")
+
+    def push(self, folder: Path, version: str, verify: Callable[[], object] = lambda: None) -> None:
+        """The servers read `folder` themselves. It is verified already, and `verify` is for giving it again later."""
+        if is_adapter(folder) != (self._config.weights == "adapters"):
+            if is_adapter(folder):
+                raise BadInput(f'{folder} is an adapter, so vllm.weights must be "adapters"')
+            # The servers were started on the model that the adapters adapt.
+            return
+        wanted = _Version(version, folder.absolute(), verify)
+        with ThreadPoolExecutor(len(self._replicas)) as pool:
+            pushes = [pool.submit(self._push_to, each, wanted) for each in self._replicas]
+            try:
+                wait(pushes)
+            except KeyboardInterrupt:
+                self._closed.set()
+                raise
+        for each in pushes:
+            each.result()
+
+    def check_owner(self) -> None:
+        """Call before using episodes. Another run's weights stay on a server until this has seen them."""
+        for replica in self._replicas:
+            replica.check_owner()
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Meanwhile, a server that restarts gets its weights again. Those who sample from it wait for that."""
+        for replica in self._replicas:
+            threading.Thread(target=self._watch, args=[replica], daemon=True).start()
+        try:
+            yield
+        finally:
+            self._closed.set()
+
+    def _push_to(self, replica: _Replica, version: _Version) -> None:
+        replica.server.patiently(lambda: self._closed.is_set() or replica.push(version))
+
+    def _watch(self, replica: _Replica) -> None:
+        said = None
+        while not self._closed.wait(WATCH_SECONDS):
+            try:
+                if replica.restore():
+                    self._announce(f"vLLM at {replica.server.url} had lost the run's weights, and has them again")
+                said = None
+            except (TracelakeError, OSError) as error:
+                if said != (said := str(error)):
+                    self._announce(f"warning: {error}")
