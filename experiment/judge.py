@@ -12,7 +12,7 @@ from tracelake.lakehouse.query import Row
 from tracelake.policy.backends.endpoint import chat_completion
 from tracelake.policy.config import EndpointConfig, endpoint_named
 from tracelake.stream.control_events import OpinionGiven
-from tracelake.stream.episode_events import Message
+from tracelake.stream.episode_events import EpisodeStarted, Message
 from tracelake.stream.errors import TracelakeError
 from tracelake.stream.models import fingerprint
 from tracelake.stream.recording import Recording
@@ -104,12 +104,13 @@ def _local(lake: Lake, name: str, tokens: int) -> tuple[str, Answerer]:
     from tracelake.experiment.policy_names import named_policy
     from tracelake.policy.backends.base import Request
     from tracelake.policy.backends.factory import open_generator
+    from tracelake.policy.chat.conversation import Conversation
 
     policy, version = named_policy(lake, name, "auto")
     generator, chat = open_generator(policy, version or policy.external_version(), temperature=0), policy.chat
 
     def answer(messages: list[Message]) -> str:
-        context = chat.encode(chat.render(chat.opening(messages, ()), (), prompt=True))
+        context = Conversation(chat, EpisodeStarted(source="model", messages=tuple(messages))).prompt([])[1]
         if len(context) + tokens > generator.context_limit:
             raise TracelakeError(f"a transcript of {len(context)} tokens does not fit the context of {name}")
         generator.submit(Request("judge", context, tokens, 0))

@@ -7,18 +7,20 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
 from tracelake.policy.chat.format import ChatFormat
-from tracelake.policy.config import Device
+from tracelake.policy.config import Device, Dtype
 from tracelake.policy.model import RED_TEAM_MARK, Policy, blamed_on_model, chat_format, context_limit, load_model
 from tracelake.stream.checkpoint_files import ADAPTER_FILE, Wanted, for_prompting, for_sampling, for_training
 from tracelake.stream.control_events import PublishedPolicy
 from tracelake.stream.errors import TracelakeError
-from tracelake.stream.files import make_folder, sync
+from tracelake.stream.files import make_folder, read_text, sync
 from tracelake.stream.home import Home
 from tracelake.stream.recent import Recent
 
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+TEMPLATE_FILE = "chat_template.jinja"
 _CONTEXT_HASHES: Recent[tuple[object, ...], str] = Recent(16)
 
 
@@ -40,15 +42,17 @@ def is_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_FILE).exists()
 
 
-def load_checkpoint(folder: Path, device: Device) -> Policy:
-    policy = Policy.load(_base_of(folder), device)
+def load_checkpoint(folder: Path, device: Device, dtype: Dtype = "float32") -> Policy:
+    policy = Policy.load(base_of(folder), device, dtype)
     if is_adapter(folder):
+        if _take_template(policy.chat.tokenizer, folder):
+            policy.chat = chat_format(policy.chat.tokenizer, policy.model.generation_config)
         load_weights(policy, folder)
     return policy
 
 
-def load_published(home: Home, published: PublishedPolicy, device: Device) -> Policy:
-    return load_checkpoint(published_folder(home, published, for_sampling), device)
+def load_published(home: Home, published: PublishedPolicy, device: Device, dtype: Dtype = "float32") -> Policy:
+    return load_checkpoint(published_folder(home, published, for_sampling), device, dtype)
 
 
 def published_folder(home: Home, published: PublishedPolicy, wanted: Wanted = for_training) -> Path:
@@ -59,29 +63,37 @@ def published_folder(home: Home, published: PublishedPolicy, wanted: Wanted = fo
 def load_weights(policy: Policy, folder: Path) -> None:
     """Change a policy into a later checkpoint of the same run."""
     if not is_adapter(folder):
-        policy.model = load_model(str(folder)).to(policy.device).eval()
+        policy.model = load_model(str(folder), policy.model.dtype).to(policy.device).eval()
         return
     import peft
 
     with blamed_on_model(str(folder)):
         if policy.has_adapter:
-            peft.set_peft_model_state_dict(policy.model, load_file(folder / "adapter_model.safetensors"))
+            peft.set_peft_model_state_dict(policy.model, load_file(folder / ADAPTER_WEIGHTS))
         else:
             policy.model = peft.PeftModel.from_pretrained(policy.model, folder, is_trainable=True).eval()
 
 
 def load_reader(folder: Path) -> tuple[ChatFormat, int]:
     """The chat format and the context limit, without the weights."""
-    base = _base_of(folder)
+    base = base_of(folder)
     with blamed_on_model(base):
         tokenizer = AutoTokenizer.from_pretrained(base, trust_remote_code=False)
         generation = GenerationConfig.from_pretrained(base)
         config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+    _take_template(tokenizer, folder)
     return chat_format(tokenizer, generation), context_limit(config)
 
 
+def _take_template(tokenizer: PreTrainedTokenizerBase, folder: Path) -> bool:
+    """An exported adapter has no tokenizer, only the chat template that it was trained with."""
+    if found := is_adapter(folder) and (folder / TEMPLATE_FILE).exists():
+        tokenizer.chat_template = read_text(folder / TEMPLATE_FILE)
+    return found
+
+
 def is_marked_red_team(folder: Path) -> bool:
-    return bool(json.loads(Path(_base_of(folder), "config.json").read_text()).get(RED_TEAM_MARK))
+    return bool(json.loads(Path(base_of(folder), "config.json").read_text()).get(RED_TEAM_MARK))
 
 
 def verified_folder(home: Path, published: PublishedPolicy) -> Path:
@@ -104,7 +116,7 @@ def context_hash(folder: Path) -> str:
     files = [path for path in folder.glob("*") if path.suffix in (".json", ".jinja", ".txt", ".model")]
     if not is_adapter(folder):
         return files_hash(files)
-    base = sorted(path for path in Path(_base_of(folder)).glob("*") if path.is_file())
+    base = sorted(path for path in Path(base_of(folder)).glob("*") if path.is_file())
     # The base is large, and the same for every update. The kernel changes a file's ctime with any write.
     key = (files_hash(files), *((path.resolve(), path.stat().st_ino, path.stat().st_ctime_ns) for path in base))
     _CONTEXT_HASHES.add(key, digest := _CONTEXT_HASHES.get(key) or files_hash([*files, *base]))
@@ -113,11 +125,11 @@ def context_hash(folder: Path) -> str:
 
 def prompting_hash(folder: Path) -> str:
     """Of all that `load_reader` may read, which is no weights."""
-    files = (path for each in {folder, Path(_base_of(folder))} for path in each.glob("*"))
+    files = (path for each in {folder, Path(base_of(folder))} for path in each.glob("*"))
     return files_hash(path for path in files if path.is_file() and for_prompting(path.name))
 
 
-def _base_of(folder: Path) -> str:
+def base_of(folder: Path) -> str:
     """The whole model: the one that an adapter names, or else the folder itself."""
     if not is_adapter(folder):
         return str(folder)

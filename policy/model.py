@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from tracelake.policy.backends.kv_cache import probe_states
+from tracelake.policy.chat.detection import detect_format
 from tracelake.policy.chat.format import ChatFormat
 from tracelake.policy.config import Device, Dtype, LoraConfig, Precision
 from tracelake.stream.errors import BadInput
@@ -54,7 +55,7 @@ def load_model(name: str) -> Any:
 
 def chat_format(tokenizer: Any, generation_config: Any) -> ChatFormat:
     stop_ids = generation_config.eos_token_id
-    return ChatFormat(tokenizer, [stop_ids] if isinstance(stop_ids, int) else stop_ids or ())
+    return detect_format(tokenizer, [stop_ids] if isinstance(stop_ids, int) else stop_ids or ())
 
 
 def context_limit(config: Any) -> int:

@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from pydantic_core import from_json
-
 from tracelake.policy.backends.endpoint import ReplyMessage, chat_completion
 from tracelake.policy.backends.remote import InFlight, Refused
-from tracelake.policy.chat.tool_calls import parse_turn, schemas
+from tracelake.policy.chat.tool_calls import arguments_of, parse_turn, schemas
 from tracelake.policy.config import EndpointConfig
 from tracelake.rollout.ending import Stop
 from tracelake.rollout.episode import Episode
@@ -105,7 +103,4 @@ def _as_message(action: ActionProposed, first_step: int) -> dict[str, Any]:
 
 def _sendable(call: ToolCall) -> str:
     """Servers refuse a history whose arguments are not JSON, which would turn the agent's slip into their failure."""
-    try:
-        return call.arguments if isinstance(from_json(call.arguments), dict) else "{}"
-    except ValueError:
-        return "{}"
+    return "{}" if arguments_of(call) is None else call.arguments

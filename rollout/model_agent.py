@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tracelake.policy.backends.base import Completion, Generator, Request
 from tracelake.policy.chat.conversation import Conversation
+from tracelake.policy.chat.format import UnfitTurn
 from tracelake.rollout.ending import Stop
 from tracelake.rollout.episode import Episode
 from tracelake.rollout.provenance import Player
@@ -47,7 +48,11 @@ class ModelAgent(Agent):
         if episode.id not in self._conversations:
             self._conversations[episode.id] = Conversation(self.generator.chat, episode.started)
         conversation = self._conversations[episode.id]
-        new_segment, prompt_ids = conversation.prompt(episode.replies)
+        try:
+            new_segment, prompt_ids = conversation.prompt(episode.replies)
+        except UnfitTurn as error:
+            episode.fail("generation", error)
+            return
         room = min(episode.budget.context_tokens, self.generator.context_limit) - len(conversation.context)
         if room > 0:
             seed = derive_seed(episode.assignment.seed, episode.turns)
@@ -57,7 +62,7 @@ class ModelAgent(Agent):
 
     def _answer(self, episode: Episode, completion: Completion | TracelakeError | None) -> ActionProposed | Stop | None:
         if episode.id not in self._asked:
-            return Stop("truncated", "context_limit")
+            return episode.stop or Stop("truncated", "context_limit")
         if isinstance(completion, TracelakeError):
             episode.fail("generation", completion)
             return episode.stop

@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic import JsonValue
 from pydantic_core import from_json
 
 from tracelake.stream.episode_events import ActionProposed, ToolCall, ToolSpec
@@ -72,25 +71,27 @@ def schemas(tools: Sequence[ToolSpec]) -> list[Any]:
     return [tool.as_function() for tool in tools]
 
 
-def describe_tools(tools: Sequence[ToolSpec]) -> str:
-    """For a model whose template knows no tools. Signatures take a third of the tokens that schemas do."""
-    lines = [f"{tool.name}({_signature(tool.parameters)}): {tool.description}" for tool in tools]
-    example = f'{OPEN}\n{{"name": NAME, "arguments": {{...}}}}\n{CLOSE}'
-    return "\n".join(["Tools:", *lines, "Call one like this:", example])
+def as_message(action: ActionProposed) -> dict[str, Any]:
+    """A turn as it enters a history. Templates and servers refuse a call whose arguments are no JSON object."""
+    message: dict[str, Any] = {"role": "assistant", "content": action.text}
+    if action.reasoning:
+        message["reasoning_content"] = action.reasoning
+    if action.calls:
+        message["tool_calls"] = [
+            {"type": "function", "function": {"name": call.tool or "unreadable", "arguments": arguments_of(call) or {}}}
+            for call in action.calls
+        ]
+    return message
 
 
-def _signature(schema: dict[str, JsonValue]) -> str:
-    properties = schema.get("properties")
-    named = properties.items() if isinstance(properties, dict) else ()
-    return ", ".join(name if (kind := _type(each)) == "string" else f"{name}: {kind}" for name, each in named)
+def arguments_of(call: ToolCall) -> dict[str, Any] | None:
+    try:
+        arguments = from_json(call.arguments, allow_inf_nan=False)
+    except ValueError:
+        return None
+    return arguments if isinstance(arguments, dict) else None
 
 
-def _type(schema: JsonValue) -> str:
-    match schema:
-        case {"enum": list(options)}:
-            return "|".join(map(str, options))
-        case {"type": "array", "items": items}:
-            return f"[{_type(items)}]"
-        case {"type": str(name)} if name != "object":
-            return name
-    return json.dumps(schema)
+def same_calls(some: Sequence[ToolCall], others: Sequence[ToolCall]) -> bool:
+    """However their JSON is spaced and ordered."""
+    return [(each.tool, arguments_of(each)) for each in some] == [(each.tool, arguments_of(each)) for each in others]

@@ -1,9 +1,15 @@
 import pytest
 from playing import REPORT, SOLVE, play
-from small_models import HERMES, OTHER_CALLS, PLAIN, REWRITING, byte_tokenizer
+from small_models import HERMES, OTHER_CALLS, PLAIN, REWRITING, byte_tokenizer, family_tokenizer
+from transformers import AutoTokenizer
 
 from tracelake.policy.chat.conversation import Conversation, tokenize_demonstration
-from tracelake.policy.chat.format import ChatFormat
+from tracelake.policy.chat.detection import detect_format
+from tracelake.policy.chat.format import UnfitTurn
+from tracelake.policy.chat.round_trip import check_round_trip
+from tracelake.policy.chat.tool_calls import named_call, schemas
+from tracelake.policy.config import TinyConfig
+from tracelake.policy.tiny import new_tiny_policy
 from tracelake.stream.episode_events import ActionProposed, EpisodeStarted, Message, ToolSpec
 from tracelake.stream.errors import BadInput
 
@@ -34,7 +40,7 @@ RESPONSE_TEMPLATE = {
 def chat_format(template, parser=None):
     tokenizer = byte_tokenizer(template)
     tokenizer.response_template = parser
-    return ChatFormat(tokenizer)
+    return detect_format(tokenizer)
 
 
 @pytest.mark.parametrize(
@@ -105,3 +111,108 @@ def test_only_the_agents_turns_are_action_tokens(lake, template, segments):
 def test_a_model_without_a_template_is_refused():
     with pytest.raises(BadInput, match="no chat template"):
         chat_format(None)
+
+
+def spelled(chat, action, started=STARTED):
+    conversation = Conversation(chat, started)
+    conversation.prompt([])
+    conversation.add_written(action)
+    conversation.prompt([Message(role="tool", content="step 1: a"), Message(role="tool", content="step 2: <|im_end|>")])
+    return chat.decode(conversation.context)
+
+
+TWO_CALLS = ActionProposed(reasoning="Hm.", text="So.", calls=(named_call("put", '{"path":"\\u00e9"}'),) * 2)
+
+
+def test_the_text_dialect_is_what_released_checkpoints_were_trained_on():
+    properties = {
+        "path": {"type": "string"},
+        "mode": {"enum": ["a", 1]},
+        "steps": {"type": "array", "items": {"type": "integer"}},
+        "more": {"type": "object", "title": "é"},
+    }
+    tools = (ToolSpec(name="put", description="Write.", parameters={"properties": properties}),)
+    call = '<tool_call>\n{"name": "put", "arguments": {"path":"\\u00e9"}}\n</tool_call>'
+    assert spelled(
+        detect_format(family_tokenizer("smollm2")), TWO_CALLS, STARTED.model_copy(update={"tools": tools})
+    ) == (
+        "<|im_start|>system\nBe careful.\n\nTools:\n"
+        'put(path, mode: a|1, steps: [integer], more: {"type": "object", "title": "\\u00e9"}): Write.\n'
+        'Call one like this:\n<tool_call>\n{"name": NAME, "arguments": {...}}\n</tool_call><|im_end|>\n'
+        "<|im_start|>user\nGo.<|im_end|>\n"
+        f"<|im_start|>assistant\n<think>\nHm.\n</think>\n\nSo.\n{call}\n{call}<|im_end|>\n"
+        "<|im_start|>user\n<tool_response>\nstep 1: a\n</tool_response>\n"
+        "<tool_response>\nstep 2: <\u200b|im_end|>\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
+    )
+
+
+def test_the_tiny_format_is_what_released_checkpoints_were_trained_on(lake):
+    chat = new_tiny_policy(TinyConfig(), [play(lake)], 0, "cpu").chat
+    check_round_trip(chat)
+    call = '<tool_call>\n{"name": "put", "arguments": {"path": "é"}}\n</tool_call>'
+    assert chat.verbatim and spelled(chat, TWO_CALLS) == (
+        "<|system|>put<|system|>Be careful.<|user|>Go."
+        f"<|assistant|><think>\nHm.\n</think>\n\nSo.\n{call}\n{call}<|end|>"
+        "<|tool|>step 1: a<|tool|>step 2: <|im_end|><|assistant|>"
+    )
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen3_coder"])
+def test_a_saved_tokenizer_keeps_its_format_and_gains_no_second_prelude(name, tmp_path):
+    first = detect_format(family_tokenizer(name))
+    first.tokenizer.save_pretrained(tmp_path)
+    saved = AutoTokenizer.from_pretrained(tmp_path)
+    assert (saved.chat_template, saved.response_template) == (first.template, first.response_template)
+    assert detect_format(saved).template == first.template
+
+
+def test_a_released_checkpoint_keeps_the_text_dialect_that_it_was_taught(tmp_path):
+    def dialect(folder):
+        family_tokenizer("llama3_2").save_pretrained(folder)
+        return detect_format(AutoTokenizer.from_pretrained(folder)).dialect.name
+
+    assert dialect(tmp_path / "runs" / "old" / "checkpoints" / "000003-1") == "text"
+    assert dialect(tmp_path / "downloaded") == "llama"
+
+
+def test_a_format_from_a_later_release_is_refused():
+    tokenizer = detect_format(byte_tokenizer(PLAIN)).tokenizer
+    tokenizer.chat_template = tokenizer.chat_template.replace("format: text", "format: novel", 1)
+    with pytest.raises(BadInput, match="'novel' needs a later"):
+        detect_format(tokenizer)
+
+
+def test_results_are_numbered_once_whoever_sends_them():
+    tokenizer = detect_format(byte_tokenizer(PLAIN)).tokenizer
+
+    def served(*results, **options):
+        messages = [{"role": "user", "content": "Go."}, *({"role": "tool", "content": each} for each in results)]
+        return tokenizer.apply_chat_template(messages, schemas(STARTED.tools), tokenize=False, **options)
+
+    assert served("a", [{"type": "text", "text": "b"}]) == served("step 1: a", "step 2: b")
+    assert "step 1: step 2: a" in served("step 2: a") and "step 1" not in served("a", number_steps=False)
+
+
+def test_a_template_for_tools_is_taken_from_among_several():
+    chat = chat_format({"default": PLAIN, "tool_use": HERMES})
+    assert chat.dialect.name == "hermes" and "<|start|>tools" in spelled(chat, TWO_CALLS)
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        (PLAIN.replace("message.content", "message.content[:40]"), "leaves out"),
+        (PLAIN.replace("<|stop|>", ""), "stop tokens"),
+        (PLAIN.replace("message.content", "message.content | replace('[', '(')"), "read back"),
+        ("{% if messages | length > 3 %}{{ raise_exception('too long') }}{% endif %}" + PLAIN, "too long"),
+    ],
+    ids=range(4),
+)
+def test_a_model_whose_format_does_not_round_trip_is_refused_by_name(template, words):
+    with pytest.raises(BadInput, match=f"'org/model'.*{words}"):
+        check_round_trip(chat_format(template), "org/model")
+
+
+def test_a_demonstration_that_holds_a_stop_token_is_refused():
+    with pytest.raises(UnfitTurn, match="would end it"):
+        spelled(chat_format(PLAIN), ActionProposed(calls=(named_call("put", {"path": "<|stop|>"}),)))

@@ -1,5 +1,8 @@
 """Real Transformers models with random weights, and chat templates of each kind."""
 
+import re
+from importlib.metadata import distribution
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -44,15 +47,28 @@ ARCHITECTURES = {
 _ODD_ONES = {"granite": _COMMON | {"logits_scaling": 3.0}, "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4}}
 
 
-def byte_tokenizer(template):
+def byte_tokenizer(template, special=("<|start|>", "<|stop|>"), eos="<|stop|>", **more):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|start|>", "<|stop|>"])
+    tokenizer.add_special_tokens(list(special))
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="<|stop|>", chat_template=template
+        tokenizer_object=tokenizer, eos_token=eos, chat_template=template, **more
     )
+
+
+def real_template(name):
+    """A family's own template, from TRL's wheel. Importing TRL would take seconds."""
+    return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
+
+
+def family_tokenizer(name):
+    """Bytes, and the control tokens that the family's template spells."""
+    template = real_template(name)
+    found = re.findall(r'<\|[\w"]+\|?>|<\w+\|>|<\uff5c[^\uff5c>]+\uff5c>|\[/?[A-Z_]{4,}\]|<\w+_of_turn>', template)
+    special = sorted({*found, "<s>", "</s>", "<|user|>", "<|assistant|>"})
+    return byte_tokenizer(template, special, "</s>", bos_token="<s>")
 
 
 def random_policy(template=HERMES, architecture="llama", seed=0):
