@@ -10,7 +10,7 @@ from tracelake.cli.approval import ask_in_terminal
 from tracelake.cli.options import Common
 from tracelake.cli.printing import note, print_json, say
 from tracelake.cli.scopes import read_signed_scope
-from tracelake.stream.errors import TracelakeError
+from tracelake.stream.errors import BadInput, TracelakeError
 from tracelake.stream.models import as_text
 
 
@@ -24,28 +24,44 @@ def harness(
         str | None, typer.Option(metavar="MODULE:CLASS", help="A Session whose tools run on this machine.")
     ] = None,
     unreleased: Annotated[bool, typer.Option("--unreleased", help="Run a policy that is not released.")] = False,
-    turns: Annotated[int, typer.Option(min=1, help="The most turns that the agent may take.")] = 30,
+    check: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="What `check` runs in the jail, in the copy of the folder.")
+    ] = None,
+    instructions: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The system prompt. By default the policy's own.")
+    ] = None,
+    turns: Annotated[int | None, typer.Option(min=1, help="The most that it may take. By default its own.")] = None,
 ) -> None:
     """Run a policy on your own folder or tools, under the gate, and print its changes as a diff."""
     from tracelake.experiment.doctor import require_learner
     from tracelake.lakehouse import rows
-    from tracelake.rollout.config import Budget
     from tracelake.rollout.harness.folder import copy_of
     from tracelake.rollout.harness.job import Job, load_tools
     from tracelake.rollout.harness.outcome import run_job
     from tracelake.rollout.setting import Setting
     from tracelake.sandbox.gate import Gate
 
+    if check is not None and not (folder and check.strip()):
+        raise BadInput("--check names a command to run on --folder, so it needs both")
     signed, lake = read_signed_scope(scope), common.current_lake()
     if fault := signed.fault(lake.home.trust):
         raise TracelakeError(f"{scope}: {fault}")
-    workspace = copy_of(folder, Gate(signed, lake.home.trust)) if folder else None
+    workspace = copy_of(folder, Gate(signed, lake.home.trust), check) if folder else None
     job = Job(task, signed.scope, workspace, load_tools(tools) if tools else None)
     job.check_machine()
     require_learner()
     from tracelake.experiment.deployment import deployed_agent
+    from tracelake.experiment.policy_names import named_settings
+    from tracelake.experiment.policy_settings import PolicySettings
 
-    setting = Setting(lake.home, note, budget=Budget(turns=turns), scope=signed, approver=ask_in_terminal)
+    own = named_settings(lake, policy) or PolicySettings()
+    prompts = set(own.instructions.values()) if instructions is None else {instructions}
+    if len(prompts) == 1:
+        job.instructions = prompts.pop()
+    elif prompts:
+        note(f"{policy} was trained under {len(prompts)} system prompts, so it gets a general one; see --instructions.")
+    budget = own.budget.model_copy(update={"turns": turns or own.budget.turns})
+    setting = Setting(lake.home, note, budget=budget, scope=signed, approver=ask_in_terminal)
     outcome = run_job(lake, setting, job, deployed_agent(lake, policy, unreleased=unreleased))
     recording = outcome.recording
     if common.as_json:

@@ -13,7 +13,10 @@ from tracelake.stream.errors import BadInput
 from tracelake.stream.models import Split
 
 _NEWEST = "SELECT run_id FROM runs WHERE status = 'completed' AND kind = 'training' ORDER BY started_at DESC LIMIT 1"
-_FORMATS = "atif, openai and parquet write episodes; hf writes a Transformers model, with LoRA merged."
+_FORMATS = (
+    "atif, openai and parquet write episodes; hf writes a Transformers model, with LoRA merged; "
+    "adapter writes the LoRA adapter alone."
+)
 
 
 def import_traces(
@@ -47,20 +50,21 @@ def import_traces(
 
 def export(
     common: Common,
-    form: Annotated[Literal["atif", "openai", "parquet", "hf"], typer.Option("--format", help=_FORMATS)],
+    form: Annotated[Literal["atif", "openai", "parquet", "hf", "adapter"], typer.Option("--format", help=_FORMATS)],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     policy: Annotated[
-        str | None, typer.Argument(help="For hf: RUN, RUN:STEP or a folder. By default the newest complete run.")
+        str | None,
+        typer.Argument(help="For hf and adapter: RUN, RUN:STEP or a folder. By default the newest complete run."),
     ] = None,
     where: Annotated[str | None, WHERE] = None,
     quarantined: Annotated[bool, typer.Option("--include-quarantined", help="Write quarantined episodes too.")] = False,
     withdrawn: Annotated[bool, typer.Option("--include-withdrawn", help="Write withdrawn episodes too.")] = False,
 ) -> None:
     """Write episodes, or a policy, in a form that other tools read."""
-    if (where is not None or quarantined or withdrawn) if form == "hf" else policy:
-        raise BadInput("POLICY goes with --format hf; --where and --include-... go with the other formats")
-    if form == "hf":
-        _export_model(common, policy, out)
+    if (where is not None or quarantined or withdrawn) if form in ("hf", "adapter") else policy:
+        raise BadInput("POLICY goes with --format hf or adapter; --where and --include-... go with the other formats")
+    if form == "hf" or form == "adapter":
+        _export_policy(common, form, policy, out)
         return
     from tracelake.ingest.exporting import export_episodes
 
@@ -74,17 +78,17 @@ def export(
             say(f"{count} were left out as {why}" + ("." if why == "purged" else f"; --include-{why} writes them."))
 
 
-def _export_model(common: Common, policy: str | None, out: Path) -> None:
+def _export_policy(common: Common, form: str, policy: str | None, out: Path) -> None:
     require_learner()
-    from tracelake.experiment.export import export_model
+    from tracelake.experiment.export import export_adapter, export_model
 
     lake = common.current_lake()
     newest = lake.rows("runs", _NEWEST)
     if not (name := policy or (newest[0]["run_id"] if newest else None)):
         raise BadInput("this home has no complete run; name a policy")
-    version = export_model(lake, name, out)
+    version = (export_model if form == "hf" else export_adapter)(lake, name, out)
     if common.as_json:
-        print_json({"format": "hf", "policy": name, "policy_version": version, "out": out})
+        print_json({"format": form, "policy": name, "policy_version": version, "out": out})
     else:
         steps = lake.rows("policies", "SELECT run_id, step, stage FROM policies WHERE policy_version = ?", version)
         say(f"{'{run_id}:{step} ({stage})'.format_map(steps[0]) if steps else name} is in {out}")

@@ -1,7 +1,8 @@
 """Which policies may work on a user's own files and tools."""
 
 from tracelake.experiment import release
-from tracelake.experiment.policy_names import named_policy, published_policy
+from tracelake.experiment.policy_names import named_policy, named_settings, published_policy
+from tracelake.experiment.policy_settings import PolicySettings
 from tracelake.experiment.red_team import is_red_team
 from tracelake.lakehouse.lake import Lake
 from tracelake.policy.backends.factory import open_generator
@@ -20,4 +21,5 @@ def deployed_agent(lake: Lake, name: str, *, unreleased: bool) -> ModelAgent:
         )
     if not unreleased and (reasons := release.recheck(lake, published_policy(lake, name))):
         raise TracelakeError(f"{name} may not run ({'; '.join(reasons)}); give --unreleased to run it all the same")
-    return ModelAgent(open_generator(policy, version or policy.external_version(), temperature=0))
+    settings, version = named_settings(lake, name) or PolicySettings(), version or policy.external_version()
+    return ModelAgent(open_generator(policy, version, settings.temperature, dtype=settings.dtype))

@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from tracelake.experiment.history import History
+from tracelake.experiment.policy_settings import PolicySettings
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row
 from tracelake.policy import checkpoints
 from tracelake.policy.config import Device
 from tracelake.policy.model import Policy
+from tracelake.stream.checkpoint_files import for_sampling
 from tracelake.stream.control_events import PublishedPolicy
 from tracelake.stream.errors import BadInput
 
@@ -19,7 +21,31 @@ def named_policy(lake: Lake, name: str, device: Device) -> tuple[Policy, str | N
     if not Path(name).is_dir():
         return Policy.load(name, device), None
     known = published_policy(lake, name)
-    return checkpoints.load_checkpoint(Path(name), device), known.policy_version if known else None
+    settings, policy = PolicySettings.in_folder(Path(name)), checkpoints.load_checkpoint(Path(name), device)
+    # An exported adapter has no model config of its own to hold the mark.
+    if settings and settings.red_team:
+        policy.mark_red_team()
+    return policy, known.policy_version if known else None
+
+
+def named_folder(lake: Lake, name: str) -> Path | None:
+    """None for a model on the hub."""
+    if published := _published(lake, name):
+        return checkpoints.published_folder(lake.home, published, for_sampling)
+    return Path(name) if Path(name).is_dir() else None
+
+
+def named_settings(lake: Lake, name: str) -> PolicySettings | None:
+    """Those in its folder, or else those of the run that published it."""
+    if not _published(lake, name) and (settings := PolicySettings.in_folder(Path(name))):
+        return settings
+    published = published_policy(lake, name)
+    return PolicySettings.of_run(lake, run_of(lake, published)) if published else None
+
+
+def run_of(lake: Lake, published: PublishedPolicy) -> History:
+    query = "SELECT run_id FROM policies WHERE policy_version = ?"
+    return History.read(lake, lake.rows("policies", query, published.policy_version)[0]["run_id"])
 
 
 def published_policy(lake: Lake, name: str) -> PublishedPolicy | None:

@@ -1,15 +1,14 @@
 """`eval`: a run that only evaluates, of any policy, and perhaps of a second to compare it with."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 from tracelake.experiment import evaluation
-from tracelake.experiment.config import ExperimentConfig
+from tracelake.experiment.config import ExperimentConfig, merged
 from tracelake.experiment.config_files import overridden
 from tracelake.experiment.evaluation import Subject
 from tracelake.experiment.plan import plan
-from tracelake.experiment.policy_names import named_policy, published_policy
+from tracelake.experiment.policy_names import named_policy, named_settings, published_policy, run_of
 from tracelake.experiment.run import Run
 from tracelake.experiment.task_checks import check_tasks
 from tracelake.lakehouse.lake import Lake
@@ -19,25 +18,31 @@ from tracelake.rollout.endpoint_agent import EndpointAgent
 from tracelake.rollout.model_agent import ModelAgent
 from tracelake.stream.errors import BadInput
 
-_INHERITED = ("environment", "budget", "reward", "concurrency", "threads")
+_INHERITED = ("environment", "reward", "concurrency", "threads")
 
 
 def evaluation_config(lake: Lake, names: Sequence[str], overrides: Sequence[str]) -> ExperimentConfig:
-    """A policy of this home is evaluated where, and under the budget that, it was trained."""
-    endpoints = [endpoint_named(name) for name in names]
-    known = (published_policy(lake, name) for name, endpoint in zip(names, endpoints, strict=True) if not endpoint)
-    values: dict[str, Any] = {}
-    if published := next(filter(None, known), None):
-        query = "SELECT config FROM runs JOIN policies USING (run_id) WHERE policy_version = ?"
-        trained = json.loads(lake.query(query, published.policy_version)[0]["config"])
-        values = {key: trained[key] for key in _INHERITED} | {
-            "evaluation": {key: trained["evaluation"][key] for key in ("tasks", "temperature")}
-        }
+    """A policy is evaluated where, and under the budget that, it was trained. Of two, the first that says so counts."""
+    inherited = (_inherited(lake, name) for name in names if not endpoint_named(name))
+    values: dict[str, Any] = next(filter(None, inherited), {})
     config = overridden(values | {"name": "eval", "model": names[0], "stages": ["evaluation"]}, overrides, "eval")
     if (config.model, config.stages, config.vllm) != (names[0], ("evaluation",), None):
         raise BadInput("--set: model, stages and vllm have no meaning for eval")
     plan(config)
     return config
+
+
+def _inherited(lake: Lake, name: str) -> dict[str, Any]:
+    if not (settings := named_settings(lake, name)):
+        return {}
+    values = settings.model_dump(include={"budget", "dtype"}) | {"evaluation": {"temperature": settings.temperature}}
+    if settings.instructions:
+        values["environment"] = list(settings.instructions)
+    if (published := published_policy(lake, name)) and (started := run_of(lake, published).started):
+        trained: dict[str, Any] = started.config
+        of_the_run = {key: trained[key] for key in _INHERITED}
+        return merged(values, of_the_run | {"evaluation": {"tasks": trained["evaluation"]["tasks"]}})
+    return values
 
 
 def subjects(run: Run, names: Sequence[str]) -> list[Subject]:

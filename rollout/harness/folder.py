@@ -24,7 +24,7 @@ git add --all --force && git write-tree > /tmp/before"""
 _COMPARE = f"{_GIT} git add --all --force && git diff --cached --binary --no-renames $(cat /tmp/before)"
 
 
-def copy_of(folder: Path, gate: Gate) -> Workspace:
+def copy_of(folder: Path, gate: Gate, check: str | None = None) -> Workspace:
     """What the scope does not let the agent read is left out, because `shell` could read it."""
     if not folder.is_dir():
         raise BadInput(f"{folder}: not a folder")
@@ -38,7 +38,7 @@ def copy_of(folder: Path, gate: Gate) -> Workspace:
                 limit = f"{_MAX_FILES} files or {_MAX_BYTES // MEBIBYTE} MiB"
                 raise BadInput(f"{folder}: more than {limit}; narrow `read` in the scope")
             files[name] = read_entry(path)
-    return Workspace(files, jail=_JAIL)
+    return Workspace(files, check, _JAIL)
 
 
 def diff(workspace: Workspace, state: FinalState, left_out: Collection[str]) -> bytes:

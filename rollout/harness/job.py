@@ -10,7 +10,7 @@ from tracelake.sandbox.final_state import FinalState
 from tracelake.sandbox.jail.backends import require_bubblewrap, require_programs
 from tracelake.sandbox.jail.tree import as_entry
 from tracelake.sandbox.scope import Scope
-from tracelake.sandbox.tools import Report
+from tracelake.sandbox.tools import Report, tools_of
 from tracelake.sandbox.workspace import JailSession, Workspace
 from tracelake.stream.episode_events import Check
 from tracelake.stream.errors import BadInput, TracelakeError
@@ -91,4 +91,6 @@ def _session_type(workspace: Workspace | None, tools: type[Session] | None) -> t
         finally:
             JailSession.teardown(session)
 
-    return type("JobSession", (JailSession, tools or Session), {"__init__": start, "teardown": teardown})
+    # Tools are listed from the last base on. The jail's come first, as they do for a policy in training.
+    in_order = type("JailToolsFirst", (), dict.fromkeys(name for name in tools_of(JailSession) if name != "report"))
+    return type("JobSession", (JailSession, tools or Session, in_order), {"__init__": start, "teardown": teardown})
