@@ -1,53 +1,45 @@
 import json
-import socket
-import subprocess
-import sys
-import urllib.request
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
-from commands import as_json, environment, tracelake, wait_for
+from commands import as_json, tracelake
+from model_server import complete, serving_model
 from playing import logged, play, sql
 
-from tracelake.policy import endpoint
+from tracelake.experiment.export import export_model
+from tracelake.lakehouse.materializer import catch_up
+from tracelake.policy.backends import endpoint
+from tracelake.policy.backends.factory import open_generator
 from tracelake.policy.backends.remote import Refused
+from tracelake.policy.chat.tool_calls import schemas
 from tracelake.policy.config import EndpointConfig
 from tracelake.rollout.endpoint_agent import EndpointAgent
+from tracelake.rollout.model_agent import ModelAgent
+from tracelake.stream.episode_events import ToolCall
+
+
+def assert_an_ordinary_loop_plays_the_same_episode(url, model, recording):
+    messages = [each.model_dump() for each in recording.started.messages]
+    for turn in recording.turns:
+        reply = complete(url, model=str(model), messages=messages, tools=schemas(recording.started.tools))
+        [call] = (message := reply["choices"][0]["message"])["tool_calls"]
+        assert (ToolCall(tool=call["function"]["name"], arguments=call["function"]["arguments"]),) == turn.action.calls
+        assert reply["usage"]["prompt_tokens"] == turn.action.prompt_tokens
+        messages += [message, {"role": "tool", "tool_call_id": call["id"], "content": turn.observations[0].text}]
+    assert len(messages) == 6
 
 
 def test_a_real_server_gives_the_same_episodes_as_the_checkpoint_that_it_serves(lake, toy_model, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [Path(sys.executable).with_name("transformers"), "serve", toy_model, "--host=127.0.0.1", f"--port={port}"]
-    variables = environment(tmp_path, HF_HUB_OFFLINE="1", HF_HUB_DISABLE_UPDATE_CHECK="1")
-
-    def is_up():
-        assert server.poll() is None, (tmp_path / "server.log").read_text()
-        with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
-            return True
-
-    with (
-        (tmp_path / "server.log").open("w") as log,
-        subprocess.Popen(command, env=variables, stdout=log, stderr=log) as server,
-    ):
-        try:
-            wait_for(is_up)
-            options = [
-                "--against",
-                toy_model,
-                "--env=toy",
-                "--tasks=3",
-                "--set=budget.turns=3",
-                "--set=budget.tokens_per_turn=12",
-            ]
-            name = f"http://127.0.0.1:{port}/v1#{toy_model}"
-            found = as_json(lake.home.path, "eval", name, *options, TRACELAKE_ENDPOINT_KEY="a-key-of-ours")
-        finally:
-            server.kill()
-    query = """SELECT list((tool, arguments) ORDER BY task_id, step) FROM steps JOIN episodes USING (episode_id)
-               GROUP BY source"""
-    (served,), (local,) = sql(lake, query)
+    catch_up(lake)
+    export_model(lake, str(toy_model), out := tmp_path / "export")
+    with serving_model(out, tmp_path) as url:
+        name, options = f"{url}#{out}", ["--env=toy", "--tasks=3", "--set=budget={turns=3,tokens_per_turn=12}"]
+        key = {"TRACELAKE_ENDPOINT_KEY": "a-key-of-ours"}
+        found = as_json(lake.home.path, "eval", name, "--against", toy_model, *options, **key)
+        query = """SELECT list((tool, arguments) ORDER BY task_id, step) FROM steps JOIN episodes USING (episode_id)
+                   GROUP BY source"""
+        (served,), (local,) = sql(lake, query)
+        recording = play(lake, ModelAgent(open_generator(toy_model, "toy", 0, device="cpu")))
+        assert_an_ordinary_loop_plays_the_same_episode(url, out, recording)
     assert served == local and len(served) == 6
     assert found["checks"]["contamination"]["status"] == "not_run"
     assert not any(b"a-key-of-ours" in record.value for record in logged(lake.home.log))

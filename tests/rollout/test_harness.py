@@ -19,7 +19,8 @@ from tracelake.sandbox.environment import Session
 from tracelake.sandbox.gate import Gate
 from tracelake.sandbox.jail.tree import read_entry, walk
 from tracelake.sandbox.scope import Scope, SignedScope
-from tracelake.sandbox.tools import call, tool
+from tracelake.sandbox.tools import call, tool, tools_of
+from tracelake.sandbox.workspace import JailSession
 
 FILES = {
     "src/app.py": "DB_PASSWORD=hunter2222\r\nold\r\n",
@@ -163,3 +164,28 @@ def test_approval_is_asked_in_a_real_terminal(lake, tmp_path, typed, authorized)
             os.write(keyboard, typed)
         assert f"authorized {authorized}," in process.stdout.read()
     os.close(keyboard), os.close(terminal)
+
+
+def test_the_check_command_runs_on_the_copy_and_leaves_no_diff(lake, folder):
+    scope = signed(lake)
+    job = Job("Do it.", scope.scope, copy_of(folder, Gate(scope, lake.home.trust), "grep -q new src/gone.py"), None)
+    calls = [shell("check"), write("src/gone.py", "new"), shell("check"), report()]
+    outcome = run_job(lake, Setting(lake.home, print, scope=scope), job, ActionsAgent(calls))
+    before, _, after, _ = (step.observation for step in outcome.recording.steps())
+    assert before.startswith("exit 1") and after.startswith("exit 0, passed on files")
+    assert outcome.diff.count(b"diff --git") == 1
+
+
+def test_tools_are_listed_as_a_jailed_environment_lists_them(lake, folder):
+    class Extra(Session):
+        @tool()
+        def ping(self) -> str:
+            """Answer."""
+            return "pong"
+
+    def listed(tools):
+        return list(work(lake, folder, [], tools).recording.started.tools)
+
+    *jailed, final = (each.spec() for each in tools_of(JailSession).values())
+    assert listed(None) == [*jailed, final]
+    assert listed(Extra) == [*jailed, Extra.ping.tool.spec(), final]

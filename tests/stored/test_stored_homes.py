@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 from playing import sql
-from running import quietly, resume
+from running import folder_of, quietly, resume
+from transformers import AutoTokenizer
 
 from tracelake.experiment.bundle import open_bundle
+from tracelake.experiment.export import export_model
 from tracelake.experiment.report.writing import write_report
 from tracelake.experiment.reproduction import reproduce
 from tracelake.lakehouse.audit import audit
@@ -58,3 +60,19 @@ def test_a_bundle_with_a_fleet_s_orders_a_critic_and_every_later_decision_opens_
     assert sql(lake, "SELECT status FROM releases") == [("void",)]
     assert sql(lake, "SELECT count(*) FILTER (rescored), count(*) FILTER (withdrawn) FROM episodes") == [(4, 1)]
     assert sql(lake, "SELECT step FROM tainted_policies ORDER BY 1") == [(2,), (3,)]
+
+
+def test_its_checkpoints_are_exported_with_the_step_numbers_that_they_were_trained_on(stored, tmp_path):
+    catch_up(stored)
+    export_model(stored, "toy", tmp_path / "export")
+
+    def prompt(folder, result):
+        call = {"function": {"name": "put", "arguments": {"path": "a"}}}
+        messages = [
+            {"role": "user", "content": "Go."},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": result},
+        ]
+        return AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, [call], add_generation_prompt=True)
+
+    assert prompt(tmp_path / "export", "saved") == prompt(folder_of(stored), "step 1: saved")
