@@ -3,13 +3,16 @@
 import os
 import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
 from tracelake.policy.backends.remote import Refused, Unreachable, ask, longer_pause
 from tracelake.policy.config import VllmConfig
+from tracelake.stream.background import in_background
 from tracelake.stream.config import VLLM_KEY_VARIABLE
 from tracelake.stream.errors import BadInput, TracelakeError, explain
 
@@ -18,6 +21,8 @@ Result = TypeVar("Result")
 FIRST_WEIGHTS = "default"
 """The version that a server gives the weights it was started on."""
 UNKNOWN_DTYPE = "unknown"
+WATCH_SECONDS = 2.0
+_HEALTH_SECONDS = 60
 _COLDEST, _HOTTEST = 0.01, 2
 
 
@@ -77,17 +82,25 @@ class Server:
     def call(self, route: str, body: dict[str, Any] | None = None) -> bytes:
         """Asks once: after a failure the server may be another process, so the caller decides where to begin again."""
         try:
-            return ask(self.url, route, body, os.environ.get(VLLM_KEY_VARIABLE), self.config.timeout_seconds, once=True)
+            return self._ask(route, body, self.config.timeout_seconds)
         except Unreachable as error:
             raise NotReady(str(error)) from None
         except Refused as error:
-            if error.is_passing:
+            if error.is_passing or (error.status == 500 and self._is_down()):
                 raise NotReady(str(error)) from None
             raise
 
+    def control(self, route: str, body: dict[str, Any] | None = None) -> bytes:
+        """For all but turns. A server that is shutting down leaves these calls open, and never answers them."""
+        answer = in_background(partial(self.call, route, body))
+        while not wait([answer], WATCH_SECONDS).done:
+            if self._is_down():
+                raise NotReady(f"{self.url} stopped before it answered /{route}")
+        return answer.result()
+
     def read(self, shape: type[Shape], route: str) -> Shape:
         try:
-            return shape.model_validate_json(self.call(route))
+            return shape.model_validate_json(self.control(route))
         except ValidationError as error:
             raise TracelakeError(f"{self.url} does not answer /{route} as vLLM does: {explain(error)}") from None
 
@@ -129,6 +142,18 @@ class Server:
                 if time.monotonic() > deadline:
                     raise waited_in_vain(self.config, error) from None
             time.sleep(pause := longer_pause(pause))
+
+    def _ask(self, route: str, body: dict[str, Any] | None, timeout: float) -> bytes:
+        return ask(self.url, route, body, os.environ.get(VLLM_KEY_VARIABLE), timeout, once=True)
+
+    def _is_down(self) -> bool:
+        try:
+            self._ask("health", None, min(_HEALTH_SECONDS, self.config.timeout_seconds))
+        except Unreachable:
+            return True
+        except Refused as error:
+            return error.is_passing
+        return False
 
     def _read_if_offered(self, shape: type[Shape], route: str) -> Shape | None:
         """For the routes that exist only with VLLM_SERVER_DEV_MODE."""

@@ -3,15 +3,16 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tracelake.policy.backends.remote import Refused
 from tracelake.policy.backends.vllm_api import (
     FIRST_WEIGHTS,
     UNKNOWN_DTYPE,
+    WATCH_SECONDS,
     NotReady,
     Server,
     Traits,
@@ -21,9 +22,8 @@ from tracelake.policy.backends.vllm_api import (
 )
 from tracelake.policy.checkpoints import is_adapter
 from tracelake.policy.config import VllmConfig
+from tracelake.stream.background import in_background
 from tracelake.stream.errors import BadInput, TracelakeError
-
-WATCH_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class _Replica:
             self._given.add(version.name)
         for name in self._given - {each.name for each in self._wanted}:
             if adapters:
-                self.server.call("v1/unload_lora_adapter", {"lora_name": name})
+                self.server.control("v1/unload_lora_adapter", {"lora_name": name})
             self._given.remove(name)
         return bool(missing)
 
@@ -101,13 +101,13 @@ class _Replica:
         # A resumed run may find its adapter loaded already.
         body = {"lora_name": version.name, "lora_path": str(version.folder), "load_inplace": True}
         try:
-            self.server.call("v1/load_lora_adapter", body)
+            self.server.control("v1/load_lora_adapter", body)
         except Refused as error:
             needs = "--enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and the home under the same path"
             raise TracelakeError(f"{error}; a server needs {needs}") from None
 
     def _load_weights(self, version: _Version) -> None:
-        call = self.server.call
+        call = self.server.control
         # Pausing lets running turns end, and then empties the prefix cache.
         call("pause?mode=wait&clear_cache=true", {})
         # Half-loaded weights must not keep the last version's name.
@@ -148,13 +148,7 @@ class VllmServers:
             # The servers were started on the model that the adapters adapt.
             return
         wanted = _Version(version, folder.absolute(), verify)
-        with ThreadPoolExecutor(len(self._replicas)) as pool:
-            pushes = [pool.submit(self._push_to, each, wanted) for each in self._replicas]
-            try:
-                wait(pushes)
-            except KeyboardInterrupt:
-                self._closed.set()
-                raise
+        pushes = [in_background(partial(self._push_to, each, wanted)) for each in self._replicas]
         for each in pushes:
             each.result()
 
@@ -174,7 +168,8 @@ class VllmServers:
             self._closed.set()
 
     def _push_to(self, replica: _Replica, version: _Version) -> None:
-        replica.server.patiently(lambda: self._closed.is_set() or replica.push(version))
+        # A run that was interrupted while it waited has no more say over the server.
+        replica.server.patiently(lambda: None if self._closed.is_set() else replica.push(version))
 
     def _watch(self, replica: _Replica) -> None:
         said = None

@@ -1,10 +1,11 @@
 """Fetching and verifying the checkpoints that orders name, while the worker goes on playing."""
 
-import threading
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
 from tracelake.policy.checkpoints import prompting_hash, published_folder
+from tracelake.stream.background import in_background
 from tracelake.stream.checkpoint_files import for_prompting, for_sampling
 from tracelake.stream.control_events import Orders
 from tracelake.stream.errors import TracelakeError
@@ -12,17 +13,7 @@ from tracelake.stream.home import Home
 
 
 def fetch_in_background(home: Home, orders: Orders) -> Future[Path]:
-    folder: Future[Path] = Future()
-
-    def fetch() -> None:
-        try:
-            folder.set_result(_verified_folder(home, orders))
-        except Exception as error:
-            folder.set_exception(error)
-
-    # A worker that is leaving does not wait for a download.
-    threading.Thread(target=fetch, daemon=True).start()
-    return folder
+    return in_background(partial(_verified_folder, home, orders))
 
 
 def _verified_folder(home: Home, orders: Orders) -> Path:

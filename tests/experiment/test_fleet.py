@@ -10,9 +10,12 @@ from playing import logged, sql
 from running import from_folder, quietly, resume, run
 from toy_environment import Toy
 from transformers import AutoModelForCausalLM
+from vllm_stand_in import serving
 
 from tracelake.experiment.runner import Runner
 from tracelake.lakehouse.audit import audit
+from tracelake.policy import checkpoints
+from tracelake.policy.backends import vllm_servers
 from tracelake.rollout.fleet.member import Member
 from tracelake.rollout.model_agent import ModelAgent
 from tracelake.stream.control_events import AssignmentsIssued
@@ -158,7 +161,11 @@ def test_a_learner_without_workers_says_so_and_can_go_on_alone(lake, toy_model):
     assert sql(lake, "SELECT status FROM runs") == [("completed",)]
 
 
-def test_a_bound_of_0_is_synchronous_and_workers_obey_no_forged_or_expired_order(lake, toy_model):
+def test_a_bound_of_0_is_synchronous_and_workers_obey_no_forged_or_expired_order(lake, toy_model, monkeypatch):
+    hashers, weights_hash = set(), checkpoints.weights_hash
+    monkeypatch.setattr(
+        checkpoints, "weights_hash", lambda f: hashers.add(threading.current_thread().name) or weights_hash(f)
+    )
     with member_in_a_thread(lake) as member:
         run(lake, *from_folder(toy_model), "rl.updates=2", "rl.replay.share=0", outside_workers=True)
         assert set(sql(lake, LAGS)) == {(0, 0)}
@@ -169,6 +176,22 @@ def test_a_bound_of_0_is_synchronous_and_workers_obey_no_forged_or_expired_order
             Journal(lake.home.log, lake.home.blobs, key).new_stream("ctl", "toy").record(again)
         wait_for(lambda: member.episodes > 32)
     assert member.episodes == 33
+    assert len(hashers) > 1
+    assert "sound" not in hashers, "the worker hashed weights in its step loop"
+
+
+@pytest.mark.usefixtures("no_quality_suites")
+def test_an_asynchronous_run_outlasts_a_restart_of_vllm(lake, toy_model, monkeypatch):
+    monkeypatch.setattr(vllm_servers, "WATCH_SECONDS", 0.05)
+    with serving(toy_model) as server, member_in_a_thread(lake):
+        server.restart_at_turn(20)
+        settings = ["rl.staleness=1", "rl.updates=3", "rl.batch_size=8", "rl.replay.share=0"]
+        run(lake, *from_folder(toy_model), f'vllm.urls=["{server.url}"]', *settings, outside_workers=True)
+    assert server.starts == 2
+    assert_each_assignment_counts_once(lake, groups=6, size=4, bound=1)
+    recorded = set(sql(lake, "SELECT unnest(policy_versions) FROM trajectories"))
+    assert recorded <= set(sql(lake, "SELECT policy_version FROM policies"))
+    assert sql(lake, "SELECT count(*) - count(reward) FROM episodes") == [(0,)]
 
 
 def test_work_is_spread_and_a_broken_worker_costs_no_episode(lake, toy_model, monkeypatch):

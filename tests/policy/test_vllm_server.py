@@ -7,7 +7,7 @@ from playing import logged, play, sql
 from running import from_folder, run
 from vllm_stand_in import serving
 
-from tracelake.policy.backends import vllm_servers
+from tracelake.policy.backends import vllm_api, vllm_servers
 from tracelake.policy.backends.vllm import VllmGenerator
 from tracelake.policy.backends.vllm_servers import VllmServers
 from tracelake.policy.config import VllmConfig
@@ -36,17 +36,12 @@ def train(lake, server, toy_model, *more, **options):
     run(lake, *from_folder(toy_model), f'vllm.urls=["{server.url}"]', "rl.learning_rate=1e-2", *more, **options)
 
 
-def restart_at_turn(server, number):
-    turns = iter(range(10**6))
-    server.before = lambda route, _: route == "/v1/completions" and next(turns) == number and server.restart(3)
-
-
 @pytest.mark.parametrize("more", [[], ADAPTERS], ids=["full", "adapters"])
 def test_each_version_is_pushed_before_it_is_sampled_from_and_after_a_restart(
     lake, server, toy_model, monkeypatch, more
 ):
     monkeypatch.setenv("VLLM_API_KEY", "a-key-of-ours")
-    restart_at_turn(server, 40)
+    server.restart_at_turn(40)
     told = []
     train(lake, server, toy_model, "rl.updates=5", *more, progress=lambda text, *_: told.append(text))
     assert any("has them again" in text for text in told)
@@ -152,6 +147,25 @@ def test_a_restart_during_a_push_does_not_give_the_first_weights_its_name(server
     server.before = restart_after_the_first_reload
     servers.push(toy_model, "pushed")
     assert (server.version, server.paused, server.models["policy"] is first) == ("pushed", False, False)
+
+
+def test_a_push_outlasts_a_server_that_stops_without_answering(server, toy_model, monkeypatch):
+    def stop_and_restart(route, _):
+        if route == "/health" and server.exchanges[-1][0] == "/weight_info":
+            server.restart(unanswered=1)
+
+    monkeypatch.setattr(vllm_api, "WATCH_SECONDS", 0.05)
+    servers = VllmServers(VllmConfig(urls=[server.url], timeout_seconds=20), 2, print)
+    answer = server.answer
+
+    def stop_after_the_checks(route, body):
+        reply = answer(route, body)
+        server.stopping |= route.startswith("/server_info") and server.starts == 1
+        return reply
+
+    server.answer, server.before = stop_after_the_checks, stop_and_restart
+    servers.push(toy_model, "pushed")
+    assert (server.starts, server.version, server.paused) == (2, "pushed", False)
 
 
 @pytest.mark.parametrize("fault", ["dtype", "checkpoint"])

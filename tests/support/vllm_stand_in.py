@@ -4,6 +4,7 @@ It is not vLLM. tests/policy/test_vllm_contract.py holds both to the same behavi
 """
 
 import copy
+import itertools
 import json
 import threading
 from contextlib import contextmanager
@@ -28,7 +29,7 @@ class StandIn:
     def __init__(self, folder):
         self.folder, self._first_model = folder, _load(folder)
         self.max_model_len, self.dtype, self.logprobs_mode, self.dev_mode = 2048, "float32", "processed_logprobs", True
-        self.exchanges = []
+        self.exchanges, self.starts = [], 0
         self.tamper = lambda choice: choice
         self.before = lambda route, body: None
         """Called as each request arrives."""
@@ -39,11 +40,21 @@ class StandIn:
         """It forgets all that it was given, and hangs up on the next `unanswered` requests."""
         self.models = {"policy": self._first_model}
         self.version, self.paused, self.unanswered = "default", False, unanswered
+        self.starts, self.stopping = self.starts + 1, False
+        """While it is stopping, its engine is dead and a call of /pause stays open."""
+
+    def restart_at_turn(self, number):
+        turns = itertools.count()
+        self.before = lambda route, _: route == "/v1/completions" and next(turns) == number and self.restart(3)
 
     def answer(self, route, body):
         match route.partition("?")[0]:
             case name if name in _DEV_ROUTES and not self.dev_mode:
                 return 404, {"detail": "Not Found"}
+            case "/health":
+                return 503 if self.stopping else 200, None
+            case _ if self.stopping:
+                return _error(500, "EngineCore encountered an issue.")
             case "/v1/models":
                 base = {"id": "policy", "root": str(self.folder), "parent": None, "max_model_len": self.max_model_len}
                 adapters = [{"id": name, "parent": "policy", "max_model_len": None} for name in list(self.models)[1:]]
@@ -104,7 +115,7 @@ class StandIn:
 
 @contextmanager
 def serving(folder):
-    stand_in = StandIn(folder)
+    stand_in, over = StandIn(folder), threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -114,6 +125,9 @@ def serving(folder):
             self.respond(None)
 
         def respond(self, body):
+            if stand_in.stopping and self.path.startswith("/pause"):
+                over.wait()
+                return
             with stand_in.lock:
                 stand_in.before(self.path, body)
                 if stand_in.unanswered:
@@ -134,5 +148,8 @@ def serving(folder):
     with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         stand_in.url = f"http://127.0.0.1:{server.server_port}"
-        yield stand_in
-        server.shutdown()
+        try:
+            yield stand_in
+        finally:
+            over.set()
+            server.shutdown()
