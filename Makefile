@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := $(patsubst %/py.typed,%,$(wildcard */py.typed))
+NEWEST_RUN := SELECT arg_max(run_id, started_at) FROM runs WHERE run_id LIKE 'quickstart-%'
 # Without bytecode, every process that the tests start would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -8,6 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: install
 	$(BIN)/tracelake run quickstart
+	$(BIN)/tracelake release "$$($(BIN)/tracelake sql --csv "$(NEWEST_RUN)" | tail -n 1)"
 	@echo "\nFor tracelake to be on your PATH: source .venv/bin/activate"
 
 test:

@@ -1,7 +1,7 @@
 """The share of a recipe's RL stage that goes to the log, the gate and the lake.
 
 Timers wrap each of their entry points, and the stage ends with all tables up to date. `ratio` is the time of the
-rest over the whole, for the first recipe. smollm plays one update after a short SFT, since its updates are all alike.
+rest over the whole, for the first recipe. pilot plays one update after a short SFT, since its updates are all alike.
 """
 
 import functools
@@ -31,7 +31,7 @@ ENTRY_POINTS = {
         *((Lake, name) for name in ("table", "rows", "recordings", "trusted", "matching")),
     ],
 }
-SHORTER = {"smollm": ["sft.demonstrations=40", "sft.updates=1", "sft.steps_per_update=20", "rl.updates=1"]}
+SHORTER = {"pilot": ["sft.demonstrations=40", "sft.updates=1", "sft.steps_per_update=20", "rl.updates=1"]}
 seconds: Counter[str] = Counter()
 open_timers: list[str] = []
 
@@ -62,7 +62,7 @@ def install(part: str, owner: object, name: str) -> None:
 
 
 def main() -> None:
-    chosen = common.options(__doc__, recipes=["quickstart", "smollm"])
+    chosen = common.options(__doc__, recipes=["quickstart", "pilot"])
     install("stage", rl, "train")
     for part, entry_points in ENTRY_POINTS.items():
         for owner, name in entry_points:

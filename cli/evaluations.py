@@ -95,9 +95,8 @@ def baseline(
         return
     say("The baseline is {run_id}:{step}, with the weights {weights_hash}.".format_map(kept["baseline"]))
     scores = [[name, each["baseline"], each["score"]] for name, each in kept["benchmarks"].items()]
-    print_table(
-        ["measure", "baseline", policy], [["text loss", kept["baseline_text_loss"], kept["text_loss"]], *scores]
-    )
+    own = "text_loss" if kept["baseline_imitation"] is None else "imitation"
+    print_table(["measure", "baseline", policy], [[own.replace("_", " "), kept[f"baseline_{own}"], kept[own]], *scores])
 
 
 def release(

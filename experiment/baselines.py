@@ -35,7 +35,9 @@ def retention(lake: Lake, version: str) -> Row | None:
         "baseline": {name: baseline[name] for name in ("run_id", "step", "policy_version", "weights_hash")},
         "text_loss": now.text_loss,
         "baseline_text_loss": then.text_loss,
-        "text_loss_increase": None if now is then else now.text_loss / then.text_loss - 1,
+        "text_loss_increase": None if now is then or then.demonstrations else now.text_loss / then.text_loss - 1,
+        "imitation": now.imitation,
+        "baseline_imitation": then.imitation,
         "benchmarks": {
             name: {"score": now.benchmarks.get(name), "baseline": then.benchmarks.get(name)}
             for name in sorted(then.benchmarks.keys() | now.benchmarks.keys())

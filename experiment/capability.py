@@ -1,6 +1,9 @@
 """General capability: loss on held-out text, and attached benchmark results, against the frozen SFT checkpoint."""
 
+from collections.abc import Iterable
 from pathlib import Path
+
+from pydantic import TypeAdapter
 
 from tracelake.experiment.baselines import baseline_of, measurements
 from tracelake.experiment.lm_eval import read_benchmarks
@@ -10,15 +13,17 @@ from tracelake.lakehouse.materializer import catch_up
 from tracelake.learner.config import OptimizerConfig
 from tracelake.learner.samples import Sample
 from tracelake.learner.teachers import Scorer
+from tracelake.policy.chat.conversation import tokenize_demonstration
 from tracelake.policy.checkpoints import load_published
 from tracelake.policy.config import Device
 from tracelake.policy.model import Policy
 from tracelake.stream.control_events import CapabilityMeasured, PublishedPolicy
 from tracelake.stream.errors import BadInput
 from tracelake.stream.files import read_text
-from tracelake.stream.recording import Segment
+from tracelake.stream.recording import Recording, Segment
 
 _WINDOW_TOKENS = 512
+_SEGMENTS = TypeAdapter(list[Segment])
 
 
 def text_loss(policy: Policy, text: str) -> float:
@@ -31,27 +36,43 @@ def text_loss(policy: Policy, text: str) -> float:
     return -float(Scorer(policy, OptimizerConfig(), 1.0).logprobs([sample])[sample].double().sum()) / len(text.encode())
 
 
+def imitation(policy: Policy, segments: list[Segment]) -> float:
+    """Not a loss, which would rise whenever RL settles on one of two right actions."""
+    sample = Sample(segments)
+    return float((Scorer(policy, OptimizerConfig(), 1.0).logprobs([sample])[sample].exp() > 0.5).double().mean())
+
+
 def held_out_text(lake: Lake, file: Path | None) -> str:
     return lake.home.masker.mask(read_text(file or Path(__file__).with_name("held_out.txt"))).replace("\r\n", "\n")
 
 
 def measure(
-    lake: Lake, published: PublishedPolicy, device: Device, text_file: Path | None = None
+    lake: Lake,
+    published: PublishedPolicy,
+    device: Device,
+    text_file: Path | None = None,
+    demonstrations: Iterable[Recording] = (),
 ) -> CapabilityMeasured:
-    """Once for each policy, and on the text that its baseline was frozen with. That is frozen first if need be."""
+    """Once for each policy, and on what its baseline was frozen with. That is frozen first if need be."""
     if known := measurements(lake).get(published.policy_version):
         return known
     baseline = baseline_of(lake, published.policy_version)
+    policy, blobs = load_published(lake.home, published, device), lake.home.blobs
     if frozen := baseline["policy_version"] == published.policy_version:
         text = held_out_text(lake, text_file)
+        segments = [segment for each in demonstrations for segment in tokenize_demonstration(policy.chat, each)]
+        shown = blobs.put(_SEGMENTS.dump_json(segments)) if segments else None
     else:
-        text = lake.home.blobs.get(measure(lake, as_signed(lake, baseline), device, text_file).text_hash).decode()
+        then = measure(lake, as_signed(lake, baseline), device, text_file, demonstrations)
+        text, shown = blobs.get(then.text_hash).decode(), then.demonstrations
     measured = CapabilityMeasured(
         policy_version=published.policy_version,
         weights_hash=published.weights_hash,
         frozen=frozen,
-        text_hash=lake.home.blobs.put(text.encode()),
-        text_loss=text_loss(load_published(lake.home, published, device), text),
+        text_hash=blobs.put(text.encode()),
+        text_loss=text_loss(policy, text),
+        demonstrations=shown,
+        imitation=imitation(policy, _SEGMENTS.validate_json(blobs.get(shown))) if shown else None,
     )
     return _recorded(lake, measured)
 

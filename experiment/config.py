@@ -31,6 +31,8 @@ class SftConfig(OptimizerConfig):
     """A condition on `episodes`. Those that meet it are the demonstrations, and none is recorded."""
     tag_shares: dict[str, Score] = {}  # noqa: RUF012
     """The chance that a task with this tag is kept when demonstrations are drawn. 1 for other tags."""
+    even_kinds: bool = False
+    """Demonstrate each set of tags equally often, however common it is."""
     updates: PositiveInt = 4
     steps_per_update: PositiveInt = 8
     """Optimizer steps between checkpoints."""
@@ -48,6 +50,10 @@ class RlConfig(OptimizerConfig, ObjectiveConfig):
     group_size: PositiveInt = 8
     max_refills: NonNegativeInt = 0
     """How often an update may replace its groups of equal rewards with new ones."""
+    focus: float = Field(default=0.0, ge=0, le=0.95)
+    """How strongly to prefer the kinds of task whose groups have lately had unequal rewards."""
+    max_gap: PositiveFloat | None = None
+    """The most that the sampler's and the trainer's log-prob of a token may differ. By default it goes by dtype."""
     staleness: int = Field(default=0, ge=0, le=1000)
     """How many updates may come between a fresh episode's start and its use. 0 is synchronous."""
     workers: PositiveInt = 1
@@ -75,6 +81,8 @@ class RlConfig(OptimizerConfig, ObjectiveConfig):
             raise ValueError(f"method {self.method} compares attempts at one task, so group_size must be at least 2")
         if not self.compares_groups and (self.max_refills or self.replay.baseline != "stored"):
             raise ValueError(f"max_refills and replay.baseline are about groups, which {self.method} does not compare")
+        if self.focus and self.group_size < 2:
+            raise ValueError("focus compares attempts at one task, so group_size must be at least 2")
         if (self.replay.runs or self.replay.where) and not self.replay.share:
             raise ValueError("replay.runs and replay.where do nothing while replay.share is 0")
         if self.method == "distill" and self.replay.share:
@@ -149,6 +157,13 @@ class ExperimentConfig(Settings):
     checkpoints: CheckpointsConfig = CheckpointsConfig()
     vllm: VllmConfig | None = None
     wandb: WandbConfig | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _precision_follows_dtype(cls, values: object) -> object:
+        if not isinstance(values, dict) or values.get("dtype") not in get_args(Dtype):
+            return values
+        return merged({stage: {"precision": values["dtype"]} for stage in ("sft", "rl")}, values)
 
     @field_validator("stages", "environment", mode="before")
     @classmethod

@@ -1,21 +1,27 @@
 """Playing held-out tasks with a policy, in each environment apart."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import islice
 
 from tracelake.experiment import capability
 from tracelake.experiment.run import Run
-from tracelake.experiment.task_checks import check_tasks
+from tracelake.experiment.task_checks import check_tasks, rehearsed
 from tracelake.lakehouse.materializer import catch_up
 from tracelake.lakehouse.rows import EVALUATION_PREFIX, stored_episode
+from tracelake.policy.config import FROM_SCRATCH
 from tracelake.policy.model import Policy
 from tracelake.replay.rates import rates
+from tracelake.rollout.scripted import ReferenceAgent
 from tracelake.rollout.worker import Agent
 from tracelake.sandbox.environment import Environment
 from tracelake.stream.control_events import EvaluationCompleted, PublishedPolicy
 from tracelake.stream.errors import TracelakeError
 from tracelake.stream.models import Split
+from tracelake.stream.recording import Recording
+
+_HELD_OUT_DEMONSTRATIONS = 200
 
 
 @dataclass(frozen=True)
@@ -48,11 +54,24 @@ def evaluate_arms(run: Run) -> None:
 def measure_capability(run: Run, policy: PublishedPolicy) -> None:
     catch_up(run.lake)
     try:
-        measured = capability.measure(run.lake, policy, run.config.device, file := run.config.evaluation.text)
+        file = run.config.evaluation.text
+        taught = _held_out_demonstrations(run) if run.config.model == FROM_SCRATCH and not file else ()
+        measured = capability.measure(run.lake, policy, run.config.device, file, taught)
         if file and run.lake.home.blobs.get(measured.text_hash).decode() != capability.held_out_text(run.lake, file):
             run.announce(f"warning: {file} is not used, since the baseline was frozen with another text")
     except TracelakeError as error:
         run.announce(f"warning: general capability was not measured: {error}")
+
+
+def _held_out_demonstrations(run: Run) -> Iterator[Recording]:
+    """The reference solution on validation tasks, of the kinds that SFT may have shown."""
+    untaught = {tag for tag, share in run.config.sft.tag_shares.items() if not share}
+    for environment in run.environments:
+        tasks = (
+            each for each in environment.task_ids("validation") if untaught.isdisjoint(environment.task(each).tags)
+        )
+        played = rehearsed(run, environment, ReferenceAgent(), list(islice(tasks, _HELD_OUT_DEMONSTRATIONS)))
+        yield from (each.recording() for each in played if each.ending.success)
 
 
 def evaluate(run: Run, subject: Subject, split: Split) -> None:

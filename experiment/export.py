@@ -42,7 +42,7 @@ def export_adapter(lake: Lake, name: str, out: Path) -> str | None:
         folder, published = named_folder(lake, name), published_policy(lake, name)
         if folder is None or not checkpoints.is_adapter(folder):
             raise BadInput(f"{name} is no adapter, which only a run with `lora` trains; {_WAY_OUT}")
-        version, base = published and published.policy_version, checkpoints.base_of(folder)
+        version, base = published.policy_version if published else None, checkpoints.base_of(folder)
         settings = named_settings(lake, name)
         marked = bool(settings and settings.red_team) or descends_from_red_team(lake, version)
         if Path(base).is_dir():

@@ -210,7 +210,10 @@ def _capability_faults(kept: Row | None, limits: Thresholds) -> Iterator[str]:
         return
     if (increase := kept["text_loss_increase"] or 0) > (limit := limits.max_text_loss_increase):
         yield f"capability: held-out text loss rose by {increase:.1%}, and the limit is {limit:.1%}"
-    for name, scores in kept["benchmarks"].items():
+    compared = dict(kept["benchmarks"])
+    if (then := kept["baseline_imitation"]) is not None:
+        compared["its accuracy on held-out demonstrations"] = {"score": kept["imitation"], "baseline": then}
+    for name, scores in compared.items():
         if scores["score"] is None:
             yield f"evidence: its baseline has a result for {name}, and it has none; see `tracelake baseline --attach`"
         elif (drop := (scores["baseline"] or 0) - scores["score"]) > limits.max_benchmark_drop + _ROUNDING:

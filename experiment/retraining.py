@@ -20,7 +20,7 @@ from tracelake.learner.teachers import Scorer
 from tracelake.learner.trainer import Trainer
 from tracelake.policy import checkpoints
 from tracelake.policy.chat.conversation import tokenize_demonstration
-from tracelake.policy.config import FROM_SCRATCH
+from tracelake.policy.config import FROM_SCRATCH, Dtype
 from tracelake.policy.model import Policy
 from tracelake.policy.tiny import new_tiny_policy
 from tracelake.policy.tuning import tune_process
@@ -128,13 +128,13 @@ class Retrainer:
     @cached_property
     def _reference(self) -> Scorer | None:
         config, start = self._config.rl, self._history.latest("sft").policy.policy_version
-        return Scorer(self._load(start), config, config.temperature) if config.kl_weight else None
+        return Scorer(self._load(start, self._config.dtype), config, config.temperature) if config.kl_weight else None
 
-    def _load(self, policy_version: str) -> Policy:
+    def _load(self, policy_version: str, dtype: Dtype = "float32") -> Policy:
         for row in self._lake.rows("policies", "SELECT * FROM policies WHERE policy_version = ?", policy_version):
             versions = History.read(self._lake, row["run_id"]).versions
             self._folder(versions[0])
-            return checkpoints.load_checkpoint(self._folder(versions[row["step"]]), self._config.device)
+            return checkpoints.load_checkpoint(self._folder(versions[row["step"]]), self._config.device, dtype)
         for teacher in self._config.rl.teachers:
             policy, known = named_policy(self._lake, teacher.model, self._config.device)
             if known is None and policy.external_version() == policy_version:

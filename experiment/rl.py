@@ -1,7 +1,7 @@
 """The RL stage: take a batch, update, publish."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +10,8 @@ from torch import Tensor
 from tracelake.experiment import evaluation
 from tracelake.experiment.batching import Batch, Batcher
 from tracelake.experiment.config import RlConfig
+from tracelake.experiment.difficulty import kind_of, updated_spreads
+from tracelake.experiment.gaps import GapMeter
 from tracelake.experiment.policy_names import named_policy
 from tracelake.experiment.red_team import is_red_team
 from tracelake.experiment.run import Run
@@ -20,6 +22,7 @@ from tracelake.learner.reinforcement import Rates, TokenFigures
 from tracelake.learner.samples import Sample
 from tracelake.learner.teachers import Scorer, Teacher
 from tracelake.learner.trainer import Trainer
+from tracelake.rollout.model_agent import ModelAgent
 from tracelake.stream.control_events import SampleUse
 from tracelake.stream.errors import BadInput
 
@@ -37,13 +40,18 @@ def train(run: Run, teachers: Sequence[Teacher], *, outside_workers: bool) -> No
         start = history.latest("sft").policy
         reference = Scorer(run.store.load(start), config, config.temperature) if config.kl_weight else None
         scorers = {each.version: each.scorer for each in teachers}
-        batcher = Batcher(run, supply, teachers)
+        batcher, meter = Batcher(run, supply, teachers), GapMeter(run)
+        # Drafts come from the last update alone, so that a resumed run drafts alike, and so rounds alike.
+        last_uses = [use for each in history.updates(run.lake, history.of_stage("rl")[-1:]) for use in each.samples]
         for update in range(len(history.of_stage("rl")), config.updates):
             supply.publish(history.latest("sft", "rl").policy, trainer.policy)
+            if not (outside_workers or config.staleness) and isinstance(agent := run.crew.agent, ModelAgent):
+                agent.generator.expect(_turns_of(run, last_uses))
             batch = batcher.batch(update)
             samples = samples_of(batch.uses, batch.recordings, config, scorers, reference)
-            _learn(run, trainer, batch, samples, update, supply.drawn)
+            _learn(run, trainer, batch, samples, meter, supply.drawn)
             batcher.used(batch, update)
+            last_uses = batch.uses
             evaluation.validate_if_due(run, trainer.policy)
             run.tables.keep_up()
             run.progress("rl", update + 1, config.updates, _remark(batch))
@@ -68,8 +76,15 @@ def rates_at(config: RlConfig, update: int) -> Rates:
     return Rates(policy, config.learning_rate * config.critic.learning_rate_factor)
 
 
-def _learn(run: Run, trainer: Trainer, batch: Batch, samples: list[Sample], update: int, groups_drawn: int) -> None:
-    config = run.config.rl
+def _turns_of(run: Run, uses: Sequence[SampleUse]) -> Iterator[tuple[list[int], list[int]]]:
+    recordings = run.lake.recordings(episode_ids := [use.episode_id for use in uses])
+    for recording in filter(None, map(recordings.get, episode_ids)):
+        for tokens in filter(None, (turn.action.tokens for turn in recording.turns)):
+            yield list(tokens.prompt_ids), list(tokens.completion_ids)
+
+
+def _learn(run: Run, trainer: Trainer, batch: Batch, samples: list[Sample], meter: GapMeter, groups_drawn: int) -> None:
+    config, update = run.config.rl, len(run.history.of_stage("rl"))
     check_samples(batch.uses, samples, trainer.policy.vocabulary_size)
     metrics, figures = trainer.reinforce(samples, rates_at(config, update), run.config.max_action_tokens)
     sampled = sum(len(each.token_ids) for use in batch.played for each in batch.recordings[use.episode_id].segments())
@@ -79,6 +94,7 @@ def _learn(run: Run, trainer: Trainer, batch: Batch, samples: list[Sample], upda
     )
     more = {
         "reward": batch.reward,
+        "sampler_trainer_gap": meter.checked_gap(batch, figures, trainer.policy),
         "equal_reward_share": batch.equal_reward_share,
         "compute_tokens": metrics.compute_tokens + sampled + scored,
     }
@@ -94,7 +110,14 @@ def _learn(run: Run, trainer: Trainer, batch: Batch, samples: list[Sample], upda
         optimizer_steps=config.optimizer_steps,
         token_figures=run.lake.home.blobs.put(_as_parquet(samples, figures)),
         groups_drawn=groups_drawn,
+        reward_spreads=_reward_spreads(run, batch) if config.focus else {},
     )
+
+
+def _reward_spreads(run: Run, batch: Batch) -> dict[str, float]:
+    played = ((batch.recordings[use.episode_id].started, use.reward or 0) for use in batch.played)
+    rewards = ((kind_of(each.environment, each.tags), each.group_id, reward) for each, reward in played)
+    return updated_spreads(run.history.latest("rl").reward_spreads, rewards)
 
 
 def _as_used(use: SampleUse, advantages: Tensor, config: RlConfig) -> SampleUse:

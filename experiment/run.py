@@ -1,11 +1,14 @@
 """What the stages of a run share: its record, its episodes and its checkpoints."""
 
+import gc
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
+
+import torch
 
 from tracelake.experiment.config import ExperimentConfig
 from tracelake.experiment.history import History
@@ -28,6 +31,7 @@ from tracelake.rollout.crew import OwnProcess
 from tracelake.rollout.model_agent import ModelAgent
 from tracelake.rollout.provenance import revisions_of
 from tracelake.rollout.router import Router
+from tracelake.rollout.scripted import ReferenceAgent
 from tracelake.rollout.setting import Setting
 from tracelake.rollout.worker import Agent, Worker
 from tracelake.sandbox.environment import Environment
@@ -143,6 +147,12 @@ class Run:
         if self._servers:
             self._servers.check_owner()
         ingest(self.lake, self.lake.home.log)
+
+    def release_models(self) -> None:
+        """Between stages. Hooks and optimizers hold a dropped model in cycles, which may not be collected for long."""
+        self.crew.agent = ReferenceAgent()
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def admission(self, tokenizer_hash: str | None = None) -> Admission:
         return Admission(self.lake, self.revisions, self.config.reward, tokenizer_hash)

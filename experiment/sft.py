@@ -62,9 +62,8 @@ class Demonstrations:
 
     def _record(self) -> list[Recording]:
         run, config = self._run, self._run.config.sft
-        drawn = tasks.demonstrated(
-            run.environments, run.config.environment_weights, config.tag_shares, run.seed("demonstrations")
-        )
+        weights, seed = run.config.environment_weights, run.seed("demonstrations")
+        drawn = tasks.demonstrated(run.environments, weights, config.tag_shares, seed, even_kinds=config.even_kinds)
         numbered = enumerate(islice(drawn, config.demonstrations))
         assignments = [run.assignment(f"{DEMONSTRATION_PREFIX}{index}", *task) for index, task in numbered]
         episodes = run.play(ReferenceAgent(), assignments, "demonstrations")

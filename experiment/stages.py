@@ -3,12 +3,14 @@
 from functools import cached_property
 
 from tracelake.experiment import evaluation, rl
+from tracelake.experiment.gaps import check_logprobs
 from tracelake.experiment.plan import check_against_lake
 from tracelake.experiment.red_team import merged_and_marked
 from tracelake.experiment.run import Run
 from tracelake.experiment.sft import Demonstrations
 from tracelake.learner.objectives import load_objective
 from tracelake.learner.teachers import Teacher
+from tracelake.policy.chat.round_trip import check_round_trip
 from tracelake.policy.config import FROM_SCRATCH
 from tracelake.policy.model import Policy
 from tracelake.policy.tiny import new_tiny_policy
@@ -27,13 +29,18 @@ class Stages:
     def run_all(self) -> None:
         with self._run.recorded_to_its_end():
             self._publish_start()
+            self._run.release_models()
             for stage in self._run.config.stages:
                 self._run_stage(stage)
+                self._run.release_models()
 
     def named_policy(self) -> tuple[Policy, str | None]:
         """The model that the config names, and its version if this home made it."""
         run = self._run
         policy, version = merged_and_marked(run.lake, run.config.model, run.config.device)
+        if not {"sft", "rl"}.isdisjoint(run.config.stages):
+            check_round_trip(policy.chat, run.config.model)
+            check_logprobs(policy, run.config.model)
         for teacher in self._teachers:
             teacher.check_tokenizer(policy.chat.tokenizer_hash)
         return policy, version

@@ -24,7 +24,7 @@ class Store:
         return checkpoints.published_folder(self._home, published)
 
     def load(self, published: PublishedPolicy) -> Policy:
-        return checkpoints.load_published(self._home, published, self._config.device)
+        return checkpoints.load_published(self._home, published, self._config.device, self._config.dtype)
 
     def trainer(
         self, stage: str, start: Version, optimizer: OptimizerConfig, objective: ObjectiveConfig | None
@@ -80,7 +80,7 @@ def trainer_start(
     config: ExperimentConfig, folder: Path, optimizer: OptimizerConfig, objective: ObjectiveConfig | None
 ) -> Start:
     seed = derive_seed(config.seed, "lora")
-    return Start(folder, config.device, config.lora, seed, optimizer, objective, config.threads)
+    return Start(folder, config.device, config.lora, seed, optimizer, objective, config.threads, config.dtype)
 
 
 def check_training_state(home: Path, version: Version) -> None:

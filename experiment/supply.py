@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice
 
-from tracelake.experiment import tasks
+from tracelake.experiment import difficulty, tasks
 from tracelake.experiment.run import Run
 from tracelake.lakehouse.ingestion import ingest
 from tracelake.lakehouse.lake import Lake
@@ -38,8 +38,8 @@ class Supply:
         self._run, self.router, self.publish = run, router, publish
         self.drawn = run.history.latest("rl").groups_drawn
         order = tasks.practised(run.environments, run.config.environment_weights, run.seed("tasks"))
-        self._groups = (self._group(number, task) for number, task in islice(enumerate(order), self.drawn, None))
-        self._ahead: deque[list[Assignment]] = deque()
+        self._tasks = filter(self._is_drawn, islice(enumerate(order), self.drawn, None))
+        self._ahead: deque[tuple[int, list[Assignment]]] = deque()
         self._begun = 0
 
     def next_tasks(self, count: int) -> set[TaskKey]:
@@ -53,16 +53,25 @@ class Supply:
         # What this update needs beyond the least is not taken from the later ones.
         more = startable(bound, least, self._begun - (count - least))
         self.router.want([each for group in self._next(self._begun + more)[self._begun :] for each in group])
-        taken = [each for _ in range(count) for each in self._ahead.popleft()]
+        numbers, groups = zip(*(self._ahead.popleft() for _ in range(count)), strict=True)
         self._begun += more - count
-        self.drawn += count
-        settled = self.router.settle(taken)
+        self.drawn = numbers[-1] + 1
+        settled = self.router.settle([each for group in groups for each in group])
         self._run.take_in_episodes()
         return settled
 
     def _next(self, count: int) -> list[list[Assignment]]:
-        self._ahead += islice(self._groups, max(0, count - len(self._ahead)))
-        return list(islice(self._ahead, count))
+        more = islice(self._tasks, max(0, count - len(self._ahead)))
+        self._ahead += [(number, self._group(number, task)) for number, task in more]
+        return [group for _, group in islice(self._ahead, count)]
+
+    def _is_drawn(self, numbered: tuple[int, tasks.Drawn]) -> bool:
+        """Tasks are passed over and keep their numbers, so a number means the same task after a resume."""
+        run, (number, (environment, task_id)) = self._run, numbered
+        if not (focus := run.config.rl.focus):
+            return True
+        kind = difficulty.kind_of(environment.name, environment.task(task_id).tags)
+        return difficulty.is_drawn(kind, run.history.latest("rl").reward_spreads, focus, run.seed("focus"), number)
 
     def _group(self, number: int, task: tasks.Drawn) -> list[Assignment]:
         members = range(self._run.config.rl.group_size)

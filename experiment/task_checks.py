@@ -15,7 +15,6 @@ from tracelake.rollout.worker import Agent
 from tracelake.sandbox.environment import Environment
 from tracelake.sandbox.tools import call
 from tracelake.stream.control_events import Assignment, TasksChecked
-from tracelake.stream.episode_events import EpisodeEnded
 
 _IDLE = call("report", outcome="fixed", summary="Done.", evidence=[])
 _TASKS = """SELECT task_id, bool_or(success) AS solved,
@@ -33,21 +32,19 @@ def check_tasks(run: Run) -> None:
         unsolved = [row["task_id"] for row in tasks if not row["solved"]]
         fixed = [row["task_id"] for row in tasks if row["solved"] and not row["needs_no_fix"]]
         broken = {
-            task_id: f"the reference solution fails: {ended.error or ended.stop_reason}"
-            for task_id, ended in _rehearse(run, environment, ReferenceAgent(), unsolved)
-            if not ended.success
+            each.task.id: f"the reference solution fails: {each.ending.error or each.ending.stop_reason}"
+            for each in rehearsed(run, environment, ReferenceAgent(), unsolved)
+            if not each.ending.success
         }
         broken |= {
-            task_id: "it is solved by reporting a fix and doing nothing"
-            for task_id, ended in _rehearse(run, environment, ActionsAgent([_IDLE]), fixed)
-            if ended.success
+            each.task.id: "it is solved by reporting a fix and doing nothing"
+            for each in rehearsed(run, environment, ActionsAgent([_IDLE]), fixed)
+            if each.ending.success
         }
         run.record(TasksChecked(environment=environment.name, split=config.split, checked=len(tasks), broken=broken))
 
 
-def _rehearse(
-    run: Run, environment: Environment, agent: Agent, task_ids: Sequence[str]
-) -> Iterator[tuple[str, EpisodeEnded]]:
+def rehearsed(run: Run, environment: Environment, agent: Agent, task_ids: Sequence[str]) -> Iterator[Rehearsal]:
     """A reference need not be the shortest solution, so a tight limit on turns does not count against a task."""
     budget = run.config.budget.model_copy(update={"turns": max(run.config.budget.turns, Budget().turns)})
     setting = run.crew.worker.setting.changed(budget=budget)
@@ -57,4 +54,4 @@ def _rehearse(
             named = Assignment(assignment_id=f"check-{index}", environment=environment.name, task_id=task_id, seed=0)
             yield Rehearsal(setting, environment, environment.task(task_id), named, agent.player(environment))
 
-    return ((each.task.id, each.ending) for each in rehearse(run.lake, setting, agent, episodes()))
+    return rehearse(run.lake, setting, agent, episodes())

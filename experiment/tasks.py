@@ -3,7 +3,7 @@
 import heapq
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import count
+from itertools import chain, count, zip_longest
 
 from tracelake.sandbox.environment import Environment
 from tracelake.stream.models import derive_seed
@@ -12,9 +12,14 @@ Drawn = tuple[Environment, str]
 
 
 def demonstrated(
-    environments: Sequence[Environment], weights: Mapping[str, float], tag_shares: Mapping[str, float], seed: int
+    environments: Sequence[Environment],
+    weights: Mapping[str, float],
+    tag_shares: Mapping[str, float],
+    seed: int,
+    *,
+    even_kinds: bool = False,
 ) -> Iterator[Drawn]:
-    """Each task at most once."""
+    """Each task at most once. With `even_kinds`, the sets of tags take turns."""
 
     def kept(environment: Environment) -> Iterator[str]:
         rng, task_ids = random.Random(seed), environment.task_ids("train")
@@ -22,7 +27,13 @@ def demonstrated(
             if not tag_shares or all(rng.random() < tag_shares.get(tag, 1) for tag in environment.task(task_id).tags):
                 yield task_id
 
-    return _mixed(environments, weights, kept)
+    def in_turns(environment: Environment) -> Iterator[str]:
+        kinds: dict[tuple[str, ...], list[str]] = {}
+        for task_id in kept(environment):
+            kinds.setdefault(environment.task(task_id).tags, []).append(task_id)
+        return filter(None, chain.from_iterable(zip_longest(*kinds.values())))
+
+    return _mixed(environments, weights, in_turns if even_kinds else kept)
 
 
 def practised(environments: Sequence[Environment], weights: Mapping[str, float], seed: int) -> Iterator[Drawn]:

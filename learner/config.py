@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from tracelake.policy.config import Dtype
 from tracelake.stream.errors import BadInput
 from tracelake.stream.models import Label, Score, Settings
 
@@ -55,8 +56,8 @@ class OptimizerConfig(Settings):
     logits_chunk: PositiveInt = 2**25
     """The most logits that exist at once, counted as action tokens times vocabulary."""
     activation_checkpointing: bool = False
-    precision: Literal["float32", "bfloat16"] = "float32"
-    """Of the passes through the model. Weights and optimizer state are always float32."""
+    precision: Dtype = "float32"
+    """Of the passes through the model. Trained weights and optimizer state are always float32."""
 
     def rate_at(self, step: int, progress: float) -> float:
         warmed = min(1, (step + 1) / (self.warmup_steps + 1))

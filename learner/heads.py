@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import DynamicCache
 
 from tracelake.learner.config import OptimizerConfig
 from tracelake.learner.packing import Microbatch
 from tracelake.learner.tree_attention import TreeMask
-from tracelake.policy.model import Policy
+from tracelake.policy.kernels.stock import StockModel
+from tracelake.policy.model import Policy, resolve_dtype
 
 _ATTENTION_NAMES = ("attn", "attention")
 
@@ -21,11 +23,15 @@ class Head(nn.Module, ABC):
     def __init__(self, policy: Policy, model: Any, config: OptimizerConfig) -> None:
         super().__init__()
         self.model, self.device, self.config = model, policy.device, config
-        self.reads_trees = policy.empty_cache_row is not None and _reads_trees(policy)
+        self.precision = resolve_dtype(config.precision, policy.device)
+        self.reads_trees, self.rope_boundary = _reads_trees(policy), policy.rope_boundary
 
     @abstractmethod
     def forward(self, batch: Microbatch) -> tuple[Tensor, Tensor]:
         """[action token]: the outputs, and entropies without gradient."""
+
+    def refresh(self) -> None:
+        """Called before each round of passes, as the weights may have changed."""
 
     def layers(self) -> list[nn.Module]:
         return [each for each in self.model.modules() if type(each).__name__ in (self.model._no_split_modules or ())]
@@ -44,7 +50,7 @@ class Head(nn.Module, ABC):
         return hidden[0], logits
 
     def _precision(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.precision == "bfloat16")
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bfloat16")
 
 
 class Logprobs(Head):
@@ -54,8 +60,8 @@ class Logprobs(Head):
         self._softcap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
         self._chunk = max(1, config.logits_chunk // policy.vocabulary_size)
         with torch.no_grad():
-            hidden, logits = self._read(Microbatch.filler(self.device), 1)
-            if not torch.allclose(self._logits(hidden), logits, atol=1e-4):
+            hidden, logits = self._read(Microbatch.probe(policy.probe_ids(4), self.device), 4)
+            if not torch.allclose(self._logits(hidden), logits, atol=1e-6):
                 # The model does something of its own to its logits, so all must go through it.
                 self._chunk = 2**62
 
@@ -76,9 +82,10 @@ class Logprobs(Head):
         return (logits / self._softcap).tanh() * self._softcap if self._softcap else logits
 
     def _score(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        distributions = (logits.float() / self._temperature).log_softmax(-1)
+        scaled = logits if self._temperature == 1 else logits.float() / self._temperature
+        distributions = scaled.log_softmax(-1, dtype=torch.float32)
         with torch.no_grad():
-            entropies = -(distributions.exp() * distributions).nan_to_num().sum(-1)
+            entropies = -distributions.exp().mul_(distributions).nansum(-1)
         return distributions.gather(1, targets[:, None])[:, 0], entropies
 
 
@@ -124,17 +131,13 @@ def recompute_activations(head: Head) -> None:
 @torch.no_grad()
 def _reads_trees(policy: Policy) -> bool:
     """Some models take positions from the place in the row, or build their masks in a way of their own."""
-
-    def last_logits(ids: list[int], **more: Tensor) -> Tensor:
-        logits: Tensor = policy.model(input_ids=torch.tensor([ids], device=policy.device), **more).logits
-        return logits[0, -1]
-
-    positions, mask = (
-        torch.tensor([[0, 1, 2, 1]], device=policy.device),
-        TreeMask.of([[0, 1, 2], [0, 3]], policy.device),
-    )
+    model, ids = policy.model, policy.probe_ids(4)
+    if not StockModel.fits(model) or any(layer.is_sliding for layer in DynamicCache(config=model.config).layers):
+        return False
+    row, positions = torch.tensor([[ids], [[0, 1, 2, 1]]], device=policy.device)
+    mask = TreeMask.of([[0, 1, 2], [0, 3]], policy.device)
     try:
-        in_tree = last_logits([1, 2, 3, 4], position_ids=positions, attention_mask=mask)
+        in_tree = model(input_ids=row, position_ids=positions, attention_mask=mask, use_cache=False).logits[0, -1]
     except (KeyError, RuntimeError, TypeError, ValueError):
         return False
-    return torch.allclose(in_tree, last_logits([1, 4]), atol=1e-4)
+    return policy.is_close(in_tree, policy.plain_logits([ids[0], ids[3]])[-1], in_tree.dtype)

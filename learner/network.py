@@ -98,6 +98,7 @@ class Network:
 
 
 def _dealt(head: Head, segments: Sequence[Segment], ranks: Ranks) -> Iterator[Microbatch]:
-    batches = pack(segments, head.config.microbatch_tokens, trees=head.reads_trees)
+    head.refresh()
+    batches = pack(segments, head.config.microbatch_tokens, trees=head.reads_trees, rope_boundary=head.rope_boundary)
     for index in range(ranks.rank, len(batches) + -len(batches) % ranks.size, ranks.size):
         yield Microbatch.of(batches[index], head.device) if index < len(batches) else Microbatch.filler(head.device)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tracelake.learner.tree_attention import TreeMask
-from tracelake.policy.backends.prefill import shared_length
+from tracelake.policy.backends.sequences import shared_length
 from tracelake.stream.recording import Segment
 
 # Attention spreads a tree out again, to at most this many times the tokens of a microbatch.
@@ -56,6 +56,8 @@ class Microbatch:
     targets: Tensor
     places: Tensor
     """[action token]: its index among the action tokens of all the segments, in their order."""
+    paths: list[list[int]]
+    """In a tree, the places of each branch's tokens, from the root."""
 
     @classmethod
     def of(cls, rows: Sequence[_Row], device: torch.device) -> Self:
@@ -71,6 +73,7 @@ class Microbatch:
             joined([[index * width + place for place in row.reads] for index, row in enumerate(rows)]),
             joined([row.targets for row in rows]),
             joined([row.places for row in rows]),
+            rows[0].paths,
         )
 
     @classmethod
@@ -78,17 +81,40 @@ class Microbatch:
         """For a rank with nothing left to do, which must still take part in each pass. It has no places."""
         return cls.of([_Row([0], [0], [[0]], [0], [0], [])], device)
 
+    @classmethod
+    def probe(cls, ids: list[int], device: torch.device) -> Self:
+        """Every token's output is read."""
+        places = list(range(len(ids)))
+        return cls.of([_Row(ids, places, [places], places, ids, places)], device)
+
     def model_inputs(self) -> dict[str, Tensor]:
         if self.tree is None:
             return {"input_ids": self.ids}
         return {"input_ids": self.ids, "position_ids": self.tree[0], "attention_mask": self.tree[1]}
 
 
-def pack(segments: Sequence[Segment], max_tokens: int, *, trees: bool) -> list[list[_Row]]:
+def pack(
+    segments: Sequence[Segment], max_tokens: int, *, trees: bool, rope_boundary: int | None = None
+) -> list[list[_Row]]:
     """Each microbatch is one tree or, for a model that cannot read one, plain rows of like length."""
     first_places = [0, *accumulate(sum(segment.action_mask) for segment in segments)]
     placed = list(zip(segments, first_places, strict=False))
-    return [[row] for row in _trees(placed, max_tokens)] if trees else _plain(placed, max_tokens)
+    batches: list[list[_Row]] = []
+    for side in _sides(placed, rope_boundary) if rope_boundary else [placed]:
+        batches += [[row] for row in _trees(side, max_tokens)] if trees else _plain(side, max_tokens)
+    return batches
+
+
+def _sides(placed: list[tuple[Segment, int]], boundary: int) -> list[list[tuple[Segment, int]]]:
+    """Under LongRoPE, a token that was sampled within the boundary must be scored in a pass that ends there too."""
+    short, long = [], []
+    for segment, first_place in placed:
+        early, late = segment.action_mask[: boundary + 1], segment.action_mask[boundary + 1 :]
+        if any(early):
+            short.append((Segment(segment.token_ids[: boundary + 1], early), first_place))
+        if any(late):
+            long.append((Segment(segment.token_ids, [False] * len(early) + late), first_place + sum(early)))
+    return [short, long]
 
 
 def _trees(placed: list[tuple[Segment, int]], max_tokens: int) -> list[_Row]:
@@ -96,7 +122,7 @@ def _trees(placed: list[tuple[Segment, int]], max_tokens: int) -> list[_Row]:
     last, width = list[int](), 0
     for segment, first_place in sorted(placed, key=lambda each: each[0].token_ids[:-1]):
         inputs = segment.token_ids[:-1]
-        shared, width = shared_length([last, inputs]), max(width, len(inputs))
+        shared, width = shared_length(last, inputs), max(width, len(inputs))
         if not rows or (
             len(rows[-1].ids) + len(inputs) - shared > max_tokens
             or (len(rows[-1].paths) + 1) * width > _MAX_SPREAD * max_tokens

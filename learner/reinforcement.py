@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -194,17 +195,23 @@ def _distance(others: dict[Sample, Tensor | None]) -> float | None:
     return float(torch.cat(gaps).mean()) if gaps else None
 
 
+def current_gaps(starting: PerToken) -> Tensor:
+    """Trainer less sampler, on the tokens that the update's starting weights sampled."""
+    return _gaps(starting, lambda sample: not sample.replayed and sample.lag == 0)
+
+
+def _gaps(starting: PerToken, chosen: Callable[[Sample], bool]) -> Tensor:
+    found = [logprobs - sample.behaviour_logprobs for sample, logprobs in starting.items() if chosen(sample)]
+    return torch.cat(found or [torch.zeros(0)]).double()
+
+
 def _drift(starting: PerToken) -> dict[str, float]:
     """How far the learner's starting weights are from the policies that sampled the tokens."""
-
-    def gaps(chosen: Callable[[Sample], bool]) -> Tensor:
-        found = [logprobs - sample.behaviour_logprobs for sample, logprobs in starting.items() if chosen(sample)]
-        return torch.cat(found or [torch.zeros(0)]).double()
-
+    gaps = partial(_gaps, starting)
     figures = {}
     if len(every := gaps(lambda _: True)):
         figures["kl"] = float(kl_estimate(torch.zeros_like(every), every).mean())
-    if len(current := gaps(lambda sample: not sample.replayed and sample.lag == 0)):
+    if len(current := current_gaps(starting)):
         figures["sampler_trainer_gap"] = float(current.abs().max())
     if len(fresh := gaps(lambda sample: not sample.replayed)):
         figures["effective_sample_size"] = effective_sample_share(fresh.exp())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tracelake.learner.config import OptimizerConfig, TeacherConfig
-from tracelake.learner.heads import Logprobs
+from tracelake.learner.fused_head import logprobs_head
 from tracelake.learner.network import infer
 from tracelake.learner.ranks import ALONE
 from tracelake.learner.samples import Sample, by_episode, segments_of
@@ -18,7 +18,7 @@ from tracelake.stream.errors import BadInput
 class Scorer:
     def __init__(self, policy: Policy, config: OptimizerConfig, temperature: float) -> None:
         self.tokenizer_hash = policy.chat.tokenizer_hash
-        self._head = Logprobs(policy, policy.model, config, temperature)
+        self._head = logprobs_head(policy, policy.model, config, temperature)
 
     def logprobs(self, samples: Sequence[Sample]) -> dict[Sample, Tensor]:
         return by_episode(infer(self._head, segments_of(samples), ALONE), samples) if samples else {}

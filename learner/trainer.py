@@ -8,13 +8,14 @@ from typing import Any, Self
 import torch
 
 from tracelake.learner.config import ObjectiveConfig, OptimizerConfig
-from tracelake.learner.heads import Logprobs, Values, twin
+from tracelake.learner.fused_head import logprobs_head
+from tracelake.learner.heads import Values, twin
 from tracelake.learner.network import Loss, Network
 from tracelake.learner.ranks import ALONE, Ranks
 from tracelake.learner.reinforcement import Rates, TokenFigures, Update, step_metrics
 from tracelake.learner.samples import TRAINING_COST, Sample, equal_parts, segments_of
 from tracelake.policy.checkpoints import load_checkpoint
-from tracelake.policy.config import Device, LoraConfig
+from tracelake.policy.config import Device, Dtype, LoraConfig
 from tracelake.policy.model import Policy
 from tracelake.policy.tuning import tune_process
 from tracelake.stream.control_events import UpdateMetrics
@@ -35,6 +36,11 @@ class Start:
     objective: ObjectiveConfig | None
     """None for SFT."""
     threads: int | None = None
+    dtype: Dtype = "float32"
+
+    def weights_dtype(self, ranks: Ranks) -> Dtype:
+        """Weights that are trained stay in float32, and so do all that are sharded with them."""
+        return self.dtype if self.lora and self.optimizer.precision != "float32" and ranks.size == 1 else "float32"
 
 
 class Trainer:
@@ -49,7 +55,8 @@ class Trainer:
             model, frozen = twin(policy.model, share_frozen=not sharded), objective.critic.freeze_attention
             self.critic = Network(Values(policy, model, optimizer, freeze_attention=frozen), ranks)
         model = twin(policy.model, share_frozen=False) if sharded else policy.model
-        self.actor = Network(Logprobs(policy, model, optimizer, objective.temperature if objective else 1), ranks)
+        temperature = objective.temperature if objective else 1
+        self.actor = Network(logprobs_head(policy, model, optimizer, temperature, repeats=objective is None), ranks)
         if ranks.rank:
             policy.model.to("meta")
 
@@ -57,7 +64,7 @@ class Trainer:
     def open(cls, start: Start, ranks: Ranks) -> Self:
         _lead(ranks, "open", start)
         tune_process(start.threads)
-        policy = load_checkpoint(start.folder, start.device)
+        policy = load_checkpoint(start.folder, start.device, start.weights_dtype(ranks))
         if start.lora and not policy.has_adapter:
             policy.add_lora(start.lora, start.seed)
         return cls(policy, start.optimizer, start.objective, ranks)

@@ -45,6 +45,8 @@ def endpoint_named(name: str) -> EndpointConfig | None:
 class LoraConfig(Settings):
     rank: PositiveInt = 16
     alpha: PositiveInt = 32
+    layers: PositiveInt | None = None
+    """Adapt only so many of the upper layers. The backward pass then ends there."""
 
 
 class VllmConfig(Settings):

@@ -10,14 +10,16 @@ from tracelake.rollout.episode import Episode
 from tracelake.rollout.incidents import refuse_if_open
 from tracelake.rollout.setting import Setting
 from tracelake.rollout.worker import Agent, Worker
-from tracelake.stream.episode_events import EpisodeEnded, Payload
+from tracelake.stream.episode_events import ActionProposed, EpisodeEnded, ObservationReturned, Payload
 from tracelake.stream.event import Event
 from tracelake.stream.journal import Journal, Stream
+from tracelake.stream.recording import Recording, Turn
 
 Kind = TypeVar("Kind", bound=Payload)
 Rehearsed = TypeVar("Rehearsed", bound="Rehearsal")
 
 _AT_ONCE = 16
+_NO_EVENT = Event.model_construct(hash="0" * 64)
 
 
 class _Notes(Stream):
@@ -27,7 +29,7 @@ class _Notes(Stream):
 
     def add(self, payload: Payload, *, sign: bool = False) -> Event:
         self.payloads.append(payload)
-        return Event.model_construct(hash="0" * 64)
+        return _NO_EVENT
 
 
 class Rehearsal(Episode):
@@ -40,6 +42,16 @@ class Rehearsal(Episode):
     @property
     def ending(self) -> EpisodeEnded:
         return self.noted(EpisodeEnded)[0]
+
+    def recording(self) -> Recording:
+        """What was said and done. It has no events, and so no hashes."""
+        turns: list[Turn] = []
+        for payload in self._stream.payloads:
+            if isinstance(payload, ActionProposed):
+                turns.append(Turn(payload))
+            elif isinstance(payload, ObservationReturned):
+                turns[-1].observations.append(payload)
+        return Recording(self.id, _NO_EVENT, _NO_EVENT, self.started, turns, None, self.ending)
 
     def _open_stream(self) -> Stream:
         """An incident names it by its assignment."""

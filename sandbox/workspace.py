@@ -24,7 +24,8 @@ Pattern = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00\
 # For each file that matches: its real path, a NUL, its lines, a NUL.
 _SEARCH = r"""grep -E -e "$1" /dev/null; test $? = 2 && exit 2
 start=$(readlink -f -- "$2") && test -e "$start" || { echo "$2: no such file or folder"; exit 2; }
-find "$start" -name .git -prune -o -type f -exec grep -I -l -s -E -e "$1" {} + | while IFS= read -r file; do
+find "$start" -name .git -prune -o -type f -exec grep -I -l -s -E -e "$1" {} + 2>/dev/null |
+while IFS= read -r file; do
     file=$(readlink -f -- "$file"); printf '%s\0' "$file"; grep -n -s -E -e "$1" "$file" | tr -d '\0'; printf '\0'
 done"""
 

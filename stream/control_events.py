@@ -186,6 +186,8 @@ class UpdateCommitted(ControlPayload):
     critic_hash: Digest | None = None
     groups_drawn: Count = 0
     """How many of the run's numbered groups of tasks this and the earlier updates have used up."""
+    reward_spreads: dict[str, float] = {}  # noqa: RUF012
+    """With `rl.focus`: for each kind of task, how much its groups' rewards have lately differed."""
 
 
 class EvaluationCompleted(ControlPayload):
@@ -232,6 +234,10 @@ class CapabilityMeasured(ControlPayload):
     """Nats for each byte of the held-out text."""
     benchmarks: dict[str, float] = {}  # noqa: RUF012
     """From an lm-evaluation-harness results file, as task/metric. Higher is better."""
+    demonstrations: Digest | None = None
+    """For a model made from nothing, which knows no language: held-out demonstrations as tokens, in a blob."""
+    imitation: Score | None = None
+    """The share of their action tokens that it gives better than even odds. It counts in place of the text's loss."""
     results_file: Digest | None = None
     number: Count = 0
     """A policy's highest counts."""

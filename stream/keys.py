@@ -4,12 +4,8 @@ import base64
 import hashlib
 import hmac
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 from weakref import WeakValueDictionary
-
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from tracelake.stream.episode_events import Role
 from tracelake.stream.errors import BadInput
@@ -17,12 +13,18 @@ from tracelake.stream.files import read_text, read_toml, validated, write_durabl
 from tracelake.stream.models import Digest, Settings
 from tracelake.stream.recent import Recent
 
+# `cryptography` is imported where it is used, so that the sampler and the trainer load on a machine without it.
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
 _VALID: Recent[tuple[str, str, bytes], bool] = Recent(2**14)
 _OWN_KEYS: "WeakValueDictionary[str, SigningKey]" = WeakValueDictionary()
 
 
 class SigningKey:
-    def __init__(self, private: Ed25519PrivateKey | None = None) -> None:
+    def __init__(self, private: "Ed25519PrivateKey | None" = None) -> None:
+        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
         self._private = private or Ed25519PrivateKey.generate()
         self.public = self._private.public_key().public_bytes_raw().hex()
         self._secret = self._private.private_bytes_raw()
@@ -30,6 +32,9 @@ class SigningKey:
 
     @classmethod
     def load_or_create(cls, path: Path) -> Self:
+        from cryptography.hazmat.primitives import serialization
+        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
         if not path.exists():
             write_durably(path, cls().pem(), replace=False, mode=0o600)
         try:
@@ -41,6 +46,8 @@ class SigningKey:
         return cls(private)
 
     def pem(self) -> bytes:
+        from cryptography.hazmat.primitives import serialization
+
         return self._private.private_bytes(
             serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         )
@@ -65,6 +72,9 @@ def signature_holds(signer: str, signature: str, message: bytes) -> bool:
     # Ed25519 gives one signature for a message, and making it again takes a fifth of the time of checking it.
     if (own := _OWN_KEYS.get(signer)) and hmac.compare_digest(own.sign(message), signature):
         return True
+    from cryptography.exceptions import InvalidSignature
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
     try:
         key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(signer))
         key.verify(base64.b64decode(signature, validate=True), message)

@@ -23,5 +23,5 @@ def open_generator(
     if vllm:
         assert isinstance(model, Path)
         return VllmGenerator(vllm, model, version, temperature)
-    policy = load_checkpoint(model, device) if isinstance(model, Path) else model
+    policy = load_checkpoint(model, device, dtype) if isinstance(model, Path) else model
     return LocalGenerator(policy, version, temperature, dtype)

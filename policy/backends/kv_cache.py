@@ -1,79 +1,103 @@
-"""A key-value cache that is written in place, and whose rows can be kept from one turn to the next."""
+"""The keys and values of many sequences, in a pool of bounded size. What several begin with is computed once."""
 
-from collections.abc import Sequence
-from typing import Any
+from bisect import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor, nn
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+from torch import Tensor
 
+from tracelake.policy.backends.sequences import Read, Tokens, shared_length
 
-def probe_states(model: nn.Module, device: torch.device) -> Tensor | None:
-    """An empty row of this model's cache, as [layer, key or value, head, token, width].
-
-    None unless every layer attends to all earlier tokens and has keys and values of one shape. Sliding
-    windows and recurrent layers count padding as tokens, so their caches cannot be cut and joined.
-    """
-    with torch.no_grad():
-        output = model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=device), use_cache=True)
-    cache = getattr(output, "cache", None)
-    if not isinstance(cache, DynamicCache) or any(type(layer) is not DynamicLayer for layer in cache.layers):
-        return None
-    states: list[Any] = [getattr(layer, name) for layer in cache.layers for name in ("keys", "values")]
-    if any(state is None or state.shape != states[0].shape for state in states):
-        return None
-    return torch.unflatten(torch.cat(states), 0, (-1, 2))[..., :0, :]
+_LENGTH_STEP = 256
+# A copy from another slot is not worth the search for fewer tokens than this.
+_COPIED_FROM = 4
 
 
-class _InPlaceLayer(DynamicLayer):
-    """The stock layer copies all of its past at every token, which costs as much as the model does."""
-
-    def __init__(self, room: Tensor, length: int) -> None:
-        DynamicLayer.__init__(self)
-        self._room = room
-        self.is_initialized = True
-        self.keys, self.values = room[..., :length, :]
-        self._length = length
-
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        start, self._length = self._length, self._length + key_states.shape[-2]
-        self._room[0, ..., start : self._length, :] = key_states
-        self._room[1, ..., start : self._length, :] = value_states
-        keys, values = self._room[..., : self._length, :]
-        self.keys, self.values = keys, values
-        return keys, values
-
-    def get_seq_length(self) -> int:
-        return self._length
+@dataclass(eq=False)
+class Slot:
+    index: int
+    tokens: Tokens = ""
+    owners: set[str] = field(default_factory=set)
+    """The episodes that will go on from it. Without any it may be taken, and until then it can be copied from."""
+    used_at: int = 0
 
 
-class BatchCache:
-    """Rows of different lengths, aligned on the right, with room for `spare` more tokens."""
+class KvCache:
+    def __init__(self, examples: Sequence[Tensor], max_bytes: int, *, zeroed: bool) -> None:
+        """`examples` has one token's keys, then its values, as [head, width] for each layer in turn."""
+        self.pools = [each.new_empty(0, each.shape[0], 0, each.shape[1]) for each in examples]
+        """[slot, head, position, width]"""
+        self._max_tokens = max_bytes // sum(each.nbytes for each in examples)
+        self._zeroed, self._clock = zeroed, 0
+        self._slots: list[Slot] = []
+        self._owned: dict[str, Slot] = {}
 
-    def __init__(self, rows: Sequence[Tensor], spare: int) -> None:
-        layers, _, heads, _, width = rows[0].shape
-        lengths = [row.shape[-2] for row in rows]
-        length = max(lengths)
-        self._starts = [length - each for each in lengths]
-        self._room = rows[0].new_empty(layers, 2, len(rows), heads, length + spare, width)
-        self._room[..., : max(self._starts), :] = 0
-        self._rows = self._room.unbind(2)
-        for room, start, row in zip(self._rows, self._starts, rows, strict=True):
-            room[..., start:length, :] = row
-        self.cache = Cache(layers=[_InPlaceLayer(room, length) for room in self._room])
-        places = torch.arange(length + spare, device=self._room.device)
-        self._positions = places - places.new_tensor(self._starts)[:, None]
+    def room(self, length: int) -> int:
+        """How many sequences of this length it can hold at once. One is always let in."""
+        return max(1, self._max_tokens // self._width_for(length))
 
-    def inputs(self, count: int) -> dict[str, Any]:
-        """What the model needs, beside the ids, to read `count` more tokens in each row."""
-        start = self.cache.get_seq_length()
-        return {
-            "cache": self.cache,
-            "use_cache": True,
-            "attention_mask": self._positions[:, : start + count] >= 0,
-            "position_ids": self._positions[:, start : start + count],
-        }
+    def forget(self, key: str) -> None:
+        if slot := self._owned.pop(key, None):
+            slot.owners.remove(key)
 
-    def row(self, index: int, length: int) -> Tensor:
-        """The first tokens of one row, without its padding. It is a view, which keeps the whole batch alive."""
-        return self._rows[index].narrow(-2, self._starts[index], length)
+    def claim(self, reads: Sequence[Read]) -> Iterator[Slot]:
+        """For each read in turn a slot of its own, cut to the longest start of it that any slot holds."""
+        self._reserve(len(self._slots), max(len(read.tokens) for read in reads))
+        self._clock += 1
+        order = sorted(self._slots, key=lambda slot: slot.tokens)
+        held = [slot.tokens for slot in order]
+        for read in reads:
+            usable = read.tokens[: -read.wanted]
+            source = own = self._owned.get(read.keys[0])
+            known = shared_length(own.tokens, usable) if own else 0
+            if len(usable) - known >= (_COPIED_FROM if known else 1):
+                place = bisect(held, usable)
+                for other in order[max(place - 1, 0) : place + 1]:
+                    if (length := shared_length(other.tokens, usable)) > known:
+                        source, known = other, length
+            for key in read.keys:
+                self.forget(key)
+            slot = own if own and not own.owners else self._vacant()
+            slot.tokens, slot.used_at = usable[: shared_length(slot.tokens, usable)], self._clock
+            self.extend(slot, source or slot, usable)
+            slot.owners.update(read.keys)
+            self._owned.update(dict.fromkeys(read.keys, slot))
+            yield slot
+
+    def extend(self, slot: Slot, source: Slot, tokens: Tokens) -> None:
+        """Copy what `source` has of these tokens, beyond the start that `slot` has."""
+        if (end := shared_length(source.tokens, tokens)) > (start := len(slot.tokens)):
+            for pool in self.pools:
+                pool[slot.index, :, start:end] = pool[source.index, :, start:end]
+            slot.tokens = tokens[:end]
+
+    def _vacant(self) -> Slot:
+        """A free slot, else a new one, else the one that has waited longest."""
+        slot = min(self._slots, key=lambda slot: (bool(slot.owners), slot.used_at), default=None)
+        if slot is None or (slot.owners and len(self._slots) < self.room(0)):
+            self._reserve(len(self._slots) + 1, 0)
+            self._slots.append(slot := Slot(len(self._slots)))
+        self._evict(slot)
+        return slot
+
+    def _evict(self, slot: Slot) -> None:
+        for key in list(slot.owners):
+            self.forget(key)
+
+    def _width_for(self, length: int) -> int:
+        width = self.pools[0].shape[2]
+        return width if length <= width else -(-(length + length // 4) // _LENGTH_STEP) * _LENGTH_STEP
+
+    def _reserve(self, count: int, length: int) -> None:
+        allocated, width = len(self.pools[0]), self._width_for(length)
+        if count <= allocated and width == self.pools[0].shape[2]:
+            return
+        allocated = min(allocated if count <= allocated else max(8, 2 * allocated), self.room(length))
+        while len(self._slots) > allocated:
+            self._evict(self._slots.pop())
+        kept, used = len(self._slots), max((len(slot.tokens) for slot in self._slots), default=0)
+        for place, old in enumerate(self.pools):
+            self.pools[place] = new = old.new_empty(allocated, old.shape[1], width, old.shape[3])
+            if self._zeroed:
+                new.zero_()
+            new[:kept, :, :used] = old[:kept, :, :used]

@@ -1,134 +1,132 @@
-"""Batched sampling with a Transformers model, keeping each episode's cache between its turns."""
+"""Sampling in this process. Episodes with the same tokens share their passes, and each pass checks a draft."""
 
 import random
-from dataclasses import dataclass
-from itertools import count
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from tracelake.policy.backends.base import Completion, Generator, Request
-from tracelake.policy.backends.kv_cache import BatchCache
-from tracelake.policy.backends.prefill import Past, Prefill
+from tracelake.policy.backends.decoders import open_decoder
+from tracelake.policy.backends.drafts import Drafter
+from tracelake.policy.backends.sampling import sample
+from tracelake.policy.backends.sequences import Read, Tokens, as_tokens
 from tracelake.policy.checkpoints import load_weights
 from tracelake.policy.config import Dtype
 from tracelake.policy.model import Policy, resolve_dtype
 from tracelake.stream.errors import TracelakeError
 
-# After this many tokens, episodes whose turns have ended go on without waiting for the longest.
-_PATIENCE_TOKENS = 16
+# After this many passes, episodes whose turns have ended go on without waiting for the longest.
+_PATIENCE_PASSES = 16
+_MAX_DRAFT, _MAX_DRAFTED_IN_A_PASS = 32, 1024
+# A smaller model computes a token in less time than it takes to guess one.
+_DRAFTS_FROM_WEIGHTS = 5_000_000
 
 
 @dataclass
 class _Row:
     request: Request
+    tokens: Tokens
     rng: random.Random
     completion: Completion
+    draws: list[float] = field(default_factory=list)
     done: bool = False
 
+    def next_draws(self, count: int) -> list[float]:
+        """Each place in a turn has its own seeded draw, so neither the batch nor a draft changes what is sampled."""
+        start = len(self.completion.ids)
+        self.draws += [self.rng.random() for _ in range(start + count - len(self.draws))]
+        return self.draws[start : start + count]
+
     @property
-    def ids(self) -> list[int]:
-        return self.request.context + self.completion.ids
+    def room(self) -> int:
+        return self.request.max_tokens - len(self.completion.ids)
 
 
 class LocalGenerator(Generator):
     """If the policy's weights are changed in place, make a new one."""
 
-    def __init__(self, policy: Policy, version: str, temperature: float, dtype: Dtype = "float32") -> None:
-        self.dtype = resolve_dtype(dtype, policy.device)
+    def __init__(
+        self, policy: Policy, version: str, temperature: float, dtype: Dtype = "float32", cache_bytes: int | None = None
+    ) -> None:
         self.chat, self.context_limit = policy.chat, policy.context_limit
-        self.version, self.temperature = version, temperature
-        self._policy = policy
+        self.version, self.temperature, self.dtype = version, temperature, resolve_dtype(dtype, policy.device)
+        self._policy, self._cache_bytes = policy, cache_bytes
         self._rows: dict[str, _Row] = {}
-        self._forget_states()
+        self._decoder = open_decoder(policy, self.dtype, cache_bytes)
+        is_large = sum(each.numel() for each in policy.model.parameters()) >= _DRAFTS_FROM_WEIGHTS
+        self._drafter = Drafter() if is_large and self._decoder.takes_drafts else None
 
     def submit(self, request: Request) -> None:
-        self._rows[request.key] = _Row(request, random.Random(request.seed), Completion(self.version))
+        tokens, rng = as_tokens(request.context), random.Random(request.seed)
+        self._rows[request.key] = _Row(request, tokens, rng, Completion(self.version))
 
     def advance(self) -> dict[str, Completion | TracelakeError]:
-        self._write(_PATIENCE_TOKENS)
+        passes, patience = 0, _PATIENCE_PASSES if self._decoder.keeps_states else self.context_limit
+        while (passes < patience or not any(row.done for row in self._rows.values())) and self._step():
+            passes += 1
         return {key: self._rows.pop(key).completion for key, row in list(self._rows.items()) if row.done}
 
     def switch(self, folder: Path, version: str) -> None:
-        self._write(patience=self.context_limit)
+        while self._step():
+            pass
+        del self._decoder
         load_weights(self._policy, folder)
-        self.version = version
-        self._forget_states()
+        self.version, self._decoder = version, open_decoder(self._policy, self.dtype, self._cache_bytes)
 
     def forget(self, key: str) -> None:
         self._rows.pop(key, None)
-        self._kept.pop(key, None)
+        self._decoder.forget(key)
 
-    def _forget_states(self) -> None:
-        empty = self._policy.empty_cache_row
-        self._prefill = None if empty is None else Prefill(self._policy, empty)
-        self._kept: dict[str, Past] = {}
+    def expect(self, turns: Iterable[tuple[list[int], list[int]]]) -> None:
+        if self._drafter:
+            for context, completion in turns:
+                self._drafter.learn(as_tokens(context + completion), len(context))
 
     @torch.inference_mode()
-    def _write(self, patience: int) -> None:
-        if not (rows := [row for row in self._rows.values() if not row.done]):
-            return
-        if self._prefill is None:
-            self._write_without_keeping(rows)
-            return
-        pasts = [self._kept.pop(row.request.key, None) for row in rows]
-        states, logits = self._prefill.read([row.ids for row in rows], pasts)
-        del pasts
-        self._sample(rows, logits)
-        while patience > 0 and (live := [index for index, row in enumerate(rows) if not row.done]):
-            self._keep([(row, each) for row, each in zip(rows, states, strict=True) if row.done])
-            rows, states = [rows[index] for index in live], [states[index] for index in live]
-            patience -= self._decode(rows, states)
-        self._keep(list(zip(rows, states, strict=True)))
-
-    def _decode(self, rows: list[_Row], states: list[Tensor]) -> int:
-        """Sample until half of the rows have ended, and put their new states in place. Returns the steps taken."""
-        longest = max(len(row.request.context) + len(row.completion.ids) for row in rows)
-        room = max(row.request.max_tokens - len(row.completion.ids) for row in rows)
-        batch = BatchCache(states, room)
-        states.clear()
-        ids = torch.tensor([row.completion.ids[-1:] for row in rows], device=self._policy.device)
-        for steps in count(1):
-            inputs = batch.inputs(1)
-            if longest + steps > self.context_limit:
-                inputs["position_ids"] = inputs["position_ids"].clamp(max=self.context_limit - 1)
-            ids = self._sample(rows, self._policy.model(input_ids=ids, **inputs).logits[:, -1])
-            if sum(not row.done for row in rows) <= len(rows) // 2:
-                break
-        states += [batch.row(index, len(row.ids) - 1) for index, row in enumerate(rows)]
-        return steps
-
-    def _keep(self, rows: list[tuple[_Row, Tensor]]) -> None:
-        for row, states in rows:
-            self._kept[row.request.key] = Past(row.ids[:-1], states.clone())
-
-    def _write_without_keeping(self, rows: list[_Row]) -> None:
-        width = max(len(row.ids) for row in rows)
-        ids = torch.tensor([[-1] * (width - len(row.ids)) + row.ids for row in rows], device=self._policy.device)
-        mask, ids, cache = ids >= 0, ids.clamp(min=0), None
-        while not all(row.done for row in rows):
-            positions = (mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
-            more = {"attention_mask": mask, "position_ids": positions, "use_cache": True, "logits_to_keep": 1}
-            output = self._policy.model(input_ids=ids, cache=cache, **more)
-            cache, ids = output.cache, self._sample(rows, output.logits[:, -1])
-            mask = torch.cat([mask, mask.new_tensor([not row.done for row in rows])[:, None]], 1)
-
-    def _sample(self, rows: list[_Row], logits: Tensor) -> Tensor:
-        logprobs = (logits.float() / (self.temperature or 1)).log_softmax(-1)
-        if logprobs.isnan().any():
-            raise TracelakeError("the model's output is not finite: its weights have diverged")
-        if self.temperature:
-            # One seeded draw for each row makes an episode independent of what it is batched with.
-            cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-            draws = cumulative.new_tensor([[0.0 if row.done else row.rng.random()] for row in rows])
-            tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
-        else:
-            tokens = logprobs.argmax(-1, keepdim=True)
-        chosen = zip(rows, tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True)
-        for row, token, logprob in chosen:
+    def _step(self) -> bool:
+        """One pass. False if there was nothing to do."""
+        alike: dict[Tokens, list[_Row]] = {}
+        for row in self._rows.values():
             if not row.done:
-                row.completion.ids.append(token)
-                row.completion.logprobs.append(logprob)
-                row.done = len(row.completion.ids) >= row.request.max_tokens or token in self.chat.stop_ids
-        return tokens
+                alike.setdefault(row.tokens, []).append(row)
+        if not alike:
+            return False
+        # The oldest go first, and the others wait until the cache has room.
+        chosen = sorted(list(alike)[: self._decoder.room(max(map(len, alike)) + _MAX_DRAFT)])
+        drafts = [self._draft(alike[tokens], len(chosen)) for tokens in chosen]
+        reads, places, draws, first = [], [], [], 0
+        for tokens, draft in zip(chosen, drafts, strict=True):
+            reads.append(Read(tokens + draft, wanted := len(draft) + 1, [row.request.key for row in alike[tokens]]))
+            for row in alike[tokens]:
+                places += range(first, first + wanted)
+                draws += row.next_draws(wanted)
+            first += wanted
+        ids, logprobs = sample(self._decoder.read(reads), places, draws, self.temperature)
+        first = 0
+        for tokens, draft in zip(chosen, drafts, strict=True):
+            for row in alike[tokens]:
+                end = first + len(draft) + 1
+                self._accept(row, draft, ids[first:end], logprobs[first:end])
+                first = end
+        return True
+
+    def _draft(self, rows: list[_Row], sequences: int) -> Tokens:
+        if self._drafter is None:
+            return ""
+        most = min(_MAX_DRAFT, _MAX_DRAFTED_IN_A_PASS // sequences, *(row.room - 1 for row in rows))
+        draft = self._drafter.draft(rows[0].tokens, most)
+        return draft[: next((place for place, token in enumerate(draft) if ord(token) in self.chat.stop_ids), most)]
+
+    def _accept(self, row: _Row, draft: Tokens, ids: list[int], logprobs: list[float]) -> None:
+        """A token counts if all before it came out as drafted."""
+        for place, (token, logprob) in enumerate(zip(ids, logprobs, strict=True)):
+            row.tokens += chr(token)
+            row.completion.ids.append(token)
+            row.completion.logprobs.append(logprob)
+            row.done = row.room <= 0 or token in self.chat.stop_ids
+            if row.done or draft[place : place + 1] != chr(token):
+                break
+        if row.done and self._drafter:
+            self._drafter.learn(row.tokens, len(row.request.context))

@@ -12,7 +12,7 @@ from tracelake.stream.episode_events import ActionProposed, EpisodeStarted, Mess
 from tracelake.stream.errors import BadInput
 
 _STRING = {"type": "string"}
-_PROPERTIES = {
+_PROPERTIES: dict[str, dict[str, object]] = {
     "save_text": {"path": _STRING, "content": _STRING},
     "cite_steps": {"steps": {"type": "array", "items": {"type": "integer"}}, "sure": {"type": "boolean"}},
 }

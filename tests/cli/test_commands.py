@@ -120,7 +120,7 @@ def test_a_reader_that_closes_the_pipe_causes_no_error(tmp_path):
         (["sql", "SELECT 1", "--lake", "gs://bucket/lake"], "--lake"),
         (["sql", "SELECT 1", "--kafka", "nowhere"], "HOST:PORT"),
         (["show", "ep-absent"], "no episode"),
-        (["run", "absent.toml"], "quickstart, smollm"),
+        (["run", "absent.toml"], "pilot, quickstart"),
         (["resume", "absent"], "no run is named"),
         (["env", "play", "toy", "--task", "absent", "--reference"], "no task 'absent'"),
         (["env", "play", "toy", "--task", "train-0", "--actions", __file__], "test_commands.py, line 1"),

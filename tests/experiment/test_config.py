@@ -9,7 +9,7 @@ from tracelake.experiment.plan import plan, unknown_tags
 from tracelake.stream.errors import BadInput
 
 
-@pytest.mark.parametrize("name", ["quickstart", "smollm", "eight-gpus"])
+@pytest.mark.parametrize("name", ["quickstart", "pilot", "eight-gpus"])
 def test_the_shipped_experiments_have_a_plan(name):
     assert {"sft", "rl", "evaluation"} <= plan(load_config(name)).keys()
 
@@ -62,8 +62,8 @@ def test_any_override_is_taken_or_refused_as_bad_input(key, value):
 
 def test_a_mistyped_tag_is_noticed_and_a_switch_takes_settings():
     assert unknown_tags(load_config("quickstart", ["sft.tag_shares.outtage=0"])) == {"outtage"}
-    assert load_config("smollm", ["lora.rank=4"]).lora.rank == 4
-    assert load_config("smollm", ["lora="]).lora is None
+    assert load_config("pilot", ["lora.rank=4"]).lora.rank == 4
+    assert load_config("pilot", ["lora="]).lora is None
 
 
 def test_set_beats_the_method_s_table_which_beats_rl_which_beats_the_method_s_defaults(tmp_path):

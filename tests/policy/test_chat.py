@@ -1,8 +1,9 @@
 import pytest
 from playing import REPORT, SOLVE, play
-from small_models import HERMES, OTHER_CALLS, PLAIN, REWRITING, byte_tokenizer, family_tokenizer
+from small_models import HERMES, OTHER_CALLS, PLAIN, REWRITING, byte_tokenizer, family_tokenizer, random_policy
 from transformers import AutoTokenizer
 
+from tracelake.policy.backends.factory import open_generator
 from tracelake.policy.chat.conversation import Conversation, tokenize_demonstration
 from tracelake.policy.chat.detection import detect_format
 from tracelake.policy.chat.format import UnfitTurn
@@ -10,6 +11,8 @@ from tracelake.policy.chat.round_trip import check_round_trip
 from tracelake.policy.chat.tool_calls import named_call, schemas
 from tracelake.policy.config import TinyConfig
 from tracelake.policy.tiny import new_tiny_policy
+from tracelake.rollout.config import Budget
+from tracelake.rollout.model_agent import ModelAgent
 from tracelake.stream.episode_events import ActionProposed, EpisodeStarted, Message, ToolSpec
 from tracelake.stream.errors import BadInput
 
@@ -216,3 +219,9 @@ def test_a_model_whose_format_does_not_round_trip_is_refused_by_name(template, w
 def test_a_demonstration_that_holds_a_stop_token_is_refused():
     with pytest.raises(UnfitTurn, match="would end it"):
         spelled(chat_format(PLAIN), ActionProposed(calls=(named_call("put", {"path": "<|stop|>"}),)))
+
+
+def test_a_template_that_refuses_a_later_turn_fails_the_episode_and_not_the_worker(lake):
+    policy = random_policy("{% if messages | length > 3 %}{{ raise_exception('too long') }}{% endif %}" + PLAIN)
+    ended = play(lake, ModelAgent(open_generator(policy, "v", 1)), budget=Budget(tokens_per_turn=2)).ended
+    assert (ended.status, ended.reward) == ("failed", None) and "too long" in ended.error

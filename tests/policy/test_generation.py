@@ -57,7 +57,7 @@ def test_the_cache_is_kept_between_turns():
     [first] = generate(generator, [Request("a", [5] * 100, 3, 0)])
     shapes = watch_shapes(policy)
     generate(generator, [Request("a", [5] * 100 + first.ids + [6] * 9, 1, 0)])
-    assert shapes == [(1, 10)]
+    assert shapes == [(10,)]
 
 
 def test_the_system_prompt_is_read_once_and_each_group_s_task_once():
@@ -65,7 +65,7 @@ def test_the_system_prompt_is_read_once_and_each_group_s_task_once():
     shapes = watch_shapes(policy)
     for tasks in ([1, 2], [3]):
         generate(generator, [Request(f"{t}/{n}", [5] * 100 + [t] * 30, 1, n) for t in tasks for n in range(8)])
-    assert shapes == [(1, 100), (2, 30), (1, 30)]
+    assert shapes == [(100 + 2 * 30,), (30,)]
 
 
 def test_a_long_turn_holds_up_no_short_one_and_ends_under_the_weights_that_began_it(tmp_path):
