@@ -113,9 +113,11 @@ def timed(work) -> float:
     return time.perf_counter() - began
 
 
-def gaps(size: dict, architecture: str, dtype: str, **generating) -> dict:
-    """Full weights in float32, sampled and scored in `dtype`."""
+def gaps(size: dict, architecture: str, dtype: str, lora: LoraConfig | None = None, **generating) -> dict:
+    """Weights in float32, sampled and scored in `dtype`."""
     policy = random_policy(size, torch.float32, architecture)
+    if lora:
+        policy.add_lora(lora, 0)
     segments = play(LocalGenerator(policy, "v", 1.0, dtype, **generating), scripts_for(size, GROUP, 0))
     with torch.no_grad():
         plain = torch.cat([plain_logprobs(policy.model, [each]) for each in segments]).cpu()
@@ -187,6 +189,8 @@ def main() -> None:
     cases = {
         "float32": (gaps(shallow, "qwen3", "float32"), 1e-3),
         "bfloat16": (gaps(shallow, "qwen3", "bfloat16"), 0.2),
+        "LoRA in float32": (gaps(shallow, "qwen3", "float32", LoraConfig()), 1e-3),
+        "LoRA in bfloat16": (gaps(shallow, "qwen3", "bfloat16", LoraConfig()), 0.2),
         "a cache with room for one": (gaps(shallow, "qwen3", "float32", cache_bytes=1), 1e-3),
         "stock layers": (gaps(shallow, "gemma2", "float32"), 1e-3),
     }

@@ -46,9 +46,12 @@ def check_logprobs(policy: Policy, name: str) -> None:
 
 
 def _plain_logprobs(policy: Policy, segment: Segment) -> Tensor:
-    ids = segment.token_ids
-    logits = policy.plain_logits(ids[:-1]).float().cpu()
-    return logits.log_softmax(-1)[range(len(logits)), ids[1:]][segment.action_mask[1:]]
+    ids, places = segment.token_ids, [place for place, is_action in enumerate(segment.action_mask) if is_action]
+    if policy.rope_boundary:
+        logits = torch.stack([policy.plain_logits(ids[:place])[-1] for place in places])
+    else:
+        logits = policy.plain_logits(ids[:-1])[[place - 1 for place in places]]
+    return logits.float().cpu().log_softmax(-1)[range(len(places)), [ids[place] for place in places]]
 
 
 class GapMeter:

@@ -9,7 +9,7 @@ from torch import Tensor
 from tracelake.learner.config import OptimizerConfig
 from tracelake.learner.heads import Logprobs
 from tracelake.learner.packing import Microbatch
-from tracelake.learner.path_attention import PathAttention
+from tracelake.learner.path_attention import path_attention
 from tracelake.policy.kernels.llama import FusedLlama
 from tracelake.policy.model import Policy, resolve_dtype
 from tracelake.stream.recent import Recent
@@ -20,10 +20,10 @@ _KEPT_VALUES = 2**27
 def logprobs_head(
     policy: Policy, model: Any, config: OptimizerConfig, temperature: float, *, repeats: bool = False
 ) -> Logprobs:
-    """With `repeats`, the same episodes will come again. GPUs, shards and checkpointing use the model's layers."""
-    fits = model is policy.model and policy.has_adapter and FusedLlama.fits(model) and policy.device.type == "cpu"
+    """With `repeats`, the same episodes will come again. Shards and checkpointing need the model's own layers."""
+    fits = model is policy.model and policy.has_adapter and FusedLlama.fits(model)
     if fits and not config.activation_checkpointing:
-        head = FusedLogprobs(policy, config, temperature, keeps=repeats)
+        head = FusedLogprobs(policy, config, temperature, keeps=repeats and policy.device.type == "cpu")
         if head.agrees():
             return head
     return Logprobs(policy, model, config, temperature)
@@ -47,8 +47,8 @@ class FusedLogprobs(Logprobs):
         self._fused.refresh()
 
     def _read(self, batch: Microbatch, finished: int) -> tuple[Tensor, Tensor]:
-        positions = batch.tree[0][0] if batch.tree else torch.arange(batch.ids.shape[1])
-        attend = PathAttention(batch.paths)
+        positions = batch.tree[0][0] if batch.tree else torch.arange(batch.ids.shape[1], device=self.device)
+        attend = path_attention(batch.paths, self.device)
         if self._keeps and self._fused.frozen_layers:
             own = pairwise([-1, *(path[-1] for path in batch.paths)])
             streams = (self._kept_stream(batch.ids[0, path]) for path in batch.paths)
@@ -61,7 +61,9 @@ class FusedLogprobs(Logprobs):
     def _kept_stream(self, ids: Tensor) -> Tensor:
         """Each path is computed alone, so that its rounding does not depend on when it was first met."""
         if (kept := self._streams.get(key := ids.numpy().tobytes())) is None:
-            kept = (self._fused.lower(ids, torch.arange(len(ids)), PathAttention([list(range(len(ids)))])),)
+            kept = (
+                self._fused.lower(ids, torch.arange(len(ids)), path_attention([list(range(len(ids)))], ids.device)),
+            )
             self._streams.add(key, kept, kept[0].numel())
         return kept[0]
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from tracelake.learner.heads import Head, recompute_activations
 from tracelake.learner.packing import Microbatch, pack
 from tracelake.learner.ranks import Ranks, laid_out_like, whole
+from tracelake.policy.kernels.attention import without_cudnn
 from tracelake.stream.errors import TracelakeError
 from tracelake.stream.recording import Segment
 
@@ -27,6 +28,7 @@ class Step:
 
 
 @torch.no_grad()
+@without_cudnn()
 def infer(head: Head, segments: Sequence[Segment], ranks: Ranks) -> Tensor:
     outputs = torch.zeros(sum(sum(segment.action_mask) for segment in segments))
     for batch in _dealt(head, segments, ranks):
@@ -48,6 +50,7 @@ class Network:
     def infer(self, segments: Sequence[Segment]) -> Tensor:
         return infer(self._head, segments, self._ranks)
 
+    @without_cudnn()
     def step(self, segments: Sequence[Segment], loss_of: Loss, rate: float) -> Step:
         figures = torch.zeros(3, sum(sum(segment.action_mask) for segment in segments))
         for batch in _dealt(self._head, segments, self._ranks):

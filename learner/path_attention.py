@@ -1,13 +1,14 @@
-"""Attention along the paths of a tree on the CPU, whose own kernel has a slow backward pass."""
+"""The fused layers' attention along the paths of a tree."""
 
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from tracelake.policy.kernels.attention import Scoring, causal_mask, fold, unfold
+from tracelake.policy.kernels.attention import Attend, Scoring, causal_mask, fold, unfold
 
 _CHUNK_TOKENS = 128
 
@@ -20,8 +21,34 @@ class _Chunk(NamedTuple):
     mask: Tensor
 
 
-class PathAttention:
-    """Each path's own tokens attend along it a chunk at a time, so that little goes into keys that are masked."""
+def path_attention(paths: list[list[int]], device: torch.device) -> Attend:
+    return _OnCpu(paths) if device.type == "cpu" else _OnGpu(paths, device)
+
+
+class _OnGpu:
+    """One call for each path. Its kernels skip the masked keys by themselves."""
+
+    def __init__(self, paths: list[list[int]], device: torch.device) -> None:
+        self._places = torch.tensor([place for path in paths for place in path], device=device)
+        self._lengths = [len(path) for path in paths]
+        self._added = [last - before for before, last in pairwise([-1, *(path[-1] for path in paths)])]
+
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        folded, outputs = queries.shape[1] // keys.shape[1], []
+        seen = (each.index_select(0, self._places).repeat_interleave(folded, 1) for each in (keys, values))
+        for states in zip(queries.split(self._added), *(each.split(self._lengths) for each in seen), strict=True):
+            added, length = len(states[0]), len(states[1])
+            mask: Tensor = causal_lower_right(added, length)
+            if scoring.window and scoring.window < length:
+                positions = torch.arange(length - added, length, device=queries.device)
+                mask = causal_mask(positions, range(length), 1, scoring.window, queries.dtype)
+            by_head = (each.transpose(0, 1)[None] for each in states)
+            outputs.append(unfold(scaled_dot_product_attention(*by_head, mask, scale=scoring.scale)[0]))
+        return torch.cat(outputs)
+
+
+class _OnCpu:
+    """A chunk at a time, so that little goes into masked keys, and with a backward pass twice as fast as torch's."""
 
     def __init__(self, paths: list[list[int]]) -> None:
         self._paths, self._places = paths, torch.tensor([place for path in paths for place in path])

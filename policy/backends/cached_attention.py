@@ -11,7 +11,8 @@ from tracelake.policy.kernels.attention import Scoring, attention, causal_mask, 
 
 # Long rows are cut, so that their early queries do not go over keys that they cannot see.
 _CHUNK_TOKENS = 128
-_GATHERED_WIDTHS = (1, 8, 32)
+_BATCHED_WIDTHS = (1, 8, 32)
+_KEY_STEP, _MAX_SCORES = 16, 2**24
 
 
 class Span(NamedTuple):
@@ -28,17 +29,20 @@ class CachedAttention:
         """`writes` is [slot, position or place, token]. To gather is to copy rows so that one call attends in all."""
         self._pools, self._writes = pools, writes.unbind()
         by_width: dict[int, list[Span]] = defaultdict(list)
-        self._blocks: list[_Alone | _Gathered] = []
-        chunk = _CHUNK_TOKENS if writes.is_cpu else 8 * _CHUNK_TOKENS
         for span in spans:
-            if gathers and span.size <= _GATHERED_WIDTHS[-1]:
-                by_width[next(width for width in _GATHERED_WIDTHS if width >= span.size)].append(span)
+            by_width[next((width for width in _BATCHED_WIDTHS if width >= span.size), 0)].append(span)
+        self._blocks: list[_Alone | _Batched] = []
+        chunk = _CHUNK_TOKENS if writes.is_cpu else 8 * _CHUNK_TOKENS
+        for width, alike in by_width.items():
+            in_place = len(alike) > 1 and _filled_share(alike) > (0.25 if gathers else 0.75)
+            if in_place or (width and gathers):
+                self._blocks.append(_Batched(alike, writes.device, in_place=in_place))
             else:
                 self._blocks += [
                     _Alone(Span(span.slot, span.position + done, span.place + done, min(chunk, span.size - done)))
+                    for span in alike
                     for done in range(0, span.size, chunk)
                 ]
-        self._blocks += [_Gathered(each, writes.device) for each in by_width.values()]
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         slots, positions, places = self._writes
@@ -74,13 +78,22 @@ class _Alone:
         outputs.narrow(1, place, size).view_as(attended).copy_(attended)
 
 
-class _Gathered:
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self._end = max(span.position + span.size for span in spans)
-        slots, positions, places, sizes = torch.tensor(spans).to(device, non_blocking=True).T
+class _Batched:
+    """One call for many rows: on the slots as they lie, with those between them, or else on a copy."""
+
+    def __init__(self, spans: Sequence[Span], device: torch.device, *, in_place: bool) -> None:
+        self._end = -(-max(span.position + span.size for span in spans) // _KEY_STEP) * _KEY_STEP
+        rows, own = list(spans), list(range(len(spans)))
+        if in_place:
+            by_slot = {span.slot: span for span in spans}
+            rows = [by_slot.get(slot, spans[0]) for slot in range(min(by_slot), max(by_slot) + 1)]
+            own = [span.slot - min(by_slot) for span in spans]
+        slots, positions, places, sizes = torch.tensor(rows).to(device, non_blocking=True).T
+        self._slots = slice(rows[0].slot, rows[-1].slot + 1) if in_place else slots
         # A short row repeats its last query.
         offsets = torch.arange(max(span.size for span in spans), device=device).minimum(sizes[:, None] - 1)
-        self._slots, self._positions, self._places = slots, positions[:, None] + offsets, places[:, None] + offsets
+        self._positions, self._places = positions[:, None] + offsets, places[:, None] + offsets
+        self._own = slice(None) if len(own) == len(rows) else torch.tensor(own).to(device, non_blocking=True)
         self._masks: dict[tuple[int, int | None], Tensor] = {}
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, outputs: Tensor, scoring: Scoring) -> None:
@@ -90,9 +103,16 @@ class _Gathered:
             self._masks[folded, window] = mask[:, None]
         attended = attention(
             queries[:, self._places].transpose(0, 1).flatten(2, 3),
-            keys[:, :, : self._end].index_select(0, self._slots),
-            values[:, :, : self._end].index_select(0, self._slots),
+            keys[self._slots, :, : self._end],
+            values[self._slots, :, : self._end],
             self._masks[folded, window],
             scoring,
         )
-        outputs[:, self._places] = attended.unflatten(2, (-1, folded)).transpose(0, 1)
+        outputs[:, self._places[self._own]] = attended[self._own].unflatten(2, (-1, folded)).transpose(0, 1)
+
+
+def _filled_share(spans: Sequence[Span]) -> float:
+    """Of the scores that one call on their range of slots would compute. 0 if its mask would be too large."""
+    slots = max(span.slot for span in spans) + 1 - min(span.slot for span in spans)
+    scores = slots * max(span.size for span in spans) * max(span.position + span.size for span in spans)
+    return sum(span.size * (span.position + span.size) for span in spans) / scores if scores < _MAX_SCORES else 0

@@ -9,7 +9,7 @@ from torch import Tensor
 from tracelake.policy.backends.cached_attention import CachedAttention, Span
 from tracelake.policy.backends.kv_cache import KvCache, Slot
 from tracelake.policy.backends.sequences import Decoder, Read, shared_length
-from tracelake.policy.kernels.attention import FlatModel, Scoring
+from tracelake.policy.kernels.attention import FlatModel, Scoring, without_cudnn
 
 _PASS_TOKENS = 1024
 _GPU_PASS_TOKENS = 8192
@@ -25,8 +25,7 @@ class FlatDecoder(Decoder):
         self._pass_tokens = _PASS_TOKENS if device.type == "cpu" else _GPU_PASS_TOKENS
         examples = _one_token_s_states(model, device)
         self._gathers = device.type != "cpu" or examples[0].numel() < _GATHERED_BELOW
-        # Gathered rows bring their unused ends along, and no mask hides a NaN.
-        self._cache = KvCache(examples, cache_bytes or _spare_bytes(device), zeroed=self._gathers)
+        self._cache = KvCache(examples, cache_bytes or _spare_bytes(device))
 
     def room(self, length: int) -> int:
         return self._cache.room(length)
@@ -57,7 +56,8 @@ class FlatDecoder(Decoder):
 
         attend = CachedAttention(self._cache.pools, batch.spans, sent(*batch.writes), gathers=self._gathers)
         ids, positions = sent(_padded(batch.ids), _padded(batch.positions))
-        return self._model(ids, positions, attend, sent(_padded(batch.reads))[0])[: len(batch.reads)]
+        with without_cudnn():
+            return self._model(ids, positions, attend, sent(_padded(batch.reads))[0])[: len(batch.reads)]
 
 
 class _Pass:

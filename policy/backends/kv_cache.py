@@ -23,12 +23,12 @@ class Slot:
 
 
 class KvCache:
-    def __init__(self, examples: Sequence[Tensor], max_bytes: int, *, zeroed: bool) -> None:
+    def __init__(self, examples: Sequence[Tensor], max_bytes: int) -> None:
         """`examples` has one token's keys, then its values, as [head, width] for each layer in turn."""
         self.pools = [each.new_empty(0, each.shape[0], 0, each.shape[1]) for each in examples]
         """[slot, head, position, width]"""
         self._max_tokens = max_bytes // sum(each.nbytes for each in examples)
-        self._zeroed, self._clock = zeroed, 0
+        self._clock = 0
         self._slots: list[Slot] = []
         self._owned: dict[str, Slot] = {}
 
@@ -97,7 +97,6 @@ class KvCache:
             self._evict(self._slots.pop())
         kept, used = len(self._slots), max((len(slot.tokens) for slot in self._slots), default=0)
         for place, old in enumerate(self.pools):
-            self.pools[place] = new = old.new_empty(allocated, old.shape[1], width, old.shape[3])
-            if self._zeroed:
-                new.zero_()
+            # Batched attention reads the unused ends of slots too, and no mask hides a NaN.
+            self.pools[place] = new = old.new_zeros(allocated, old.shape[1], width, old.shape[3])
             new[:kept, :, :used] = old[:kept, :, :used]

@@ -1,10 +1,12 @@
 """What the sampler's and the trainer's attention share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 
@@ -29,6 +31,13 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
         return scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale)
     scores = (queries @ keys.mT * (scoring.scale / scoring.softcap)).tanh() * scoring.softcap
     return (scores if mask is None else scores + mask).softmax(-1) @ values
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """cuDNN plans its attention anew for each shape, which takes longer than a pass, and ours hardly ever repeat."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield
 
 
 def fold(queries: Tensor, key_heads: int) -> Tensor:

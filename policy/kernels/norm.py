@@ -4,10 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import rms_norm
 
 
 def normed(states: Tensor, norm: Any, dtype: torch.dtype) -> Tensor:
     """Of float32 states. The norm's weight gets no gradient."""
+    if not states.is_cpu:
+        return rms_norm(states, states.shape[-1:], norm.weight.float(), norm.variance_epsilon).to(dtype)
     if not states.requires_grad:
         return _normed(states, norm, dtype)[0]
     outputs: Tensor = _Normed.apply(states, norm, dtype)
