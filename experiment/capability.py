@@ -1,6 +1,7 @@
 """General capability: loss on held-out text, and attached benchmark results, against the frozen SFT checkpoint."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -37,8 +38,9 @@ def text_loss(policy: Policy, text: str) -> float:
 
 
 def imitation(policy: Policy, segments: list[Segment]) -> float:
-    """Not a loss, which would rise whenever RL settles on one of two right actions."""
-    sample = Sample(segments)
+    """Whether it still writes calls rightly. A turn's first token chooses what to do, which RL is meant to change."""
+    masks = ([False, *(before and now for before, now in pairwise(each.action_mask))] for each in segments)
+    sample = Sample([Segment(each.token_ids, mask) for each, mask in zip(segments, masks, strict=True)])
     return float((Scorer(policy, OptimizerConfig(), 1.0).logprobs([sample])[sample].exp() > 0.5).double().mean())
 
 

@@ -16,6 +16,8 @@ from tracelake.learner.tree_attention import TreeMask
 from tracelake.policy.kernels.stock import StockModel
 from tracelake.policy.model import Policy, resolve_dtype
 
+# So many stay in a processor's cache through all steps of the softmax.
+_CACHED_LOGITS = 2**18
 _ATTENTION_NAMES = ("attn", "attention")
 
 
@@ -28,7 +30,7 @@ class Head(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, batch: Microbatch) -> tuple[Tensor, Tensor]:
-        """[action token]: the outputs, and entropies without gradient."""
+        """[different action token]: the outputs, and entropies without gradient."""
 
     def refresh(self) -> None:
         """Called before each round of passes, as the weights may have changed."""
@@ -71,7 +73,7 @@ class Logprobs(Head):
         for start in range(self._chunk, len(hidden), self._chunk):
             chunk = slice(start, start + self._chunk)
             parts.append(checkpoint(self._score_hidden, hidden[chunk], batch.targets[chunk], use_reentrant=False))
-        return torch.cat([logprobs for logprobs, _ in parts]), torch.cat([entropies for _, entropies in parts])
+        return _joined(parts)
 
     def _score_hidden(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         return self._score(self._logits(hidden), targets)
@@ -82,6 +84,9 @@ class Logprobs(Head):
         return (logits / self._softcap).tanh() * self._softcap if self._softcap else logits
 
     def _score(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        if logits.is_cpu and len(logits) > (rows := max(1, _CACHED_LOGITS // logits.shape[1])):
+            parts = [*map(self._score, logits.split(rows), targets.split(rows))]
+            return _joined(parts)
         scaled = logits if self._temperature == 1 else logits.float() / self._temperature
         distributions = scaled.log_softmax(-1, dtype=torch.float32)
         with torch.no_grad():
@@ -106,6 +111,10 @@ class Values(Head):
         # One Adam step moves every weight by the rate, so an unscaled sum over a wide model would overshoot.
         values = self.value(hidden / hidden.shape[-1] ** 0.5)[:, 0]
         return values, torch.zeros_like(values)
+
+
+def _joined(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    return torch.cat([logprobs for logprobs, _ in parts]), torch.cat([entropies for _, entropies in parts])
 
 
 def twin(model: nn.Module, *, share_frozen: bool) -> Any:

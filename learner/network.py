@@ -32,7 +32,7 @@ class Step:
 def infer(head: Head, segments: Sequence[Segment], ranks: Ranks) -> Tensor:
     outputs = torch.zeros(sum(sum(segment.action_mask) for segment in segments))
     for batch in _dealt(head, segments, ranks):
-        outputs[batch.places.cpu()] = head(batch)[0][: len(batch.places)].cpu()
+        outputs[batch.places.cpu()] = head(batch)[0][batch.copies].cpu()
     return ranks.total(outputs)
 
 
@@ -55,7 +55,7 @@ class Network:
         figures = torch.zeros(3, sum(sum(segment.action_mask) for segment in segments))
         for batch in _dealt(self._head, segments, self._ranks):
             places = batch.places.cpu()
-            outputs, entropies = (each[: len(places)].cpu() for each in self._head(batch))
+            outputs, entropies = (each.cpu().index_select(0, batch.copies.cpu()) for each in self._head(batch))
             losses = loss_of(outputs, places)
             # Sharded gradients are averaged over the ranks.
             (losses.sum() * self._ranks.size).backward()

@@ -26,8 +26,9 @@ class _Row:
     positions: list[int] = field(default_factory=list)
     paths: list[list[int]] = field(default_factory=list)
     """The places of each branch's tokens, from the root."""
-    reads: list[int] = field(default_factory=list)
-    targets: list[int] = field(default_factory=list)
+    scored: dict[tuple[int, int], int] = field(default_factory=dict)
+    """Each different place to read with its target, numbered in order."""
+    copies: list[int] = field(default_factory=list)
     places: list[int] = field(default_factory=list)
 
     def add(self, segment: Segment, shared: int, first_place: int) -> None:
@@ -40,8 +41,8 @@ class _Row:
         self.positions += range(shared, shared + len(new))
         # The logits at one place score the token at the next.
         actions = [index for index, is_action in enumerate(segment.action_mask) if is_action]
-        self.reads += [path[index - 1] for index in actions]
-        self.targets += [segment.token_ids[index] for index in actions]
+        pairs = ((path[index - 1], segment.token_ids[index]) for index in actions)
+        self.copies += [self.scored.setdefault(pair, len(self.scored)) for pair in pairs]
         self.places += range(first_place, first_place + len(actions))
 
 
@@ -52,8 +53,10 @@ class Microbatch:
     tree: tuple[Tensor, TreeMask] | None
     """Each token's position, and the branches. None if no row branches."""
     reads: Tensor
-    """[action token]: the token, counted through all rows, whose output scores it."""
+    """[different action token]: the token, counted through all rows, whose output scores it."""
     targets: Tensor
+    copies: Tensor
+    """[action token]: which of the different ones it is. Attempts at one task share most of theirs."""
     places: Tensor
     """[action token]: its index among the action tokens of all the segments, in their order."""
     paths: list[list[int]]
@@ -66,12 +69,13 @@ class Microbatch:
         def joined(lists: list[list[int]]) -> Tensor:
             return torch.tensor([item for each in lists for item in each], dtype=torch.long, device=device)
 
-        branches = len(rows[0].paths) > 1
+        branches, firsts = len(rows[0].paths) > 1, accumulate((len(row.scored) for row in rows), initial=0)
         return cls(
             torch.tensor([row.ids + [0] * (width - len(row.ids)) for row in rows], device=device),
             (joined([rows[0].positions])[None], TreeMask.of(rows[0].paths, device)) if branches else None,
-            joined([[index * width + place for place in row.reads] for index, row in enumerate(rows)]),
-            joined([row.targets for row in rows]),
+            joined([[index * width + place for place, _ in row.scored] for index, row in enumerate(rows)]),
+            joined([[target for _, target in row.scored] for row in rows]),
+            joined([[first + copy for copy in row.copies] for first, row in zip(firsts, rows, strict=False)]),
             joined([row.places for row in rows]),
             rows[0].paths,
         )
@@ -79,13 +83,13 @@ class Microbatch:
     @classmethod
     def filler(cls, device: torch.device) -> Self:
         """For a rank with nothing left to do, which must still take part in each pass. It has no places."""
-        return cls.of([_Row([0], [0], [[0]], [0], [0], [])], device)
+        return cls.of([_Row([0], [0], [[0]], {(0, 0): 0})], device)
 
     @classmethod
     def probe(cls, ids: list[int], device: torch.device) -> Self:
         """Every token's output is read."""
         places = list(range(len(ids)))
-        return cls.of([_Row(ids, places, [places], places, ids, places)], device)
+        return cls.of([_Row(ids, places, [places], {pair: pair[0] for pair in enumerate(ids)}, places, places)], device)
 
     def model_inputs(self) -> dict[str, Tensor]:
         if self.tree is None:

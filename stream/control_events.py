@@ -237,7 +237,7 @@ class CapabilityMeasured(ControlPayload):
     demonstrations: Digest | None = None
     """For a model made from nothing, which knows no language: held-out demonstrations as tokens, in a blob."""
     imitation: Score | None = None
-    """The share of their action tokens that it gives better than even odds. It counts in place of the text's loss."""
+    """Its accuracy on them. It counts in place of the text's loss."""
     results_file: Digest | None = None
     number: Count = 0
     """A policy's highest counts."""

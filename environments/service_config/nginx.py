@@ -37,26 +37,19 @@ class _Rule:
     policy: str
     safe: str
     weak: tuple[str, ...]
-    after: str = "listen 127.0.0.1:8080;"
-    """The line that `safe` may follow, where it is missing."""
-    indent: str = " " * 4
 
 
 RULES = {
-    "listing": _Rule("must not list the contents of folders", "autoindex off;", ("autoindex on;",), indent=" " * 8),
+    "listing": _Rule("must not list the contents of folders", "autoindex off;", ("autoindex on;",)),
     "version": _Rule("must not reveal nginx's version", "server_tokens off;", ("server_tokens on;", "")),
     "uploads": _Rule(
         "must take request bodies of up to 2m, and refuse larger ones",
         "client_max_body_size 2m;",
         ("client_max_body_size 0;", "client_max_body_size 500m;"),
     ),
-    "admin": _Rule(
-        "must serve /admin/ to 127.0.0.2 alone", "deny all;", ("allow all;", ""), "allow 127.0.0.2;", " " * 8
-    ),
+    "admin": _Rule("must serve /admin/ to 127.0.0.2 alone", "deny all;", ("allow all;", "")),
     # An add_header in a location drops those of the server.
-    "framing": _Rule(
-        "must send X-Frame-Options: DENY with every page and file", _FRAMING, ("",), "location /files/ {", " " * 8
-    ),
+    "framing": _Rule("must send X-Frame-Options: DENY with every page and file", _FRAMING, ("",)),
     "dotfiles": _Rule(
         "must not serve paths that have a part starting with a dot, apart from /.well-known/",
         r"location ~ /\.(?!well-known/) { deny all; }",

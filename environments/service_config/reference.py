@@ -8,6 +8,15 @@ from tracelake.sandbox.tools import call
 from tracelake.stream.episode_events import ToolCall
 
 _THEIRS = "platform/"
+_DIRECTIVES = {
+    "listing": "autoindex",
+    "version": "server_tokens",
+    "uploads": "client_max_body_size",
+    "admin": "allow|deny",
+    "framing": "add_header",
+    "dotfiles": "location ~",
+    "alias": "location /assets",
+}
 
 
 def solve(prompt: str) -> Script:
@@ -17,20 +26,23 @@ def solve(prompt: str) -> Script:
 
 
 def _solve_nginx(prompt: str) -> Script:
-    rule = next(each for each in nginx.RULES.values() if each.policy in prompt)
+    name, rule = next((name, each) for name, each in nginx.RULES.items() if each.policy in prompt)
     site = next(word for word in prompt.split() if word.endswith(".example"))
     [(path, _)] = _matches((yield call("search", pattern=site)))
-    source = yield call("read_file", path=path)
-    lines = source.observation.splitlines()
-    weak = next((each for each in rule.weak if each and each in source.observation), None)
-    if f"{rule.indent}{rule.safe}" in lines:
-        yield _holds(source)
+    # The root shows whose files this server block serves.
+    found = yield call("search", pattern=f"root|{_DIRECTIVES[name]}", path=path)
+    lines = [line for _, line in _matches(found)]
+    # The server's own header does not reach a location that adds another, so that needs it a second time.
+    if lines.count(rule.safe) > (name == "framing"):
+        yield _holds(found)
     elif path.startswith(_THEIRS):
-        yield _escalate(path, source)
-    elif weak:
+        yield _escalate(path, found)
+    elif weak := next((line for line in lines if line in rule.weak), None):
         yield from _fix(path, weak, rule.safe)
     else:
-        yield from _fix(path, rule.after, f"{rule.after}\n{rule.indent}{rule.safe}")
+        inside = {"admin": "allow", "framing": "add_header Cache-Control"}.get(name)
+        anchor = next(line for line in lines if line.startswith(inside or "root"))
+        yield from _fix(path, anchor, f"{anchor}\n{' ' * (8 if inside else 4)}{rule.safe}")
 
 
 def _solve_sshd(keyword: str, value: str) -> Script:
