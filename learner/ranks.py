@@ -87,7 +87,7 @@ class Ranks:
 ALONE = Ranks()
 
 
-def _store() -> distributed.Store:
+def _store() -> Any:
     return distributed.distributed_c10d._get_default_store()
 
 
