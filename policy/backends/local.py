@@ -13,7 +13,7 @@ from tracelake.policy.backends.drafts import Drafter
 from tracelake.policy.backends.sampling import sample
 from tracelake.policy.backends.sequences import Read, Tokens, as_tokens
 from tracelake.policy.checkpoints import load_weights
-from tracelake.policy.config import Dtype
+from tracelake.policy.config import Dtype, Precision
 from tracelake.policy.model import Policy, resolve_dtype
 from tracelake.stream.errors import TracelakeError
 
@@ -46,6 +46,8 @@ class _Row:
 
 class LocalGenerator(Generator):
     """If the policy's weights are changed in place, make a new one."""
+
+    dtype: Precision
 
     def __init__(
         self, policy: Policy, version: str, temperature: float, dtype: Dtype = "float32", cache_bytes: int | None = None
