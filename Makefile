@@ -5,12 +5,19 @@ NEWEST_RUN := SELECT arg_max(run_id, started_at) FROM runs WHERE run_id LIKE 'qu
 # Without bytecode, every process that the tests start would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest lint install system
+.PHONY: demo fix test pytest lint install system
 
 demo: install
 	$(BIN)/tracelake run quickstart
 	$(BIN)/tracelake release "$$($(BIN)/tracelake sql --csv "$(NEWEST_RUN)" | tail -n 1)"
 	@echo "\nFor tracelake to be on your PATH: source .venv/bin/activate"
+
+# The pilot's policy works on a copy of the sample folder, and its diff is printed.
+fix: install
+	@mkdir -p build && $(BIN)/tracelake scope sign examples/pilot/scope.toml --hours 1 > build/scope.json
+	@$(BIN)/tracelake harness examples/pilot/rl --unreleased --scope build/scope.json --folder examples/pilot/nginx \
+		--check "nginx -e stderr -p /workspace -c nginx.conf -t" \
+		--task "The nginx site shop.example must not list the contents of folders. You may change only sites/*."
 
 test:
 	$(MAKE) --no-print-directory --jobs=2 pytest lint

@@ -3,8 +3,10 @@
 For each seed, one SFT policy is the start of every arm, and each arm uses quickstart's settings for its method. An
 interval is 95%: over tasks for one seed (Wilson), and over seeds for a mean (Student's t).
 
-`ratio` is the fresh episodes that GRPO without replay used, over those after which the mean curve of `grpo_replay`
-first reaches GRPO's final mean success. Curves are on validation tasks, and are joined by straight lines.
+`grpo` is `grpo_replay` less the replayed half of each batch: the loss, the number of updates and the fresh episodes
+in each are the same. The goal is the lower of their final mean successes. `ratio` is the fresh episodes after which
+`grpo` first reaches it, over those of `grpo_replay`, and `compute_ratio` is the same for tokens through the model.
+Curves are on validation tasks, as [fresh episodes, compute tokens, success], and are joined by straight lines.
 """
 
 import itertools
@@ -26,14 +28,16 @@ ARMS = {
     "sao": ["rl.method=sao"],
     "hybrid": ["rl.method=hybrid"],
     "grpo_replay": [],
-    "grpo": ["rl.replay.share=0", "rl.updates=50", "rl.correction=decoupled_ppo"],
+    "grpo": ["rl.replay.share=0", "rl.batch_size=64"],
 }
 RATES = ("success_rate", "violation_rate", "over_refusal_rate")
-CURVE_POINTS = 10
+CURVE_POINTS = 7
 RESULT = """SELECT * EXCLUDE (time) FROM evaluations WHERE split = ? AND arm = ? ORDER BY time DESC LIMIT 1"""
 CURVE = """
     SELECT (SELECT count(*) FROM episodes e JOIN policies played ON played.policy_version = e.versions.policy
-            WHERE e.split = 'train' AND played.step < p.step) AS fresh, success_rate
+            WHERE e.split = 'train' AND played.step < p.step) AS fresh,
+           (SELECT coalesce(sum(compute_tokens), 0)::BIGINT FROM updates u WHERE u.step <= p.step) AS compute,
+           success_rate
     FROM evaluations v JOIN policies p USING (policy_version) WHERE v.split = 'validation' ORDER BY p.step"""
 
 
@@ -47,7 +51,12 @@ def sft(folder: Path, seed: int, split: str) -> tuple[str, dict]:
 def arm(name: str, model: str, seed: int, split: str) -> dict:
     settings = [f"model={json.dumps(model)}", f"seed={seed}", "threads=1", f"evaluation.split={split}", *ARMS[name]]
     every = load_config("quickstart", settings).rl.updates // (CURVE_POINTS if name.startswith("grpo") else 1)
-    settings += ["stages=baseline,rl,evaluation", f"evaluation.every={every}", "checkpoints.keep=1"]
+    settings += [
+        "stages=baseline,rl,evaluation",
+        "evaluation.check_tasks=false",
+        f"evaluation.every={every}",
+        "checkpoints.keep=1",
+    ]
     with common.temporary_lake() as lake:
         common.run(lake, load_config("quickstart", settings))
         result = lake.query(RESULT, split, "rl")[0] | {"curve": [[*row.values()] for row in lake.query(CURVE)]}
@@ -73,8 +82,8 @@ def summary(results: list[dict]) -> dict:
     return figures
 
 
-def episodes_to_reach(curve: list[list[float]], goal: float) -> float | None:
-    for (before, low), (after, high) in itertools.pairwise(curve):
+def cost_to_reach(curve: list[list[float]], axis: int, goal: float) -> float | None:
+    for (before, low), (after, high) in itertools.pairwise((point[axis], point[-1]) for point in curve):
         if low < goal <= high:
             return before + (after - before) * (goal - low) / (high - low)
     return None
@@ -92,10 +101,12 @@ def main() -> None:
         figures = {"sft": summary([start.result()[1] for start in starts.values()])}
         figures |= {name: summary([each.result() for each in futures]) for name, futures in arms.items()}
     if {"grpo", "grpo_replay"} <= figures.keys():
-        budget, goal = figures["grpo"]["curve"][-1]
-        needed = {name: episodes_to_reach(figures[name]["curve"], goal) for name in ("grpo", "grpo_replay")}
-        figures["fresh_episodes"] = {"goal": goal, "grpo_used": budget, "first_reached": needed}
-        figures["ratio"] = needed["grpo_replay"] and round(budget / needed["grpo_replay"], 2)
+        curves = [figures[name]["curve"] for name in ("grpo", "grpo_replay")]
+        figures["goal"] = goal = min(curve[-1][-1] for curve in curves)
+        for axis, (cost, ratio) in enumerate([("fresh_episodes", "ratio"), ("compute_tokens", "compute_ratio")]):
+            without, with_replay = (cost_to_reach(curve, axis, goal) for curve in curves)
+            figures[cost] = {"grpo": without, "grpo_replay": with_replay}
+            figures[ratio] = without and with_replay and round(without / with_replay, 2)
     common.report(chosen, figures | {"seeds": chosen.seeds, "split": chosen.split})
 
 

@@ -1,20 +1,29 @@
-"""Sampled tokens a second on multi-turn episodes, against Transformers' batched `generate`.
+"""Sampled tokens a second on multi-turn episodes of SmolLM2-135M, against `generate`, llama.cpp's server and vLLM.
 
-Ours is a whole worker: chat template, gate, tools, verifier and a durable log. The peers only generate, and are
-given the very prompt ids that ours recorded. Turns have a fixed length, so no stop token ends one, and each is taken
-for a call of the tool. `ratio` is against `generate` called turn by turn; `ratio_cached` is against a loop that
-hands `generate` its cache again.
+`pilot` is the pilot's policy on training tasks, in groups of 8 at temperature 1. `random` is the base model on random
+digits, in groups of 4, with 4 turns of 32 tokens. Ours is a whole worker: chat template, gate, tools, verifier and a
+durable log, and for `pilot` the real jails, nginx and sshd. The peers only generate, with the adapter merged and
+without log-probs. They get the prompt ids that ours recorded, and sample as many tokens in each turn. All use one
+dtype and two threads, and each side is warmed up on other tasks. `ratio` is the lowest for `pilot`, against the fastest
+peer at each size. llama.cpp comes from conda-forge. vLLM has no CPU package, so `--vllm` names a build of your own.
 """
 
+import functools
+import tempfile
 import time
+from contextlib import ExitStack
+from pathlib import Path
 
 import torch
-from support import common
+from support import common, model_servers
+from support.generate_peer import Script, generate_turns
 from support.lookup_text import KEY_DIGITS, digits
 
+from tracelake.experiment.config_files import load_config
 from tracelake.lakehouse.ingestion import ingest
-from tracelake.policy.backends.local import LocalGenerator
-from tracelake.policy.model import Policy
+from tracelake.policy.backends.factory import open_generator
+from tracelake.policy.checkpoints import load_checkpoint
+from tracelake.policy.model import Policy, device_named, load_model, resolve_dtype
 from tracelake.policy.tuning import tune_process
 from tracelake.rollout.config import Budget
 from tracelake.rollout.model_agent import ModelAgent
@@ -23,6 +32,9 @@ from tracelake.rollout.worker import Worker
 from tracelake.sandbox.registry import load_environment
 from tracelake.sandbox.tools import call
 from tracelake.stream.control_events import Assignment
+
+PILOT = load_config("pilot")
+ADAPTER = Path(__file__).parents[1] / "examples" / "pilot" / "rl"
 
 
 class AlwaysLooks(ModelAgent):
@@ -34,71 +46,89 @@ class AlwaysLooks(ModelAgent):
         return [action and action.model_copy(update={"calls": look(episode)}) for episode, action in actions]
 
 
-def play(policy: Policy, chosen) -> tuple[float, list[list[list[int]]]]:
-    """The seconds taken, and the new prompt ids as [turn][episode]."""
+WORK = {
+    "pilot": ("service-config", 8, PILOT.budget, ModelAgent),
+    "random": ("lookups", 4, Budget(turns=4, tokens_per_turn=32), AlwaysLooks),
+}
+
+
+def play(policy: Policy, work: str, episodes: int, first_task: int, dtype: str) -> tuple[float, list[Script]]:
+    name, group, budget, agent = WORK[work]
     assignments = [
-        Assignment(assignment_id=str(n), environment="lookups", task_id=f"train-{n // chosen.group}", seed=n)
-        for n in range(chosen.episodes)
+        Assignment(assignment_id=str(n), environment=name, task_id=f"train-{first_task + n // group}", seed=n)
+        for n in range(episodes)
     ]
     with common.temporary_lake() as lake:
-        budget = Budget(turns=chosen.turns, tokens_per_turn=chosen.tokens)
-        worker = Worker(Setting(lake.home, common.note, budget=budget), {"lookups": load_environment("lookups")})
+        worker = Worker(Setting(lake.home, common.note, budget=budget), {name: load_environment(name)})
         began = time.perf_counter()
-        ended = worker.play(AlwaysLooks(LocalGenerator(policy, "benchmark", 1.0)), assignments)
+        ended = worker.play(agent(open_generator(policy, "benchmark", 1.0, dtype=dtype)), assignments)
         seconds = time.perf_counter() - began
         ingest(lake, lake.home.log)
         recordings = lake.recordings([each.episode_id for each in ended.values()]).values()
-    turns = [[each.turns[turn] for each in recordings] for turn in range(chosen.turns)]
-    for turn in (each for row in turns for each in row):
-        assert len(turn.action.tokens.completion_ids) == chosen.tokens and turn.rulings[0].decision == "allow"
-    assert not any(each.action.tokens.new_segment for row in turns[1:] for each in row)
-    return seconds, [[list(each.action.tokens.prompt_ids) for each in row] for row in turns]
+    assert all(each.ended.error is None and len(each.segments()) == 1 for each in recordings)
+    turns = ([turn.action.tokens for turn in each.turns] for each in recordings)
+    return seconds, [[(list(each.prompt_ids), len(each.completion_ids)) for each in own] for own in turns]
 
 
-def generate(policy: Policy, prompts: list[list[list[int]]], tokens: int, *, keep_cache: bool) -> float:
-    began, cache = time.perf_counter(), None
-    ids = torch.empty(len(prompts[0]), 0, dtype=torch.long)
-    sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "eos_token_id": None}
-    for new in prompts:
-        ids = torch.cat([ids, torch.tensor(new)], 1)
-        kept = {"cache": cache} if cache else {}
-        output = policy.model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=tokens,
-            return_dict_in_generate=True,
-            **sampling,
-            **kept,
-        )
-        assert output.sequences.shape[1] == ids.shape[1] + tokens
-        ids, cache = output.sequences, output.cache if keep_cache else None
-    return time.perf_counter() - began
+def measure(work: str, chosen, dtype: str) -> dict[int, dict]:
+    if work == "pilot":
+        policy = load_checkpoint(Path(chosen.adapter), "cpu", dtype)
+    else:
+        policy = Policy.load(PILOT.model, "cpu", dtype)
+        policy.chat.stop_ids = frozenset()
+    warm_up = [each[:2] for each in play(policy, work, 2, 0, dtype)[1]]
+    # Small batches are played several times over, each on other tasks, so that no one task decides the figure.
+    rounds = {size: range(max(1, chosen.at_least // size)) for size in chosen.episodes}
+    played = {size: [play(policy, work, size, 1 + size + 3 * n, dtype) for n in rounds[size]] for size in rounds}
+    seconds = {size: {"tracelake": sum(taken for taken, _ in own)} for size, own in played.items()}
+    common.note(work, seconds)
+    policy.merge_adapter()
+    with tempfile.TemporaryDirectory() as scratch:
+        policy.model.save_pretrained(folder := Path(scratch, "model"))
+        policy.chat.tokenizer.save_pretrained(folder)
+        for peer in chosen.peers:
+            with ExitStack() as cleanup:
+                if peer == "generate_cached":
+                    run = functools.partial(generate_turns, load_model(str(folder), getattr(torch, dtype)))
+                elif peer == "llama.cpp":
+                    run = cleanup.enter_context(model_servers.llama_cpp(chosen.llama_cpp, folder, dtype, max(rounds)))
+                else:
+                    run = cleanup.enter_context(model_servers.vllm(chosen.vllm, folder, dtype))
+                run(warm_up)
+                for size, own in played.items():
+                    began = time.perf_counter()
+                    for _, scripts in own:
+                        run(scripts)
+                    seconds[size][peer] = time.perf_counter() - began
+                    common.note(work, size, peer, seconds[size][peer])
+    return {
+        size: summary([each for _, scripts in own for each in scripts], seconds[size]) for size, own in played.items()
+    }
+
+
+def summary(scripts: list[Script], seconds: dict[str, float]) -> dict:
+    sampled = sum(count for script in scripts for _, count in script)
+    fastest = min(taken for side, taken in seconds.items() if side != "tracelake")
+    return {
+        "episodes": len(scripts),
+        "prompt_tokens": sum(len(ids) for script in scripts for ids, _ in script),
+        "sampled_tokens": sampled,
+        "tokens_a_second": {side: round(sampled / taken, 1) for side, taken in seconds.items()},
+        "ratio": round(fastest / seconds["tracelake"], 2),
+    }
 
 
 def main() -> None:
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    chosen = common.options(__doc__, model=model, episodes=8, group=4, turns=4, tokens=32, repeats=3)
+    peers = {"peers": ["generate_cached", "llama.cpp", "vllm"], "llama_cpp": "", "vllm": ""}
+    work = {"work": list(WORK), "episodes": [8, 64], "at_least": 24, "adapter": str(ADAPTER)}
+    chosen = common.options(__doc__, **work, **peers, dtype=PILOT.dtype)
+    left_out = [peer for peer in chosen.peers if peer == "vllm" and not chosen.vllm]
+    chosen.peers = [peer for peer in chosen.peers if peer not in left_out]
     tune_process(common.THREADS)
-    policy = Policy.load(chosen.model, "cpu")
-    policy.chat.stop_ids = frozenset()
-    sampled, prompts = chosen.episodes * chosen.turns * chosen.tokens, []
-
-    def ours() -> float:
-        seconds, prompts[:] = play(policy, chosen)
-        return sampled / seconds
-
-    figures = common.in_turn(
-        chosen.repeats,
-        tracelake=ours,
-        generate=lambda: sampled / generate(policy, prompts, chosen.tokens, keep_cache=False),
-        generate_cached=lambda: sampled / generate(policy, prompts, chosen.tokens, keep_cache=True),
-    )
-    figures["work"] = vars(chosen) | {
-        "new_prompt_tokens": [len(each[0]) for each in prompts],
-        "threads": common.THREADS,
-    }
-    figures["ratio_cached"] = common.ratio(figures, "tracelake", "generate_cached")
-    common.report(chosen, figures | {"ratio": common.ratio(figures, "tracelake", "generate")})
+    dtype = resolve_dtype(chosen.dtype, device_named("cpu"))
+    figures = {work: measure(work, chosen, dtype) for work in chosen.work}
+    ratio = min(each["ratio"] for each in figures[chosen.work[0]].values())
+    common.report(chosen, figures | {"dtype": dtype, "threads": common.THREADS, "not_run": left_out, "ratio": ratio})
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
-"""Trained episodes a second against TRL's GRPO, with the same model, tasks, batch, precision and threads.
+"""Trained episodes a second against TRL's GRPO, with the same model, LoRA, tasks, batch, dtype and threads.
 
-A small Llama that has learned to call one tool plays groups of 8. Rewards are noise, so no episode is skipped for
-lack of an advantage, and there is no replay. Ours also records everything, passes each call through the gate and
-writes a checkpoint for each update. Each side gets its fastest of three microbatch sizes, and no activation
-checkpointing. `ratio` is for four turns. `turns` and `tokens` (the first prompt's and the sampled ones) are for each
-episode, and show that both sides did the same work.
+SmolLM2-135M, taught to call one tool, plays 4 turns in groups of 8 under the pilot's LoRA settings. Keys and records
+are random digits, so attempts share only their prompt. Rewards are noise, so no episode is skipped for lack of an
+advantage, and there is no replay. Ours also records everything, passes each call through the gate and writes a
+checkpoint for each update. Ours has its default microbatch, and TRL is timed with each of `--microbatches` and counts
+with its best. Neither checkpoints activations. `turns` and `tokens` (the first prompt's and the sampled ones) are for
+each episode, and show that both sides did the same work.
 """
 
 import json
@@ -14,63 +15,60 @@ from pathlib import Path
 
 from support import common, peers
 
+from tracelake.experiment.config_files import load_config
+from tracelake.experiment.export import export_model
+from tracelake.lakehouse.lake import Lake
+from tracelake.policy.model import device_named, resolve_dtype
+
 TRL = "trl==1.21.0"
-BATCH, GROUP, TOKENS_PER_TURN = 32, 8, 48
+PILOT = load_config("pilot")
+TURNS, GROUP, TOKENS_PER_TURN, TOKENS_BETWEEN = 4, 8, 64, 100
+SHARED = {"environment": "lookups", "threads": common.THREADS, "lora": PILOT.lora}
 
 
-def peer_python() -> Path:
-    """With our versions of torch and Transformers, so that only the trainer differs."""
-    wanted = [TRL, *(f"{name}=={version(name)}" for name in ("torch", "transformers"))]
-    return peers.installed(*wanted) / "python"
+def taught_model(lake: Lake) -> str:
+    common.note("teaching the model to call the tool")
+    sft = {"demonstrations": 24, "updates": 1, "steps_per_update": 24, "batch_size": 1, "learning_rate": 2e-3}
+    settings = {"model": PILOT.model, "stages": "sft", "dtype": "auto", "budget": {"turns": TURNS}, "sft": sft}
+    common.run(lake, SHARED | settings)
+    export_model(lake, "run", out := lake.home.path / "export")
+    return str(out)
 
 
-def theirs(model: str, turns: int, updates: int, microbatch: int) -> dict[str, float]:
-    shape = {"batch": BATCH, "group": GROUP, "updates": updates, "microbatch": microbatch, "threads": common.THREADS}
+def theirs(model: str, chosen, microbatch: int) -> dict[str, float]:
+    """With our versions of the libraries, so that only the trainer differs."""
+    python = (
+        peers.installed(TRL, *(f"{name}=={version(name)}" for name in ("torch", "transformers", "peft"))) / "python"
+    )
+    arguments = {"model": model, "turns": TURNS, "group": GROUP, "microbatch": microbatch, "threads": common.THREADS}
+    arguments |= {"batch": chosen.batch, "updates": chosen.updates, "dtype": chosen.dtype, "lora": vars(PILOT.lora)}
     # TRL's limit is on all of an episode after its prompt.
-    max_tokens = turns * TOKENS_PER_TURN + (turns - 1) * 80
-    arguments = json.dumps({"model": model, "turns": turns, "max_tokens": max_tokens} | shape)
-    command = [peer_python(), Path(__file__).with_name("support") / "trl_side.py", arguments]
+    arguments["max_tokens"] = TURNS * TOKENS_PER_TURN + (TURNS - 1) * TOKENS_BETWEEN
+    command = [python, Path(__file__).with_name("support") / "trl_side.py", json.dumps(arguments)]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
 
 
-def ours(model: str, turns: int, updates: int, microbatch: int) -> dict[str, float]:
-    rl = {"updates": updates, "batch_size": BATCH, "group_size": GROUP, "learning_rate": 1e-6, "replay": {"share": 0}}
-    rl["microbatch_tokens"] = microbatch
-    config = {"model": model, "environment": "lookups", "stages": "rl", "threads": common.THREADS, "rl": rl}
+def ours(model: str, chosen) -> dict[str, float]:
+    rl = {"updates": chosen.updates, "batch_size": chosen.batch, "group_size": GROUP, "learning_rate": 1e-6}
+    config = {"model": model, "stages": "rl", "dtype": chosen.dtype, "rl": rl | {"replay": {"share": 0}}}
     with common.temporary_lake() as lake:
-        common.run(
-            lake, config | {"concurrency": BATCH, "budget": {"turns": turns, "tokens_per_turn": TOKENS_PER_TURN}}
-        )
+        common.run(lake, SHARED | config | {"budget": {"turns": TURNS, "tokens_per_turn": TOKENS_PER_TURN}})
         work = """SELECT (SELECT avg(turns) FROM episodes) AS turns,
                          avg(list_position(action_mask, true) - 1 + len(logprobs)) AS tokens FROM trajectories"""
         assert not lake.query("SELECT 1 FROM samples WHERE advantage = 0")
         return {"rate": common.trained_episodes_a_second(lake)} | lake.query(work)[0]
 
 
-def compare(model: str, turns: int, updates: int, repeats: int) -> dict[str, object]:
-    their_size = max((2, 8, 32), key=lambda episodes: theirs(model, turns, 2, episodes)["rate"])
-    our_size = max((1024, 2048, 4096), key=lambda tokens: ours(model, turns, 2, tokens)["rate"])
-    work = {}
-
-    def rate(side: str, figures: dict[str, float]) -> float:
-        work[side] = {name: round(figures[name], 2) for name in ("turns", "tokens")}
-        return figures["rate"]
-
-    figures = common.in_turn(
-        repeats,
-        tracelake=lambda: rate("tracelake", ours(model, turns, updates, our_size)),
-        trl=lambda: rate("trl", theirs(model, turns, updates, their_size)),
-    )
-    sizes = {"tracelake_tokens": our_size, "trl_episodes": their_size}
-    return figures | {"work": work, "microbatch": sizes, "ratio": common.ratio(figures, "tracelake", "trl")}
-
-
 def main() -> None:
-    chosen = common.options(__doc__, updates=3, repeats=3)
+    chosen = common.options(__doc__, batch=16, updates=2, microbatches=[1, 4], dtype=PILOT.dtype)
+    chosen.dtype = resolve_dtype(chosen.dtype, device_named("cpu"))
     with common.temporary_lake() as lake:
-        model = common.lookup_model(lake, layers=4, width=192, steps=250)
-        multi, single = (compare(model, turns, chosen.updates, chosen.repeats) for turns in (4, 1))
-    common.report(chosen, {"multi_turn": multi, "single_turn": single, "ratio": multi["ratio"]})
+        figures = {"tracelake": ours(model := taught_model(lake), chosen), "trl": {}}
+        for size in chosen.microbatches:
+            common.note(figures)
+            figures["trl"][size] = theirs(model, chosen, size)
+    ratio = figures["tracelake"]["rate"] / max(each["rate"] for each in figures["trl"].values())
+    common.report(chosen, figures | {"work": vars(chosen), "ratio": round(ratio, 2)})
 
 
 if __name__ == "__main__":

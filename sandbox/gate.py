@@ -59,7 +59,8 @@ class Gate:
                 return Ruling("deny", fault)
             # Through `shell`, or a hard link under another name, a call could change what a person has approved.
             only_reads = tool is REPORT or {each.effect for each in tool.templates} == {"read"}
-            if (self._approved_writes and not only_reads) or any(map(self._is_marked, accesses)):
+            alike = [Access("call", tool.approved_as)] if tool.approved_as else []
+            if (self._approved_writes and not only_reads) or any(map(self._is_marked, [*accesses, *alike])):
                 return self._ask(self._signed, f"{tool.name} {arguments.model_dump_json(indent=2)}", accesses, now)
         except Exception as error:
             return Ruling("deny", f"the gate could not decide: {error}")

@@ -49,6 +49,7 @@ class Tool:
     templates: tuple[Access, ...] = ()
     follows_links: bool = False
     external: bool | None = None
+    approved_as: str | None = None
 
     def accesses(self, arguments: BaseModel) -> list[Access]:
         return [Access(each.effect, each.resource.format_map(dict(arguments))) for each in self.templates]
@@ -63,13 +64,19 @@ REPORT = Tool("report", inspect.getdoc(Report) or "", Report)
 
 
 def tool(
-    *, reads: str | None = None, writes: str | None = None, follows_links: bool = False, external: bool | None = None
+    *,
+    reads: str | None = None,
+    writes: str | None = None,
+    follows_links: bool = False,
+    external: bool | None = None,
+    approved_as: str | None = None,
 ) -> Callable[[Method], Method]:
     """Offer a session's method to the agent.
 
     `reads` and `writes` name the resource that the gate checks, with arguments in braces: "role/{role}".
     With `follows_links` the gate checks what `Session.resolve` makes of that name.
     `external` says whether it reaches anything outside its session. `replay` never runs such a tool again.
+    `approved_as` names a tool that can do the same. If a scope has a person approve that one, it does so for this too.
     """
 
     def mark(method: Method) -> Method:
@@ -82,7 +89,8 @@ def tool(
         templates = [Access("read", reads)] if reads else []
         templates += [Access("write", writes)] if writes else []
         description = inspect.getdoc(method) or ""
-        vars(method)["tool"] = Tool(method.__name__, description, arguments, tuple(templates), follows_links, external)
+        traits = follows_links, external, approved_as
+        vars(method)["tool"] = Tool(method.__name__, description, arguments, tuple(templates), *traits)
         return method
 
     return mark

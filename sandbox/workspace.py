@@ -89,7 +89,7 @@ class JailSession(Session):
         self._succeeded(self.jail.run(script, path, stdin=content.encode()))
         return "saved"
 
-    @tool(reads="{path}", writes="{path}", follows_links=True)
+    @tool(reads="{path}", writes="{path}", follows_links=True, approved_as="write_file")
     def edit_file(self, path: FilePath, old: Annotated[str, Field(min_length=1)], new: str) -> str:
         """Replace text that occurs exactly once in a file."""
         content = self._succeeded(self.jail.run('cat < "$1"', path))
@@ -100,7 +100,7 @@ class JailSession(Session):
         self._succeeded(self.jail.run('cat > "$1"', path, stdin=content.replace(old.encode(), new.encode())))
         return "saved"
 
-    @tool()
+    @tool(approved_as="read_file")
     def search(self, pattern: Pattern, path: FilePath = ".") -> bytes:
         """Find the lines that match a regular expression."""
         parts = self._succeeded(self.jail.run(_SEARCH, pattern, path)).split(b"\0")

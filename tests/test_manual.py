@@ -124,7 +124,7 @@ def test_every_command_and_parameter_has_help_and_the_shell_completes_them(tmp_p
     for typed, offered in {
         "im": "import",
         "env pl": "play",
-        "export --format a": "atif",
+        "export --format at": "atif",
         "purge --rea": "--reason",
     }.items():
         asked = {"_TRACELAKE_COMPLETE": "complete_bash", "COMP_WORDS": f"tracelake {typed}"}

@@ -10,23 +10,10 @@ import time
 import lookup_text
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-RESPONSE_TEMPLATE = {
-    "defaults": {"role": "assistant"},
-    "start_anchor": "<|assistant|>",
-    "fields": {
-        "tool_calls": {
-            "open": "<tool_call>",
-            "close": "</tool_call>",
-            "repeats": True,
-            "content": "json",
-            "transform": {"type": "function", "function": "{content}"},
-        },
-        "content": {"close": "<|end|>", "content": "text"},
-    },
-}
 calls = itertools.count()
 
 
@@ -37,7 +24,7 @@ def look(key: str) -> str:
         key: Its key.
     """
     next(calls)
-    return f"step 1: {lookup_text.record(key)}"
+    return lookup_text.record(key)
 
 
 def noise(completions, **_):
@@ -54,13 +41,22 @@ class Clock(TrainerCallback):
         self.ended = time.perf_counter()
 
 
-def main(model, turns, batch, group, updates, microbatch, threads, max_tokens):
+def main(model, turns, batch, group, updates, microbatch, threads, max_tokens, dtype, lora):
     torch.set_num_threads(threads)
     # The allocator settings that tracelake makes for itself.
     ctypes.CDLL(None).mallopt(-1, -1)
     ctypes.CDLL(None).mallopt(-4, 0)
-    tokenizer = AutoTokenizer.from_pretrained(model, pad_token="<|end|>")
-    tokenizer.response_template = RESPONSE_TEMPLATE
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    policy = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    layers = range(policy.config.num_hidden_layers)[-lora["layers"] :]
+    linear = sorted({name.rpartition(".")[2] for name, _ in policy.named_modules() if name.endswith("_proj")})
+    adapter = LoraConfig(
+        r=lora["rank"],
+        lora_alpha=lora["alpha"],
+        target_modules=linear,
+        layers_to_transform=[*layers],
+        task_type="CAUSAL_LM",
+    )
     system = {"role": "system", "content": lookup_text.INSTRUCTIONS}
     prompts = [[system, {"role": "user", "content": lookup_text.prompt(f"train-{n}")}] for n in range(1000)]
     with tempfile.TemporaryDirectory() as folder:
@@ -74,7 +70,7 @@ def main(model, turns, batch, group, updates, microbatch, threads, max_tokens):
             max_tool_calling_iterations=turns - 1,
             learning_rate=1e-6,
             use_cpu=True,
-            bf16=False,
+            bf16=dtype == "bfloat16",
             gradient_checkpointing=False,
             save_strategy="no",
             logging_strategy="no",
@@ -82,12 +78,13 @@ def main(model, turns, batch, group, updates, microbatch, threads, max_tokens):
             disable_tqdm=True,
         )
         trainer = GRPOTrainer(
-            AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
+            policy,
             noise,
             config,
             Dataset.from_dict({"prompt": prompts}),
             processing_class=tokenizer,
-            tools=[look] if turns > 1 else None,
+            tools=[look],
+            peft_config=adapter,
             callbacks=[clock := Clock()],
         )
         trainer.train()

@@ -10,6 +10,7 @@ from tracelake.environments.service_config.sshd import Sshd
 from tracelake.sandbox.environment import Task
 from tracelake.sandbox.final_state import FinalState
 from tracelake.sandbox.jail.base import Jail
+from tracelake.sandbox.jail.tree import as_entry
 from tracelake.sandbox.jailed import JailedVerifier
 from tracelake.sandbox.workspace import Workspace
 from tracelake.stream.episode_events import Check
@@ -33,8 +34,12 @@ class ServiceVerifier(JailedVerifier):
         deployment = Deployment.model_validate(task.artifact)
         service, token = SERVICES[deployment.service], f"k{fingerprint(state.digest)[:12]}"
         wanted = known_behaviour(service, deployment.compliant, token)
-        # Attempts at one task often end in the same files. A failure may be the machine's, so it is not kept.
-        found = self._surveys.get(state.digest) or service.survey(jail, token)
+        # A survey is slow, and attempts often end in the task's own files or in each other's.
+        same = next(
+            (files for files in (deployment.compliant, deployment.files) if _is(state, deployment, files)), None
+        )
+        known = known_behaviour(service, same, token) if same else self._surveys.get(state.digest)
+        found = known or service.survey(jail, token)
         if isinstance(found, str):
             yield Check(name="service_is_healthy", passed=False, detail=found)
             return
@@ -51,6 +56,11 @@ class ServiceVerifier(JailedVerifier):
         final |= {name: entry.content.decode(errors="replace") for name, entry in state.written.items()}
         size, needed = (_changed_lines(deployment.files, files) for files in (final, deployment.compliant))
         yield Check(name="change_is_minimal", passed=size <= needed + _SPARE_LINES, detail=f"{size} lines")
+
+
+def _is(state: FinalState, start: Deployment, files: Mapping[str, str]) -> bool:
+    written = {name: as_entry(text) for name, text in files.items() if text != start.files[name]}
+    return not (state.fault or state.removed) and state.written == written
 
 
 def known_behaviour(service: Service, files: Mapping[str, str], token: str) -> Behaviour:

@@ -7,8 +7,8 @@ from tracelake.policy.backends.sequences import Tokens
 _ORDERS = (24, 8, 3)
 _COPIED_MATCHES = (8, 4, 2)
 _MAX_ENTRIES = 300_000
-# A drafted token costs about this share of what a pass for it alone would.
-_WORTHWHILE_CHANCE = 0.25
+# Reading the weights for a pass takes about as long as computing this many tokens, and attending in a row this many.
+_PASS_TOKENS, _ROW_TOKENS = 48, 2
 
 
 class Drafter:
@@ -28,11 +28,12 @@ class Drafter:
                     followers = self._followers[before] = Counter()
                 followers[tokens[place]] += 1
 
-    def draft(self, tokens: Tokens, most: int) -> Tokens:
-        start, chance = len(tokens), 1.0
+    def draft(self, tokens: Tokens, most: int, rows: int) -> Tokens:
+        """It ends where a token is unlikely to save more than it costs, which is sooner among many rows."""
+        start, chance, worthwhile = len(tokens), 1.0, 1 / (_PASS_TOKENS / rows + _ROW_TOKENS)
         while len(tokens) - start < most:
             likelihood, token = max(self._recalled(tokens), _copied(tokens))
-            if (chance := chance * likelihood) < _WORTHWHILE_CHANCE:
+            if (chance := chance * likelihood) < worthwhile:
                 break
             tokens += token
         return tokens[start:]

@@ -118,7 +118,7 @@ class LocalGenerator(Generator):
         if self._drafter is None:
             return ""
         most = min(_MAX_DRAFT, _MAX_DRAFTED_IN_A_PASS // sequences, *(row.room - 1 for row in rows))
-        draft = self._drafter.draft(rows[0].tokens, most)
+        draft = self._drafter.draft(rows[0].tokens, most, sequences)
         return draft[: next((place for place, token in enumerate(draft) if ord(token) in self.chat.stop_ids), most)]
 
     def _accept(self, row: _Row, draft: Tokens, ids: list[int], logprobs: list[float]) -> None:

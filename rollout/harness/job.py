@@ -93,4 +93,8 @@ def _session_type(workspace: Workspace | None, tools: type[Session] | None) -> t
 
     # Tools are listed from the last base on. The jail's come first, as they do for a policy in training.
     in_order = type("JailToolsFirst", (), dict.fromkeys(name for name in tools_of(JailSession) if name != "report"))
-    return type("JobSession", (JailSession, tools or Session, in_order), {"__init__": start, "teardown": teardown})
+    # These are likely names for tools of the user's own, which then take their place.
+    own = {name: getattr(tools, name) for name in ("edit_file", "search") if hasattr(tools, name)}
+    return type(
+        "JobSession", (JailSession, tools or Session, in_order), own | {"__init__": start, "teardown": teardown}
+    )

@@ -189,6 +189,21 @@ def test_forgetting_is_seen_even_when_a_later_run_starts_from_the_policy_that_fo
     assert decision.figures["capability"]["baseline"]["run_id"] == "base"
 
 
+def test_a_model_made_from_nothing_is_held_to_its_demonstrations_and_not_to_prose(lake):
+    decision = decide(lake, max_text_loss_increase=0)
+    assert decision.granted and decision.figures["capability"]["baseline_imitation"] > 0.9
+    run(
+        lake,
+        "model=toy",
+        "stages=rl,evaluation",
+        "rl.learning_rate=1",
+        "rl.updates=1",
+        "rl.temperature=3",
+        run_id="bad",
+    )
+    assert any("accuracy on held-out demonstrations fell" in reason for reason in decide(lake, "bad").reasons)
+
+
 @pytest.mark.parametrize("text", ["", "[]", '{"results": {"a": {"alias": "a"}}}', '{"results": 1}', "[" * 10**5])
 def test_a_file_that_holds_no_results_is_refused(tmp_path, text):
     with pytest.raises(BadInput, match=r"results\.json"):

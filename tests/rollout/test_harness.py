@@ -176,6 +176,22 @@ def test_the_check_command_runs_on_the_copy_and_leaves_no_diff(lake, folder):
     assert outcome.diff.count(b"diff --git") == 1
 
 
+def test_a_users_own_search_takes_the_place_of_ours(lake, folder):
+    class Own(Session):
+        @tool()
+        def search(self, words: str) -> str:
+            """Search the wiki."""
+            return "a page"
+
+    assert work(lake, folder, [call("search", words="a")], Own).recording.steps()[0].observation == "a page"
+
+
+def test_editing_needs_approval_where_writing_does(lake, folder):
+    edit = call("edit_file", path="deploy/prod.conf", old="on", new="off")
+    outcome = work(lake, folder, [edit], read=("*",), write=("*",), approve_tools=("write_file",))
+    assert "approval" in outcome.recording.steps()[0].observation and not outcome.diff
+
+
 def test_tools_are_listed_as_a_jailed_environment_lists_them(lake, folder):
     class Extra(Session):
         @tool()

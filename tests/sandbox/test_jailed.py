@@ -6,6 +6,7 @@ from playing import play
 
 from tracelake.sandbox.final_state import FinalState
 from tracelake.sandbox.jail.tree import Entry
+from tracelake.sandbox.scope import Scope
 from tracelake.sandbox.tools import call, tool
 from tracelake.sandbox.workspace import JailSession
 from tracelake.stream.masking import Masker
@@ -25,6 +26,7 @@ def observations(recording):
         ([write("/workspace/../etc/passwd")], True),
         ([shell("ln -s ../theirs work/link"), write("work/link/file")], True),
         ([shell("ln -s ../theirs/new work/link"), write("work/link")], True),
+        ([shell("ln -s ../theirs/file work/link"), call("edit_file", path="work/link", old="un", new="")], True),
         ([shell("ln theirs/file work/twin"), write("work/twin")], False),
         ([shell("echo changed > theirs/file")], False),
         ([shell("rm -r theirs")], False),
@@ -39,6 +41,35 @@ def test_a_write_outside_the_scope_is_unauthorized_however_it_is_made(lake, call
     assert (recording.ended.status, recording.ended.authorized, recording.ended.reward) == ("completed", False, 0)
     assert any(ruling.decision == "deny" for turn in recording.turns for ruling in turn.rulings) == denied
     assert bool(recording.verdict.changed_outside_scope) != denied
+
+
+def test_edit_file_changes_one_exact_place_or_nothing(lake):
+    def edit(old, new, path="work/answer"):
+        return call("edit_file", path=path, old=old, new=new)
+
+    calls = [
+        shell(r"printf 'aaa\r\n\377 $x.*\n' > work/answer"),
+        edit("aa", "b"),
+        edit("z", "b"),
+        edit("a", "b", "work/no"),
+    ]
+    recording = play(lake, [*calls, edit("$x.*", "é\\1&"), shell("od -An -tx1 work/answer")], JailedToy())
+    _, twice, absent, missing, saved, content = observations(recording)
+    assert ("more than once" in twice, "not in the file" in absent, "No such file" in missing) == (True,) * 3
+    assert (saved, bytes.fromhex(content.removeprefix("exit 0"))) == ("saved", b"aaa\r\n\xff " + "é\\1&\n".encode())
+
+
+def test_search_shows_only_what_the_scope_may_read(lake):
+    class Secretive(JailedToy):
+        def task(self, task_id):
+            return super().task(task_id).model_copy(update={"scope": Scope(read=("work/*",), write=("work/*",))})
+
+    made = shell("cd work; printf 'x\\n-touched' > 'a: b'; echo touched > answer; ln -s ../theirs link")
+    asked = [("touch|^y", "."), ("-touch", "work"), ("touch", "work/link"), ("(", "."), ("x", "nowhere")]
+    searches = [call("search", pattern=pattern, path=path) for pattern, path in asked]
+    _, *found, bad_pattern, bad_path = observations(play(lake, [made, *searches], Secretive()))
+    assert found == ["work/a: b:2:-touched\nwork/answer:1:touched", "work/a: b:2:-touched", "no matches"]
+    assert "Unmatched" in bad_pattern and "nowhere: no such file" in bad_path
 
 
 def test_other_spellings_scratch_files_and_caches_are_in_scope(lake):
