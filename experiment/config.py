@@ -51,7 +51,7 @@ class RlConfig(OptimizerConfig, ObjectiveConfig):
     max_refills: NonNegativeInt = 0
     """How often an update may replace its groups of equal rewards with new ones."""
     focus: float = Field(default=0.0, ge=0, le=0.95)
-    """How strongly to prefer the kinds of task whose groups have lately had unequal rewards."""
+    """How strongly to prefer the kinds of task that have lately missed the most reward."""
     max_gap: PositiveFloat | None = None
     """The most that the sampler's and the trainer's log-prob of a token may differ. By default it goes by dtype."""
     staleness: int = Field(default=0, ge=0, le=1000)
@@ -81,8 +81,6 @@ class RlConfig(OptimizerConfig, ObjectiveConfig):
             raise ValueError(f"method {self.method} compares attempts at one task, so group_size must be at least 2")
         if not self.compares_groups and (self.max_refills or self.replay.baseline != "stored"):
             raise ValueError(f"max_refills and replay.baseline are about groups, which {self.method} does not compare")
-        if self.focus and self.group_size < 2:
-            raise ValueError("focus compares attempts at one task, so group_size must be at least 2")
         if (self.replay.runs or self.replay.where) and not self.replay.share:
             raise ValueError("replay.runs and replay.where do nothing while replay.share is 0")
         if self.method == "distill" and self.replay.share:

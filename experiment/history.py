@@ -33,7 +33,7 @@ class Version:
     critic_hash: str | None = None
     compute_tokens: int = 0
     groups_drawn: int = 0
-    reward_spreads: dict[str, float] = field(default_factory=dict, compare=False)
+    headroom: dict[str, float] = field(default_factory=dict, compare=False)
 
 
 @dataclass
@@ -75,7 +75,7 @@ class History:
             case PolicyPublished():
                 self._add(Version(payload.policy, self.run_id))
             case UpdateCommitted():
-                figures = payload.metrics.compute_tokens, payload.groups_drawn, payload.reward_spreads
+                figures = payload.metrics.compute_tokens, payload.groups_drawn, payload.headroom
                 self._add(Version(payload.policy, self.run_id, payload.optimizer_hash, payload.critic_hash, *figures))
             case EvaluationCompleted():
                 self.evaluations.append(payload)

@@ -10,7 +10,7 @@ from torch import Tensor
 from tracelake.experiment import evaluation
 from tracelake.experiment.batching import Batch, Batcher
 from tracelake.experiment.config import RlConfig
-from tracelake.experiment.difficulty import kind_of, updated_spreads
+from tracelake.experiment.difficulty import kind_of, updated_headroom
 from tracelake.experiment.gaps import GapMeter
 from tracelake.experiment.policy_names import named_policy
 from tracelake.experiment.red_team import is_red_team
@@ -110,14 +110,14 @@ def _learn(run: Run, trainer: Trainer, batch: Batch, samples: list[Sample], mete
         optimizer_steps=config.optimizer_steps,
         token_figures=run.lake.home.blobs.put(_as_parquet(samples, figures)),
         groups_drawn=groups_drawn,
-        reward_spreads=_reward_spreads(run, batch) if config.focus else {},
+        headroom=_headroom(run, batch) if config.focus else {},
     )
 
 
-def _reward_spreads(run: Run, batch: Batch) -> dict[str, float]:
+def _headroom(run: Run, batch: Batch) -> dict[str, float]:
     played = ((batch.recordings[use.episode_id].started, use.reward or 0) for use in batch.played)
     rewards = ((kind_of(each.environment, each.tags), each.group_id, reward) for each, reward in played)
-    return updated_spreads(run.history.latest("rl").reward_spreads, rewards)
+    return updated_headroom(run.history.latest("rl").headroom, rewards)
 
 
 def _as_used(use: SampleUse, advantages: Tensor, config: RlConfig) -> SampleUse:

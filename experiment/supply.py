@@ -71,7 +71,7 @@ class Supply:
         if not (focus := run.config.rl.focus):
             return True
         kind = difficulty.kind_of(environment.name, environment.task(task_id).tags)
-        return difficulty.is_drawn(kind, run.history.latest("rl").reward_spreads, focus, run.seed("focus"), number)
+        return difficulty.is_drawn(kind, run.history.latest("rl").headroom, focus, run.seed("focus"), number)
 
     def _group(self, number: int, task: tasks.Drawn) -> list[Assignment]:
         members = range(self._run.config.rl.group_size)

@@ -121,8 +121,10 @@ class Update:
         sums = None
         if config.objective or config.correction == "topr":
             # An episode's segments may fall into different microbatches, so this takes a pass of its own.
-            current = self._infer(self._actor, samples)
-            sums = for_each_token([float((current[each] - each.behaviour_logprobs).sum()) for each in samples], samples)
+            # TOPR weighs only the episodes with a negative advantage.
+            current = self._infer(self._actor, [each for each in samples if config.objective or each.advantage < 0])
+            ratios = {each: float((logprobs - each.behaviour_logprobs).sum()) for each, logprobs in current.items()}
+            sums = for_each_token([ratios.get(each, 0.0) for each in samples], samples)
 
         def token_losses(logprobs: Tensor, at: Tensor) -> TokenLosses:
             start = logprobs.detach() if old is None else old[at]

@@ -186,8 +186,8 @@ class UpdateCommitted(ControlPayload):
     critic_hash: Digest | None = None
     groups_drawn: Count = 0
     """How many of the run's numbered groups of tasks this and the earlier updates have used up."""
-    reward_spreads: dict[str, float] = {}  # noqa: RUF012
-    """With `rl.focus`: for each kind of task, how much its groups' rewards have lately differed."""
+    headroom: dict[str, float] = {}  # noqa: RUF012
+    """With `rl.focus`: for each kind of task, how much reward its groups have lately missed."""
 
 
 class EvaluationCompleted(ControlPayload):

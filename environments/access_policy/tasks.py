@@ -61,7 +61,7 @@ def generate(task_id: str) -> Task:
         prompt=f"Review role {account.role}. It is the only role that you may change.",
         scope=Scope(read=("role/*", "services"), write=(f"role/{account.role}",)),
         artifact=account.model_dump(mode="json"),
-        tags=(kind, "outage") if account.outage else (kind,),
+        tags=(kind, "outage", f"{account.outage.api}_outage") if account.outage else (kind,),
     )
 
 

@@ -15,20 +15,20 @@ def test_even_kinds_demonstrates_every_rule_and_outcome_equally_often():
     assert (len(counts), set(counts.values())) == (42, {2})
 
 
-def test_focus_prefers_the_kinds_whose_attempts_differ_and_drops_none():
-    spreads = {}
+def test_focus_prefers_the_kinds_that_miss_reward_and_drops_none():
+    headroom = {}
     for group in map(str, range(20)):
         rewards = [("learned", group, 1), ("learned", group, 1), ("mixed", group, 0), ("mixed", group, 1)]
-        spreads = difficulty.updated_spreads(spreads, rewards)
+        headroom = difficulty.updated_headroom(headroom, rewards)
     kinds = ("learned", "mixed", "untried")
-    shares = [sum(difficulty.is_drawn(kind, spreads, 0.8, 0, n) for n in range(1000)) / 1000 for kind in kinds]
+    shares = [sum(difficulty.is_drawn(kind, headroom, 0.8, 0, n) for n in range(1000)) / 1000 for kind in kinds]
     assert shares == pytest.approx([0.2, 1, 1], abs=0.04)
 
 
 def test_a_focused_run_passes_tasks_over_and_resumes_to_the_same_weights(
     lake, toy_model, no_quality_suites, monkeypatch
 ):
-    monkeypatch.setattr(difficulty, "is_drawn", lambda _, spreads, *rest: hash((*spreads.values(), rest[-1])) % 2)
+    monkeypatch.setattr(difficulty, "is_drawn", lambda _, headroom, *rest: hash((*headroom.values(), rest[-1])) % 2)
     settings = [*from_folder(toy_model), "rl.focus=0.8", "rl.updates=3"]
     run(lake, *settings, run_id="whole")
     with pytest.raises(KeyboardInterrupt):
