@@ -71,7 +71,7 @@ def _held_out_demonstrations(run: Run) -> Iterator[Recording]:
             each for each in environment.task_ids("validation") if untaught.isdisjoint(environment.task(each).tags)
         )
         played = rehearsed(run, environment, ReferenceAgent(), list(islice(tasks, _HELD_OUT_DEMONSTRATIONS)))
-        yield from (each.recording() for each in played if each.ending.success)
+        yield from (each.as_recording() for each in played if each.ending.success)
 
 
 def evaluate(run: Run, subject: Subject, split: Split) -> None:

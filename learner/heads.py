@@ -141,7 +141,7 @@ def recompute_activations(head: Head) -> None:
 def _reads_trees(policy: Policy) -> bool:
     """Some models take positions from the place in the row, or build their masks in a way of their own."""
     model, ids = policy.model, policy.probe_ids(4)
-    if not StockModel.fits(model) or any(layer.is_sliding for layer in DynamicCache(config=model.config).layers):
+    if not StockModel.fits(model) or any(DynamicCache(config=model.config).is_sliding):
         return False
     row, positions = torch.tensor([[ids], [[0, 1, 2, 1]]], device=policy.device)
     mask = TreeMask.of([[0, 1, 2], [0, 3]], policy.device)

@@ -42,8 +42,8 @@ class _OnGpu:
             if scoring.window and scoring.window < length:
                 positions = torch.arange(length - added, length, device=queries.device)
                 mask = causal_mask(positions, range(length), 1, scoring.window, queries.dtype)
-            by_head = (each.transpose(0, 1)[None] for each in states)
-            outputs.append(unfold(scaled_dot_product_attention(*by_head, mask, scale=scoring.scale)[0]))
+            query, key, value = (each.transpose(0, 1)[None] for each in states)
+            outputs.append(unfold(scaled_dot_product_attention(query, key, value, mask, scale=scoring.scale)[0]))
         return torch.cat(outputs)
 
 

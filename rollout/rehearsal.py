@@ -43,7 +43,7 @@ class Rehearsal(Episode):
     def ending(self) -> EpisodeEnded:
         return self.noted(EpisodeEnded)[0]
 
-    def recording(self) -> Recording:
+    def as_recording(self) -> Recording:
         """What was said and done. It has no events, and so no hashes."""
         turns: list[Turn] = []
         for payload in self._stream.payloads:

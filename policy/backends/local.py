@@ -98,7 +98,7 @@ class LocalGenerator(Generator):
         # The oldest go first, and the others wait until the cache has room.
         chosen = sorted(list(alike)[: self._decoder.room(max(map(len, alike)) + _MAX_DRAFT)])
         drafts = [self._draft(alike[tokens], len(chosen)) for tokens in chosen]
-        reads, places, draws, first = [], [], [], 0
+        reads, places, draws, first = [], list[int](), [], 0
         for tokens, draft in zip(chosen, drafts, strict=True):
             reads.append(Read(tokens + draft, wanted := len(draft) + 1, [row.request.key for row in alike[tokens]]))
             for row in alike[tokens]:

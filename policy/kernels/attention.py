@@ -30,7 +30,7 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
     if not scoring.softcap:
         return scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale)
     scores = (queries @ keys.mT * (scoring.scale / scoring.softcap)).tanh() * scoring.softcap
-    return (scores if mask is None else scores + mask).softmax(-1) @ values
+    return torch.softmax(scores if mask is None else scores + mask, -1) @ values
 
 
 @contextmanager
