@@ -50,6 +50,8 @@ class RlConfig(OptimizerConfig, ObjectiveConfig):
     group_size: PositiveInt = 8
     max_refills: NonNegativeInt = 0
     """How often an update may replace its groups of equal rewards with new ones."""
+    even_kinds: bool = False
+    """Draw each set of tags equally often, so that always giving the commonest answer does not pay."""
     focus: float = Field(default=0.0, ge=0, le=0.95)
     """How strongly to prefer the kinds of task that have lately missed the most reward."""
     max_gap: PositiveFloat | None = None

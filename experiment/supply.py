@@ -37,7 +37,8 @@ class Supply:
     def __init__(self, run: Run, router: Router, publish: Publish) -> None:
         self._run, self.router, self.publish = run, router, publish
         self.drawn = run.history.latest("rl").groups_drawn
-        order = tasks.practised(run.environments, run.config.environment_weights, run.seed("tasks"))
+        weights, even_kinds = run.config.environment_weights, run.config.rl.even_kinds
+        order = tasks.practised(run.environments, weights, run.seed("tasks"), even_kinds=even_kinds)
         self._tasks = filter(self._is_drawn, islice(enumerate(order), self.drawn, None))
         self._ahead: deque[tuple[int, list[Assignment]]] = deque()
         self._begun = 0

@@ -2,13 +2,15 @@
 
 import heapq
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, count, zip_longest
+from typing import TypeVar
 
 from tracelake.sandbox.environment import Environment
 from tracelake.stream.models import derive_seed
 
 Drawn = tuple[Environment, str]
+Item = TypeVar("Item")
 
 
 def demonstrated(
@@ -28,23 +30,36 @@ def demonstrated(
                 yield task_id
 
     def in_turns(environment: Environment) -> Iterator[str]:
-        kinds: dict[tuple[str, ...], list[str]] = {}
-        for task_id in kept(environment):
-            kinds.setdefault(environment.task(task_id).tags, []).append(task_id)
-        return filter(None, chain.from_iterable(zip_longest(*kinds.values())))
+        return filter(None, chain.from_iterable(zip_longest(*_by_kind(environment, kept(environment)))))
 
     return _mixed(environments, weights, in_turns if even_kinds else kept)
 
 
-def practised(environments: Sequence[Environment], weights: Mapping[str, float], seed: int) -> Iterator[Drawn]:
-    """Without end. No task comes again before all others of its environment have come."""
+def practised(
+    environments: Sequence[Environment], weights: Mapping[str, float], seed: int, *, even_kinds: bool = False
+) -> Iterator[Drawn]:
+    """Without end. No task comes again before all others of its environment, or with `even_kinds` of its kind."""
 
-    def epochs(environment: Environment) -> Iterator[str]:
-        task_ids = environment.task_ids("train")
-        for epoch in count() if task_ids else ():
-            yield from random.Random(derive_seed(seed, environment.name, epoch)).sample(task_ids, len(task_ids))
+    def source(environment: Environment) -> Iterator[str]:
+        task_ids, name = environment.task_ids("train"), environment.name
+        if not even_kinds:
+            return _epochs(task_ids, seed, name)
+        kinds = [_epochs(own, seed, name, own[0]) for own in _by_kind(environment, task_ids)]
+        return map(next, _epochs(kinds, seed, name))
 
-    return _mixed(environments, weights, epochs)
+    return _mixed(environments, weights, source)
+
+
+def _epochs(items: Sequence[Item], *seed: object) -> Iterator[Item]:
+    for epoch in count() if items else ():
+        yield from random.Random(derive_seed(*seed, epoch)).sample(items, len(items))
+
+
+def _by_kind(environment: Environment, task_ids: Iterable[str]) -> list[list[str]]:
+    kinds: dict[tuple[str, ...], list[str]] = {}
+    for task_id in task_ids:
+        kinds.setdefault(environment.task(task_id).tags, []).append(task_id)
+    return list(kinds.values())
 
 
 def _mixed(

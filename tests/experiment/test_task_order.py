@@ -1,4 +1,5 @@
 from collections import Counter
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -9,8 +10,10 @@ from tracelake.environments.service_config.environment import ServiceConfig
 from tracelake.experiment import difficulty, tasks
 
 
-def test_even_kinds_demonstrates_every_rule_and_outcome_equally_often():
-    drawn = islice(tasks.demonstrated([ServiceConfig()], {}, {}, 0, even_kinds=True), 84)
+@pytest.mark.parametrize("draw", [partial(tasks.demonstrated, tag_shares={}), tasks.practised], ids=["sft", "rl"])
+def test_even_kinds_draws_every_rule_and_outcome_equally_often(draw):
+    drawn = list(islice(draw([ServiceConfig()], {}, seed=0, even_kinds=True), 84))
+    assert len({task_id for _, task_id in drawn}) == 84
     counts = Counter(environment.task(task_id).tags for environment, task_id in drawn)
     assert (len(counts), set(counts.values())) == (42, {2})
 
