@@ -198,10 +198,10 @@ def test_a_model_made_from_nothing_is_held_to_its_demonstrations_and_not_to_pros
         "stages=rl,evaluation",
         "rl.learning_rate=1",
         "rl.updates=1",
-        "rl.temperature=3",
+        "rl.temperature=1.5",
         run_id="bad",
     )
-    assert any("accuracy on held-out demonstrations fell" in reason for reason in decide(lake, "bad").reasons)
+    assert "accuracy on held-out demonstrations fell" in " ".join(decide(lake, "bad").reasons)
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"results": {"a": {"alias": "a"}}}', '{"results": 1}', "[" * 10**5])
