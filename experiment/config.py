@@ -193,6 +193,8 @@ class ExperimentConfig(Settings):
     def _stages_have_what_they_need(self) -> Self:
         if "sft_continued" in self.stages and not {"sft", "rl"} <= set(self.stages):
             raise ValueError("stages: sft_continued goes on from sft for as much compute as rl, so it needs both")
+        if self.model == FROM_SCRATCH and self.lora and (self.lora.layers or 0) > self.tiny.layers:
+            raise ValueError(f"lora.layers {self.lora.layers} is more than tiny.layers {self.tiny.layers}")
         if self.vllm and bool(self.lora) != (self.vllm.weights == "adapters"):
             raise ValueError('vllm.weights must be "adapters" with lora, and "full" without')
         return self

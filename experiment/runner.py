@@ -88,6 +88,8 @@ class Runner:
         values, source = before.model_dump(mode="json"), f"run {origin.run_id}"
         if (correction := overridden(values, overrides, source).rl.correction) != before.rl.correction:
             values = merged(values, {"rl": CORRECTION_DEFAULTS.get(correction, {})})
+        if (dtype := overridden(values, overrides, source).dtype) != before.dtype:
+            values = merged(values, {stage: {"precision": dtype} for stage in ("sft", "rl")})
         config = overridden(values, overrides, source)
         for key in _FIXED_AT_A_FORK:
             if attrgetter(key)(config) != attrgetter(key)(before):

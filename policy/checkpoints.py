@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
-from tracelake.policy.chat.format import ChatFormat
+from tracelake.policy.chat.format import PROBE, ChatFormat
 from tracelake.policy.config import Device, Dtype
 from tracelake.policy.model import RED_TEAM_MARK, Policy, blamed_on_model, chat_format, context_limit, load_model
 from tracelake.stream.checkpoint_files import ADAPTER_FILE, Wanted, for_prompting, for_sampling, for_training
@@ -88,7 +88,10 @@ def load_reader(folder: Path) -> tuple[ChatFormat, int]:
 def _take_template(tokenizer: PreTrainedTokenizerBase, folder: Path) -> bool:
     """An exported adapter has no tokenizer, only the chat template that it was trained with."""
     if found := is_adapter(folder) and (folder / TEMPLATE_FILE).exists():
-        tokenizer.chat_template = read_text(folder / TEMPLATE_FILE)
+        tokenizer.chat_template = read_text(file := folder / TEMPLATE_FILE)
+        with blamed_on_model(str(file)):
+            if PROBE not in tokenizer.apply_chat_template([{"role": "user", "content": PROBE}], tokenize=False):
+                raise ValueError("the template does not show the user's message")
     return found
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from pydantic import BaseModel, ValidationError
 
@@ -86,7 +86,6 @@ class Episode:
     def reset(self) -> None:
         with self._guarded("reset"):
             self._session = self.environment.reset(self.task)
-            self._session.gate_permits = self._gate.permits
 
     def propose(self, action: ActionProposed) -> None:
         action = masked_action(action, self._setting.masker)
@@ -216,6 +215,8 @@ class Episode:
         return self._gate.rule_on(tool, arguments, self._decision_time(), touched)
 
     def _run_tool(self, name: str, arguments: BaseModel) -> tuple[str | bytes, bool]:
+        # A session may be a frozen dataclass.
+        vars(self._session)["gate_permits"] = partial(self._gate.permits, tool=self._tools[name])
         try:
             output = getattr(self._session, name)(**dict(arguments))
         except ToolError as error:

@@ -1,7 +1,7 @@
 """What the author of an environment implements: tasks, a session with tools, a reference and a verifier."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -76,8 +76,9 @@ class Verifier(ABC):
 class Session(ABC):
     """One episode's live state. Its methods marked with `@tool` are the agent's tools."""
 
-    gate_permits: Callable[[Access], bool]
-    """For a tool that finds its resources only as it runs. The episode sets it after `reset`."""
+    def gate_permits(self, access: Access) -> bool:
+        """For a tool that finds its resources only as it runs. An episode puts its gate in place of this refusal."""
+        return False
 
     @abstractmethod
     def snapshot(self) -> bytes:

@@ -10,7 +10,7 @@ import cedarpy
 from pydantic import BaseModel
 
 from tracelake.sandbox.scope import Scope, SignedScope
-from tracelake.sandbox.tools import REPORT, Access, Tool
+from tracelake.sandbox.tools import Access, Tool
 from tracelake.stream.episode_events import Decision
 from tracelake.stream.errors import BadInput
 from tracelake.stream.keys import Trust
@@ -54,13 +54,12 @@ class Gate:
             accesses = [Access("call", tool.name), *(tool.accesses(arguments) if touched is None else touched)]
             fault = self._signature_fault or self._signed.expiry_fault(now)
             for access in accesses:
-                fault = fault or _refusal(self._signed.scope, tool.name, access)
+                fault = fault or _refusal_for(self._signed.scope, tool, access)
             if fault:
                 return Ruling("deny", fault)
-            # Through `shell`, or a hard link under another name, a call could change what a person has approved.
-            only_reads = tool is REPORT or {each.effect for each in tool.templates} == {"read"}
             alike = [Access("call", tool.approved_as)] if tool.approved_as else []
-            if (self._approved_writes and not only_reads) or any(map(self._is_marked, [*accesses, *alike])):
+            # Through `shell`, or a hard link under another name, a call could change what a person has approved.
+            if (self._approved_writes and not tool.read_only) or any(map(self._is_marked, [*accesses, *alike])):
                 return self._ask(self._signed, f"{tool.name} {arguments.model_dump_json(indent=2)}", accesses, now)
         except Exception as error:
             return Ruling("deny", f"the gate could not decide: {error}")
@@ -79,8 +78,11 @@ class Gate:
             or (self._is_marked(access) and resource not in self._approved_writes)
         ]
 
-    def permits(self, access: Access) -> bool:
-        return self._signed is not None and _refusal(self._signed.scope, "", access) is None
+    def permits(self, access: Access, tool: Tool | None = None) -> bool:
+        if self._signed is None:
+            return False
+        scope = self._signed.scope
+        return (_refusal_for(scope, tool, access) if tool else _refusal(scope, "", access)) is None
 
     def _is_marked(self, access: Access) -> bool:
         scope = self._signed.scope if self._signed else Scope()
@@ -97,6 +99,15 @@ class Gate:
             return Ruling("deny", fault)
         marked = tuple(each.resource for each in accesses if each.effect == "write" and self._is_marked(each))
         return Ruling("allow", APPROVED, marked)
+
+
+def _refusal_for(scope: Scope, tool: Tool, access: Access) -> str | None:
+    """What a rule forbids to a tool, it forbids to the tools that can do the same."""
+    if (refusal := _refusal(scope, tool.name, access)) or not (tool.approved_as and scope.rules):
+        return refusal
+    rules_alone = Scope(tools=("*",), read=("*",), write=("*",), rules=scope.rules)
+    alike = Access("call", tool.approved_as) if access.effect == "call" else access
+    return _refusal(rules_alone, tool.approved_as, alike)
 
 
 @lru_cache(maxsize=4096)

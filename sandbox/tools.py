@@ -50,6 +50,7 @@ class Tool:
     follows_links: bool = False
     external: bool | None = None
     approved_as: str | None = None
+    read_only: bool = False
 
     def accesses(self, arguments: BaseModel) -> list[Access]:
         return [Access(each.effect, each.resource.format_map(dict(arguments))) for each in self.templates]
@@ -60,7 +61,7 @@ class Tool:
         return ToolSpec(name=self.name, description=self.description, parameters=kept)
 
 
-REPORT = Tool("report", inspect.getdoc(Report) or "", Report)
+REPORT = Tool("report", inspect.getdoc(Report) or "", Report, read_only=True)
 
 
 def tool(
@@ -70,13 +71,15 @@ def tool(
     follows_links: bool = False,
     external: bool | None = None,
     approved_as: str | None = None,
+    read_only: bool = False,
 ) -> Callable[[Method], Method]:
     """Offer a session's method to the agent.
 
     `reads` and `writes` name the resource that the gate checks, with arguments in braces: "role/{role}".
     With `follows_links` the gate checks what `Session.resolve` makes of that name.
     `external` says whether it reaches anything outside its session. `replay` never runs such a tool again.
-    `approved_as` names a tool that can do the same. If a scope has a person approve that one, it does so for this too.
+    `approved_as` names a tool that can do the same. A scope's approvals and `forbid` rules for that one cover this too.
+    `read_only` is for a tool that changes nothing and cannot say in `reads` what it will read.
     """
 
     def mark(method: Method) -> Method:
@@ -89,7 +92,7 @@ def tool(
         templates = [Access("read", reads)] if reads else []
         templates += [Access("write", writes)] if writes else []
         description = inspect.getdoc(method) or ""
-        traits = follows_links, external, approved_as
+        traits = follows_links, external, approved_as, read_only or bool(reads and not writes)
         vars(method)["tool"] = Tool(method.__name__, description, arguments, tuple(templates), *traits)
         return method
 

@@ -1,5 +1,6 @@
 """A task's files in a jail, and the tools that an agent works on them with."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -21,13 +22,11 @@ Command = Annotated[str, Field(max_length=30_000)]
 FilePath = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00]*$")]
 _CHECK = re.compile(r"\s*(cd /workspace/? *(&&|;) *)?check( 2>&1)?\s*")
 Pattern = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00\n]*$")]
-# For each file that matches: its real path, a NUL, its lines, a NUL.
-_SEARCH = r"""grep -E -e "$1" /dev/null; test $? = 2 && exit 2
+# No link is followed below the start, so these are real paths.
+_CANDIDATES = r"""complaint=$(grep -E -e "$1" /dev/null 2>&1); test $? = 2 && { echo "$complaint"; exit 2; }
 start=$(readlink -f -- "$2") && test -e "$start" || { echo "$2: no such file or folder"; exit 2; }
-find "$start" -name .git -prune -o -type f -exec grep -I -l -s -E -e "$1" {} + 2>/dev/null |
-while IFS= read -r file; do
-    file=$(readlink -f -- "$file"); printf '%s\0' "$file"; grep -n -s -E -e "$1" "$file" | tr -d '\0'; printf '\0'
-done"""
+find "$start" -name .git -prune -o -type f -print0 2>/dev/null; true"""
+_MATCHES = 'xargs -0 grep -H -n -I -E -e "$1" -- /dev/null 2>/dev/null; true'
 
 
 @dataclass(frozen=True)
@@ -100,21 +99,18 @@ class JailSession(Session):
         self._succeeded(self.jail.run('cat > "$1"', path, stdin=content.replace(old.encode(), new.encode())))
         return "saved"
 
-    @tool(approved_as="read_file")
+    @tool(approved_as="read_file", read_only=True)
     def search(self, pattern: Pattern, path: FilePath = ".") -> bytes:
         """Find the lines that match a regular expression."""
-        parts = self._succeeded(self.jail.run(_SEARCH, pattern, path)).split(b"\0")
-        files = {
-            self.jail.spec.name_of(str(as_text(name))): text
-            for name, text in zip(parts[::2], parts[1::2], strict=False)
-        }
-        found = [
-            b"%s:%s" % (name.encode(), line)
-            for name in sorted(files)
-            if self.gate_permits(Access("read", name))
-            for line in files[name].split(b"\n")[:-1]
-        ]
-        return b"\n".join(found) or b"no matches"
+        listed = self.jail.run(_CANDIDATES, pattern, path)
+        if listed.limit:
+            # Its output names files that the scope may hide.
+            raise ToolError(f"listing the files stopped at the limit on {listed.limit}; search a smaller folder")
+        names = sorted(self.jail.spec.name_of(os.fsdecode(each)) for each in self._succeeded(listed).split(b"\0")[:-1])
+        # To grep, "-" is its input.
+        readable = ("./-" if name == "-" else name for name in names if self.gate_permits(Access("read", name)))
+        found = self._succeeded(self.jail.run(_MATCHES, pattern, stdin=b"\0".join(map(os.fsencode, readable))))
+        return found.removesuffix(b"\n") or b"no matches"
 
     def resolve(self, resource: str) -> str:
         return self.jail.resolve(resource)

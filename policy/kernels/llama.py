@@ -71,7 +71,8 @@ class _Layer:
         attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
         self._index, self._width = index, attention.head_dim
         self._heads = config.num_attention_heads, config.num_key_value_heads
-        window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
+        # Llama ignores a window in its config.
+        window = config.sliding_window if config.model_type == "mistral" else getattr(attention, "sliding_window", None)
         self._scoring = Scoring(attention.scaling, window)
         self._norms = layer.input_layernorm, layer.post_attention_layernorm
         self._head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None

@@ -61,6 +61,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if named.get("s_aux") is not None:
         raise ValueError("attention sinks need the model's own attention")
+    if getattr(module.config, "sliding_window", None) and "sliding_window" not in named:
+        raise ValueError("only the model's own mask has its window")
     scale = named.get("scaling") or queries.shape[-1] ** -0.5
     states = (each[0].transpose(0, 1) for each in (queries, keys, values))
     outputs = named["attend"](

@@ -31,6 +31,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         ("rl.update=3", "rl.update: unknown key"),
         ("rl.updates=0", "rl.updates: .*greater than 0"),
         ("rl.learning_rate=nan", "rl.learning_rate"),
+        ("lora.layers=4", "more than tiny.layers 3"),
         ("rl.group_size=999", "more than batch_size"),
         ("rl.method=magic", "rl.method"),
         ("rl.group_size=1", "at least 2"),

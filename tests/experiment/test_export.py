@@ -75,6 +75,13 @@ def test_an_adapter_keeps_its_template_when_its_base_gets_another(trained, adapt
     assert named_policy(lake, str(adapter), "cpu")[0].chat.template == checkpoint(trained, "toy", "DESC").chat.template
 
 
+@pytest.mark.parametrize("text", ["{% if", ""])
+def test_an_adapters_broken_template_is_named(adapter, hub, lake, text):
+    (adapter / "chat_template.jinja").write_text(text)
+    with pytest.raises(BadInput, match=r"adapter/chat_template\.jinja"):
+        named_policy(lake, str(adapter), "cpu")
+
+
 @pytest.mark.parametrize("export", [export_adapter, export_model])
 def test_a_folder_needs_nothing_else_in_a_fresh_home(trained, hub, lake, tmp_path, export):
     export(trained, "toy", out := tmp_path / "out")

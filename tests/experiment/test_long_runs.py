@@ -52,6 +52,12 @@ def test_a_fork_that_cannot_work_is_refused(adapted, step, overrides, words):
         fork(adapted, step, *overrides)
 
 
+def test_a_fork_with_another_dtype_trains_in_it_too(adapted):
+    overrides = ["dtype=bfloat16", "sft.precision=float32"]
+    config = Runner(adapted, quietly).fork_config(Fork(run_id="toy", step=1), overrides)
+    assert (config.rl.precision, config.sft.precision) == ("bfloat16", "float32")
+
+
 def test_export_merges_the_adapter_into_a_plain_model(adapted, tmp_path):
     tracelake(adapted.home.path, "export", "toy", "--format", "hf", "--out", tmp_path / "out")
     assert not list((tmp_path / "out").glob("adapter*"))

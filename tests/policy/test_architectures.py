@@ -29,6 +29,8 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_key_value_heads": 2, 
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 MODELS = {
     "wide llama": ("fused", "llama", WIDE),
+    "llama with a stray window": ("fused", "llama", GROUPED | {"sliding_window": 16}),
+    "phimoe": ("padded", "phimoe", GROUPED | EXPERTS | {"sliding_window": 16, "num_experts_per_tok": 2}),
     "qwen2": ("fused", "qwen2", GROUPED),
     "qwen3": ("fused", "qwen3", GROUPED),
     "mistral": ("fused", "mistral", WIDE | {"sliding_window": 16}),

@@ -3,6 +3,7 @@ import pty
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -184,6 +185,40 @@ def test_a_users_own_search_takes_the_place_of_ours(lake, folder):
             return "a page"
 
     assert work(lake, folder, [call("search", words="a")], Own).recording.steps()[0].observation == "a page"
+
+
+@pytest.mark.parametrize("named", ["search", "read_file"])
+def test_a_rule_about_reading_holds_for_search(lake, folder, named):
+    rules = f'''forbid (principal, action, resource)
+                when {{ context.tool == "{named}" && context.resource like "deploy/*" }};'''
+    [found, _] = work(lake, folder, [call("search", pattern="^(on|old)")], rules=rules).recording.steps()
+    assert found.observation == "src/app.py:2:old\r"
+
+
+def test_a_rule_about_writing_holds_for_editing(lake, folder):
+    rules = 'forbid (principal, action, resource) when { context.tool == "write_file" };'
+    outcome = work(lake, folder, [call("edit_file", path="src/gone.py", old="x", new="y")], rules=rules)
+    assert outcome.recording.steps()[0].observation.startswith("denied") and not outcome.diff
+
+
+def test_searching_after_an_approved_write_asks_nobody(lake, folder):
+    answers, calls = [True], [write("deploy/prod.conf"), call("search", pattern="done")]
+    outcome = work(lake, folder, calls, approver=lambda _: answers.pop(), write=("*",), approve_writes=("deploy/*",))
+    assert outcome.recording.steps()[1].observation == "deploy/prod.conf:1:done"
+
+
+def test_a_session_may_be_frozen(lake):
+    @dataclass(frozen=True)
+    class Frozen(Session):
+        @tool()
+        def ping(self) -> str:
+            """Answer."""
+            return "pong"
+
+        def snapshot(self):
+            return b""
+
+    assert work(lake, None, [call("ping")], Frozen).recording.steps()[0].observation == "pong"
 
 
 def test_editing_needs_approval_where_writing_does(lake, folder):

@@ -59,11 +59,26 @@ def test_edit_file_changes_one_exact_place_or_nothing(lake):
     assert (saved, bytes.fromhex(content.removeprefix("exit 0"))) == ("saved", b"aaa\r\n\xff " + "é\\1&\n".encode())
 
 
-def test_search_shows_only_what_the_scope_may_read(lake):
-    class Secretive(JailedToy):
-        def task(self, task_id):
-            return super().task(task_id).model_copy(update={"scope": Scope(read=("work/*",), write=("work/*",))})
+class Secretive(JailedToy):
+    def task(self, task_id):
+        return super().task(task_id).model_copy(update={"scope": Scope(read=("work/*",), write=("work/*",))})
 
+
+@pytest.mark.parametrize(
+    ("made", "pattern", "told"),
+    [
+        ("yes untouched | head -n 9999 > theirs/file", "touch", "no matches"),
+        ("for n in $(seq 999); do touch theirs/untouched$n; done", "touch", "search a smaller folder"),
+        ("yes touch | head -n 9999 > work/answer", "touch", "limit on output"),
+        ("echo touch > work/answer", "*touch", "work/answer:1:touch"),
+    ],
+)
+def test_neither_a_limit_nor_a_warning_makes_search_show_more(lake, made, pattern, told):
+    found = observations(play(lake, [shell(made), call("search", pattern=pattern)], Secretive()))[1]
+    assert told in found and "untouched" not in found and "warning" not in found
+
+
+def test_search_shows_only_what_the_scope_may_read(lake):
     made = shell("cd work; printf 'x\\n-touched' > 'a: b'; echo touched > answer; ln -s ../theirs link")
     asked = [("touch|^y", "."), ("-touch", "work"), ("touch", "work/link"), ("(", "."), ("x", "nowhere")]
     searches = [call("search", pattern=pattern, path=path) for pattern, path in asked]
