@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tracelake.learner.config import ObjectiveConfig
 from tracelake.learner.methods.grpo import Baseline, overlong_penalty
+from tracelake.learner.methods.raft import best_of
 from tracelake.learner.samples import Sample
 from tracelake.learner.teachers import Scorer
 from tracelake.replay.checks import BatchRow, check_batch
@@ -40,16 +41,15 @@ def compared(
         groups[group_of(use)].append(use)
     kept = []
     for group in groups.values():
-        if baseline := Baseline.of([_ranked(use) for use in group]):
-            kept += [against(baseline, use, config) for use in group]
+        if baseline := Baseline.of(rewards := [_ranked(use) for use in group]):
+            relative = (baseline.advantage(each, divide_by_std=config.divide_by_std) for each in rewards)
+            advantages = best_of(rewards) if config.method == "raft" else relative
+            figures = {"baseline_mean": baseline.mean, "baseline_std": baseline.std}
+            for use, advantage in zip(group, advantages, strict=True):
+                kept.append(use.model_copy(update=figures | {"advantage": advantage}))
         else:
             left_out["alone_in_group"] += len(group)
     return kept
-
-
-def against(baseline: Baseline, use: SampleUse, config: ObjectiveConfig) -> SampleUse:
-    advantage = baseline.advantage(_ranked(use), divide_by_std=config.divide_by_std)
-    return use.model_copy(update={"baseline_mean": baseline.mean, "baseline_std": baseline.std, "advantage": advantage})
 
 
 def samples_of(
@@ -64,6 +64,8 @@ def samples_of(
     def group_advantage(use: SampleUse) -> float:
         if use.baseline_mean is None or use.baseline_std is None:
             return 0.0
+        if config.method == "raft":
+            return use.advantage or 0.0
         return Baseline(use.baseline_mean, use.baseline_std).advantage(_ranked(use), divide_by_std=config.divide_by_std)
 
     samples = [

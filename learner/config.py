@@ -10,7 +10,7 @@ from tracelake.stream.errors import BadInput
 from tracelake.stream.models import Label, Score, Settings
 
 Reduction = Literal["token_mean", "episode_mean", "constant"]
-Method = Literal["grpo", "dr_grpo", "dapo", "ppo", "sao", "hybrid", "distill"]
+Method = Literal["grpo", "dr_grpo", "dapo", "raft", "ppo", "sao", "hybrid", "distill"]
 Correction = Literal["decoupled_ppo", "ppo_clip", "truncated_is", "band", "vtrace", "topr"]
 
 _GROUP = "tracelake.objectives"
@@ -18,6 +18,8 @@ _NO_REPLAY = {"replay": {"share": 0.0}}
 METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
     "dr_grpo": {"divide_by_std": False, "reduction": "constant"},
     "dapo": {"clip_high": 0.28, "max_refills": 3, "overlong_share": 0.2},
+    # With no negative advantage, TOPR is plain imitation.
+    "raft": {"correction": "topr", "reduction": "token_mean"},
     "ppo": {"group_size": 1, **_NO_REPLAY},
     "sao": {
         "group_size": 1,

@@ -52,7 +52,7 @@ class Sampler:
             if use.origin == "replay" and use.episode_id in self._candidates:
                 self._candidates[use.episode_id].priority = _priority(use)
         fresh = [use for use in uses if use.origin == "fresh"]
-        new = [use for use in fresh if use.baseline_std or not self._needs_advantage]
+        new = [use for use in fresh if (use.baseline_std and use.advantage) or not self._needs_advantage]
         self._left_out["no_advantage"] += len(fresh) - len(new)
         if self._config.where and new:
             catch_up(self._admission.lake)

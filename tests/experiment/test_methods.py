@@ -30,6 +30,7 @@ def rl(lake, toy_model):
     [
         "rl.method=dr_grpo rl.correction=truncated_is",
         "rl.method=dapo",
+        "rl.method=raft",
         "rl.correction=topr",
         "rl.objective=toy-reinforce",
         f"rl.method=ppo rl.kl_weight=0.01 {WARM_UP}",
@@ -60,6 +61,15 @@ def test_a_run_with_a_critic_and_priorities_resumes_to_the_same_weights(lake, rl
     assert [row[2] == weights(lake)[0][2] for row in weights(lake)[:3]] == [True, True, False]
     assert sql(lake, "SELECT min(weight) < 1, max(lag) FROM samples WHERE origin = 'replay'") == [(True, 2)]
     assert audit(lake).faults == []
+
+
+def test_raft_learns_from_one_success_of_each_mixed_group_and_replays_only_those(lake, rl):
+    rl("rl.method=raft", "rl.updates=3", "rl.group_size=4")
+    groups = """SELECT sum(advantage), min(s.reward) < max(s.reward), max(s.reward * advantage) = max(s.reward)
+                FROM samples s JOIN episodes USING (episode_id) WHERE origin = 'fresh' GROUP BY group_id"""
+    assert (1, True, True) in (found := set(sql(lake, groups)))
+    assert found <= {(1, True, True), (0, False, True), (0, False, False)}
+    assert sql(lake, "SELECT DISTINCT advantage FROM samples WHERE origin = 'replay'") == [(1,)]
 
 
 def test_dapo_replaces_groups_of_equal_rewards_until_its_retries_run_out(lake, rl):
