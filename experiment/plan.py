@@ -20,6 +20,8 @@ def plan(config: ExperimentConfig, *, forked: bool = False) -> dict[str, str]:
         raise BadInput(f"stages: model {FROM_SCRATCH!r} knows nothing without sft; add it, or name a model")
     if config.rl.objective:
         objective_entry(config.rl.objective)
+    elif config.rl.correction == "ppo_clip" and (config.rl.replay.share or config.rl.staleness):
+        raise BadInput("rl.correction: ppo_clip is wrong for replayed or stale episodes; use decoupled_ppo")
     environments = [load_environment(name) for name in config.environment]
     if len({each.name for each in environments}) < len(environments):
         raise BadInput("environment: two of them have one name")

@@ -32,6 +32,7 @@ METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 """A method is only a set of defaults. Any of them can be changed."""
 CORRECTION_DEFAULTS: dict[str, dict[str, Any]] = {
+    "ppo_clip": _NO_REPLAY,
     "topr": {"reduction": "episode_mean"},
     # Subtracting a mean would give a gradient to tokens whose ratio has brought their advantage to 0.
     "vtrace": {"critic": {"whiten": False}},

@@ -100,7 +100,7 @@ def pass_rates(outcomes: Outcomes) -> list[dict[str, float]]:
 def paired(before: Outcomes, after: Outcomes, z: float | None = None) -> dict[str, float | None]:
     """After less before, over the tasks that both played."""
     gains = [statistics.fmean(after[task]) - statistics.fmean(before[task]) for task in after if task in before]
-    low, high = mean_interval(gains, z) if len(gains) > 1 else (None, None)
+    low, high = (max(-1.0, min(1.0, end)) for end in mean_interval(gains, z)) if len(gains) > 1 else (None, None)
     if low is not None and len(set(gains)) == 1:
         # No spread was seen, but up to this share of all tasks may go otherwise.
         unseen = wilson(0, len(gains))[1]

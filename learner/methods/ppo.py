@@ -41,7 +41,13 @@ def gae(values: Sequence[float], reward: float, gamma: float, lam: float) -> Est
 
 
 def whiten(advantages: Tensor) -> Tensor:
-    return (advantages - advantages.mean()) / (advantages.std() + _EPSILON) if len(advantages) > 1 else advantages
+    if len(advantages) < 2:
+        return advantages
+    # What differs only by rounding must not be scaled up into a signal.
+    if torch.allclose(advantages, advantages[0], rtol=1e-6, atol=0):
+        return torch.zeros_like(advantages)
+    exact = advantages.double()
+    return ((exact - exact.mean()) / (exact.std() + _EPSILON)).to(advantages.dtype)
 
 
 def value_losses(values: Tensor, targets: Tensor) -> Tensor:

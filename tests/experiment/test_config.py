@@ -35,6 +35,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         ("rl.group_size=999", "more than batch_size"),
         ("rl.method=magic", "rl.method"),
         ("rl.group_size=1", "at least 2"),
+        ("rl.correction=ppo_clip", "wrong for replayed or stale"),
         ("rl.correction=vtrace", "needs a critic"),
         ("rl.method=distill", "needs teachers"),
         ("environment_weights.other=2", "'other', which is not in"),

@@ -129,6 +129,11 @@ def test_whitening():
     assert ppo.whiten(tensor([0.5, 0.4, 0.8, 0.6, -0.3])).tolist() == close([0.239046, 0, 0.956183, 0.478091, -1.67332])
 
 
+@pytest.mark.parametrize("values", [[0.8] * 40, [0.8] * 39 + [0.80000007], [-1234.5] * 7])
+def test_whitening_finds_no_signal_in_equal_advantages(values):
+    assert not ppo.whiten(torch.tensor(values)).any()
+
+
 def test_the_overlong_penalty():
     assert [overlong_penalty(length, 100, 20) for length in (50, 80, 85, 100, 120)] == [0, 0, 0.25, 1, 1]
 

@@ -32,6 +32,11 @@ def test_a_paired_difference_uses_only_the_tasks_that_both_played():
     assert rates.paired(same, same) == close({"tasks": 20, "difference": 0, "low": -0.161125, "high": 0.161125})
 
 
+def test_a_paired_interval_stays_within_what_a_rate_can_change_by():
+    found = rates.paired({0: [1], 1: [1], 2: [0]}, {0: [0], 1: [0], 2: [1]})
+    assert (found["low"], found["high"]) == (-1, 1)
+
+
 @pytest.mark.parametrize(
     ("counts", "any_of", "all_of"),
     [
