@@ -4,6 +4,7 @@ import hashlib
 import inspect
 from functools import cache
 from importlib.metadata import entry_points
+from itertools import takewhile
 from pathlib import Path
 
 from tracelake.sandbox.environment import Environment, Task
@@ -44,7 +45,10 @@ def load_task(environment: Environment, task_id: str) -> Task:
 
 @cache
 def code_version(kind: type) -> str:
-    """A hash of a class's name and of the package that holds it, or of its module if it has no package."""
+    """A hash of a class's name, its package or lone module, the modules of the packages around that, and its bases'."""
     source = Path(inspect.getfile(kind))
-    files = sorted(source.parent.rglob("*.py")) if (source.parent / "__init__.py").exists() else [source]
+    own, *outer = [*takewhile(lambda folder: (folder / "__init__.py").exists(), source.parents)] or [None]
+    files = sorted(own.rglob("*.py")) if own else [source]
+    files += [file for folder in outer if folder for file in sorted(folder.glob("*.py"))]
+    files += [Path(inspect.getfile(base)) for base in kind.__mro__[1:] if base.__module__.startswith("tracelake.")]
     return fingerprint(kind.__qualname__, [hashlib.sha256(file.read_bytes()).hexdigest() for file in files])

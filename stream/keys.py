@@ -67,6 +67,8 @@ def remember_valid(signer: str, signature: str, message: bytes) -> None:
 
 
 def signature_holds(signer: str, signature: str, message: bytes) -> bool:
+    if not signature.isascii():
+        return False
     if _VALID.get((signer, signature, message)):
         return True
     # Ed25519 gives one signature for a message, and making it again takes a fifth of the time of checking it.

@@ -41,6 +41,7 @@ def test_what_is_in_a_valid_scope_is_allowed():
         (issued(write=()).model_copy(update={"scope": WORK}), "not valid"),
         (SignedScope.issue(WORK, NOW, KEY).model_copy(update={"expires_at": LATER}), "not valid"),
         (issued().model_copy(update={"signature": "?"}), "not valid"),
+        (issued().model_copy(update={"signature": "é"}), "not valid"),
         (issued(tools=("look",)), "call on put"),
         (issued(write=(), read=("work/*",)), "write on work/a"),
         (issued(rules='forbid (principal, action, resource) when { context.resource == "work/a" };'), "not allow"),
