@@ -13,9 +13,10 @@ from tracelake.experiment.run import Run
 from tracelake.experiment.task_checks import check_tasks
 from tracelake.lakehouse.lake import Lake
 from tracelake.policy.backends.factory import open_generator
-from tracelake.policy.config import endpoint_named
+from tracelake.policy.config import EndpointConfig, endpoint_named
 from tracelake.rollout.endpoint_agent import EndpointAgent
 from tracelake.rollout.model_agent import ModelAgent
+from tracelake.stream.config import AGAINST_KEY_VARIABLE
 from tracelake.stream.errors import BadInput
 
 _INHERITED = ("environment", "reward", "concurrency", "threads")
@@ -46,7 +47,8 @@ def _inherited(lake: Lake, name: str) -> dict[str, Any]:
 
 
 def subjects(run: Run, names: Sequence[str]) -> list[Subject]:
-    found = [_subject(run, arm, name) for arm, name in zip(("policy", "against"), names, strict=False)]
+    arms = zip(("policy", "against"), names, _endpoints(names), strict=False)
+    found = [_subject(run, *each) for each in arms]
     if len({each.version for each in found}) < len(found):
         raise BadInput(f"--against {names[1]}: that is the same policy")
     return found
@@ -60,9 +62,18 @@ def evaluate_all(run: Run, names: Sequence[str], found: Sequence[Subject]) -> No
     check_tasks(run)
 
 
-def _subject(run: Run, arm: str, name: str) -> Subject:
+def _endpoints(names: Sequence[str]) -> list[EndpointConfig | None]:
+    """A key goes to one URL only. Gateways tell their providers apart by path, so the host is not enough."""
+    endpoints = [*map(endpoint_named, names)]
+    first, last = endpoints[0], endpoints[-1]
+    if first and last and last.url != first.url:
+        endpoints[-1] = last.model_copy(update={"key_variable": AGAINST_KEY_VARIABLE})
+    return endpoints
+
+
+def _subject(run: Run, arm: str, name: str, endpoint: EndpointConfig | None) -> Subject:
     temperature = run.config.evaluation.temperature
-    if endpoint := endpoint_named(name):
+    if endpoint:
         agent = EndpointAgent(endpoint, temperature)
         return Subject(arm, agent.version, lambda: agent)
     policy, version = named_policy(run.lake, name, run.config.device)

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, HttpUrl, PositiveFloat, PositiveInt, model_validator
 
+from tracelake.stream.config import ENDPOINT_KEY_VARIABLE
 from tracelake.stream.errors import BadInput
 from tracelake.stream.files import validated
 from tracelake.stream.models import Label, Settings
@@ -29,6 +30,7 @@ class EndpointConfig(Settings):
 
     url: ServerUrl
     model: Label
+    key_variable: str = ENDPOINT_KEY_VARIABLE
     timeout_seconds: PositiveFloat = 600
 
 

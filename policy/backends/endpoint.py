@@ -7,7 +7,6 @@ from pydantic import BaseModel, Field, ValidationError
 
 from tracelake.policy.backends.remote import ask
 from tracelake.policy.config import EndpointConfig
-from tracelake.stream.config import ENDPOINT_KEY_VARIABLE
 from tracelake.stream.errors import TracelakeError, explain
 from tracelake.stream.models import Count
 
@@ -43,7 +42,7 @@ class Reply(BaseModel):
 
 
 def chat_completion(endpoint: EndpointConfig, body: dict[str, Any]) -> Reply:
-    key, named = os.environ.get(ENDPOINT_KEY_VARIABLE), {"model": endpoint.model} | body
+    key, named = os.environ.get(endpoint.key_variable), {"model": endpoint.model} | body
     try:
         return Reply.model_validate_json(
             ask(str(endpoint.url), "chat/completions", named, key, endpoint.timeout_seconds)

@@ -4,8 +4,11 @@ import pytest
 from commands import as_json, tracelake
 from model_server import complete, serving_model
 from playing import logged, play, sql
+from running import quietly
 
 from tracelake.experiment.export import export_model
+from tracelake.experiment.runner import Runner
+from tracelake.experiment.standalone import evaluation_config
 from tracelake.lakehouse.materializer import catch_up
 from tracelake.policy.backends import endpoint
 from tracelake.policy.backends.factory import open_generator
@@ -76,3 +79,23 @@ def test_each_result_answers_its_call_and_a_full_context_is_graded(lake, monkeyp
 def test_a_fault_of_the_server_earns_no_reward(lake, monkeypatch, reply):
     ended = with_replies(lake, monkeypatch, reply)[0].ended
     assert (ended.status, ended.reward) == ("failed", None)
+
+
+@pytest.mark.parametrize(
+    ("against", "its_own", "sent"),
+    [("other/v1#b", None, None), ("other/v1#b", "second", "second"), ("v1#b", "second", "first")],
+)
+def test_a_key_goes_only_to_its_own_endpoint(lake, monkeypatch, against, its_own, sent):
+    keys = {}
+
+    def ask(_, __, body, key, *___):
+        keys[body["model"]] = key
+        return json.dumps({"choices": [{"message": {"content": "No."}}]})
+
+    monkeypatch.setattr(endpoint, "ask", ask)
+    monkeypatch.setenv("TRACELAKE_ENDPOINT_KEY", "first")
+    if its_own:
+        monkeypatch.setenv("TRACELAKE_AGAINST_KEY", its_own)
+    runner, names = Runner(lake, quietly), ["http://127.0.0.1/v1#a", f"http://127.0.0.1/{against}"]
+    runner.evaluate("both", evaluation_config(runner.lake, names, ["environment=toy", "evaluation.tasks=1"]), names)
+    assert keys == {"a": "first", "b": sent}
