@@ -59,9 +59,12 @@ def export(
     where: Annotated[str | None, WHERE] = None,
     quarantined: Annotated[bool, typer.Option("--include-quarantined", help="Write quarantined episodes too.")] = False,
     withdrawn: Annotated[bool, typer.Option("--include-withdrawn", help="Write withdrawn episodes too.")] = False,
+    held_out: Annotated[
+        bool, typer.Option("--include-held-out", help="For openai: write validation and test episodes too.")
+    ] = False,
 ) -> None:
     """Write episodes, or a policy, in a form that other tools read."""
-    if (where is not None or quarantined or withdrawn) if form in ("hf", "adapter") else policy:
+    if (where is not None or quarantined or withdrawn or held_out) if form in ("hf", "adapter") else policy:
         raise BadInput("POLICY goes with --format hf or adapter; --where and --include-... go with the other formats")
     if form == "hf" or form == "adapter":
         _export_policy(common, form, policy, out)
@@ -69,7 +72,8 @@ def export(
     from tracelake.ingest.exporting import export_episodes
 
     condition = "true" if where is None else where
-    report = export_episodes(common.current_lake(), form, out, condition, quarantined=quarantined, withdrawn=withdrawn)
+    included = {"quarantined": quarantined, "withdrawn": withdrawn, "held_out": held_out}
+    report = export_episodes(common.current_lake(), form, out, condition, **included)
     if common.as_json:
         print_json({"format": form, "out": out, **vars(report)})
     else:

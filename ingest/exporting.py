@@ -1,6 +1,7 @@
 """Writing episodes in the forms that other tools read."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ TraceFormat = Literal["atif", "openai", "parquet"]
 _TABLES = "episodes", "turns", "steps", "trajectories"
 _CHOSEN = "WHERE episode_id IN (FROM chosen)"
 _AT_ONCE = 256
+_HELD_OUT = "validation", "test"
 
 
 @dataclass
@@ -30,14 +32,24 @@ class Exported:
 
 
 def export_episodes(
-    lake: Lake, form: TraceFormat, out: Path, condition: str, *, quarantined: bool = False, withdrawn: bool = False
+    lake: Lake,
+    form: TraceFormat,
+    out: Path,
+    condition: str,
+    *,
+    quarantined: bool = False,
+    withdrawn: bool = False,
+    held_out: bool = False,
 ) -> Exported:
     report = Exported()
+    # The chat form is what fine-tuning services take.
+    barred = [each for each in _HELD_OUT if form == "openai" and not held_out and not _asks_for(each, condition)]
     with new_folder(out) as draft, lake.snapshot() as snapshot:
         snapshot.list_as("chosen", snapshot.episodes_where(condition, None))
         reason = """CASE WHEN purged THEN 'purged' WHEN quarantined AND NOT ? THEN 'quarantined'
-                         WHEN withdrawn AND NOT ? THEN 'withdrawn' END"""
-        verdicts = snapshot.tuples(f"SELECT episode_id, {reason} FROM episodes {_CHOSEN}", quarantined, withdrawn)
+                         WHEN withdrawn AND NOT ? THEN 'withdrawn' WHEN split IN ? THEN 'held-out' END"""
+        query = f"SELECT episode_id, {reason} FROM episodes {_CHOSEN}"
+        verdicts = snapshot.tuples(query, quarantined, withdrawn, ["", *barred])
         report.left_out.update(why for _, why in verdicts if why)
         snapshot.list_as("chosen", [episode_id for episode_id, why in verdicts if not why])
         report.episodes = len(verdicts) - report.left_out.total()
@@ -53,6 +65,10 @@ def export_episodes(
             with (draft / "episodes.jsonl").open("w", encoding="utf-8") as lines:
                 lines.writelines(json.dumps(openai_chat.write(*each)) + "\n" for each in _recordings(lake, snapshot))
     return report
+
+
+def _asks_for(split: str, condition: str) -> bool:
+    return bool(re.search(rf"""\bsplit"?\s*(==?|IN\s*[(\[][^)\]]*?)\s*'{split}'""", condition, re.IGNORECASE))
 
 
 def _write_parquet(snapshot: Snapshot, table: str, file: Path) -> None:

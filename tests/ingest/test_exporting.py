@@ -40,12 +40,27 @@ def full_lake(lake):
 
 @pytest.mark.parametrize("form", ["atif", "openai"])
 def test_an_export_comes_back_the_same_and_a_test_task_stays_held_out(full_lake, tmp_path, form):
-    assert export_episodes(full_lake, form, tmp_path / "out", "true").episodes == 9
+    assert export_episodes(full_lake, form, tmp_path / "out", "true", held_out=True).episodes == 9
     with Home(tmp_path / "other") as home:
         assert imported(other := Lake(home), tmp_path / "out", split="train").errors == []
         for query in (STEPS, SCORES):
             assert sql(other, query) == sql(full_lake, query)
         assert sql(other, "SELECT task_id, split FROM episodes WHERE split <> 'train'") == [("test-1", "test")]
+
+
+@pytest.mark.parametrize(
+    ("condition", "left_out"),
+    [
+        ("success", {"held-out": 1}),
+        ("split <> 'train'", {"held-out": 1}),
+        ("success OR split = 'validation' OR dataset = 'test'", {"held-out": 1}),
+        ("split = 'test'", {}),
+        ("success AND split IN ('train', 'test')", {}),
+    ],
+)
+def test_a_fine_tuning_file_holds_no_test_episode_unless_asked_for(full_lake, tmp_path, condition, left_out):
+    assert export_episodes(full_lake, "openai", tmp_path / "out", condition).left_out == left_out
+    assert ("test-1" in (tmp_path / "out" / "episodes.jsonl").read_text()) == (not left_out)
 
 
 def test_harbors_own_validator_accepts_the_atif(full_lake, tmp_path):
