@@ -59,7 +59,7 @@ def assemble(episode_id: str, events: Sequence[Event], blobs: Blobs) -> Recordin
         _started(spans, root, leading, opening),
         _turns(spans, {each.span_id for each in models}, within),
         VerifierReported(checks=checks) if checks else None,
-        _ended(spans, root, scores[0][1] if scores else None),
+        _ended(spans, root, next((score for name, score in scores if name.lower() == "reward"), None)),
     )
 
 
@@ -153,7 +153,9 @@ def _started(
 
 
 def _ended(spans: list[SpanReceived], root: SpanReceived | None, score: float | None) -> EpisodeEnded:
-    time = time_of(max(span.end_ns for span in spans))
+    # A score may be given long after the work, in a span of its own.
+    work = [span for span in spans if span is root or not conventions.is_only_a_score(span)]
+    time = time_of(max(span.end_ns for span in work or spans))
     if root is None:
         return EpisodeEnded(status="truncated", stop_reason="no_root_span", time=time, **scored(score))
     if (failure := conventions.failure_of(root)) is not None:

@@ -114,6 +114,10 @@ def scores_of(span: SpanReceived) -> Iterator[tuple[str, float]]:
             yield spelled(named.get("gen_ai.evaluation.name")) or "score", score
 
 
+def is_only_a_score(span: SpanReceived) -> bool:
+    return any(scores_of(span)) and not (is_model(span) or is_tool(span) or agent_name(span))
+
+
 def metadata_of(root: SpanReceived) -> str:
     session = first_of(root.attributes, "gen_ai.conversation.id", "session.id")
     found = {"name": root.name, "service": root.resource.get("service.name"), "session": session}

@@ -27,7 +27,7 @@ from tracelake.stream.episode_events import Payload
 from tracelake.stream.event import Event
 from tracelake.stream.recording import Recording
 
-REVISION = 6
+REVISION = 7
 TABLED_TYPES = [
     kind.type
     for kind in (

@@ -53,7 +53,7 @@ def sdk_spans():
         tool.set_status(trace.StatusCode.ERROR, "refused with DB_PASSWORD=hunter22")
         tool.end()
         root.add_event(
-            "gen_ai.evaluation.result", {"gen_ai.evaluation.name": "ok", "gen_ai.evaluation.score.value": 0.5}
+            "gen_ai.evaluation.result", {"gen_ai.evaluation.name": "reward", "gen_ai.evaluation.score.value": 0.5}
         )
     return memory.get_finished_spans()
 
@@ -95,6 +95,19 @@ def test_a_trace_can_be_read_as_it_was_before_a_late_span(lake):
     send(lake, spans()[3:])
     assert len(lake.recordings([episode_id], {episode_id: before})[episode_id].steps()) == 1
     assert len(lake.recordings([episode_id])[episode_id].steps()) == 2
+
+
+def test_only_a_score_named_reward_is_one_and_a_late_score_leaves_the_end_where_it_was(lake):
+    def score(name, value, second):
+        return span(name, second, "root", gen_ai__evaluation__name=name, gen_ai__evaluation__score__value=str(value))
+
+    query = "SELECT reward, success, len(checks), epoch_us(ended_at) FROM episodes"
+    send(lake, [span("root", 0, "", gen_ai__operation__name="invoke_agent")])
+    [(*_, end)] = sql(lake, query)
+    send(lake, [score("hallucination", 1, 5000)])
+    assert sql(lake, query) == [(None, None, 1, end)]
+    send(lake, [score("reward", 0.5, 9000)])
+    assert sql(lake, query) == [(0.5, False, 2, end)]
 
 
 def test_nested_agents_wrapped_calls_and_parents_in_a_circle(lake):
