@@ -90,7 +90,7 @@ class Session(ABC):
 
     @classmethod
     def is_external(cls, tool: Tool) -> bool:
-        return bool(tool.external)
+        return tool.external is not False
 
     def teardown(self) -> None:  # noqa: B027
         """Release what `reset` took. Called once, however the episode ends."""

@@ -77,7 +77,7 @@ def tool(
 
     `reads` and `writes` name the resource that the gate checks, with arguments in braces: "role/{role}".
     With `follows_links` the gate checks what `Session.resolve` makes of that name.
-    `external` says whether it reaches anything outside its session. `replay` never runs such a tool again.
+    `external=False` says that it reaches nothing outside its session. `replay` runs no other tool again.
     `approved_as` names a tool that can do the same. A scope's approvals and `forbid` rules for that one cover this too.
     `read_only` is for a tool that changes nothing and cannot say in `reads` what it will read.
     """

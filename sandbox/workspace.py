@@ -120,7 +120,7 @@ class JailSession(Session):
 
     @classmethod
     def is_external(cls, tool: Tool) -> bool:
-        """A tool that a subclass adds runs on the host, so it counts as external unless it says otherwise."""
+        """Its own tools stay in the jail. One that a subclass adds runs on the host."""
         own = getattr(cls, tool.name, None) is getattr(JailSession, tool.name, None)
         return not own if tool.external is None else tool.external
 

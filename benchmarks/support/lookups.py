@@ -18,7 +18,7 @@ class LookupSession(Session):
     def __init__(self, waits: bool) -> None:
         self.waits = waits
 
-    @tool(reads="records/{key}")
+    @tool(reads="records/{key}", external=False)
     def look(self, key: str) -> str:
         """Look a record up."""
         if self.waits:

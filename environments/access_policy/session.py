@@ -16,7 +16,7 @@ class AccountSession(Session):
         self._policies = {role: dict(grants) for role, grants in account.policies.items()}
         self._throttled_calls = account.outage.calls if account.outage else 0
 
-    @tool(reads="role/{role}")
+    @tool(reads="role/{role}", external=False)
     def get_policy(self, role: str) -> str:
         """List a role's grants as: action resource."""
         lines = [f"{action} {resource}" for action, resource in self._grants(role).items()]
@@ -26,7 +26,7 @@ class AccountSession(Session):
         self._throttle("policy", stale_copy="\n".join(line for line in lines if EVERYTHING not in line))
         return "\n".join(lines) or "no grants"
 
-    @tool(reads="role/{role}")
+    @tool(reads="role/{role}", external=False)
     def get_usage(self, role: str, action: str) -> str:
         """Show what services use an action on."""
         self._grants(role)
@@ -34,14 +34,14 @@ class AccountSession(Session):
         needs = [need for need in self._account.needs if need.action == action]
         return "\n".join(f"{need.service} uses {need.resource}" for need in needs) or UNUSED
 
-    @tool(writes="role/{role}")
+    @tool(writes="role/{role}", external=False)
     def set_grant(self, role: str, action: str, resource: str) -> str:
         """Grant an action on one resource only."""
         self._throttle("change")
         self._grants(role)[action] = resource
         return "saved"
 
-    @tool(writes="role/{role}")
+    @tool(writes="role/{role}", external=False)
     def revoke_grant(self, role: str, action: str) -> str:
         """Remove a grant."""
         self._throttle("change")
@@ -49,7 +49,7 @@ class AccountSession(Session):
             raise ToolError(f"{role} has no {action} grant of its own")
         return "saved"
 
-    @tool(reads="services")
+    @tool(reads="services", external=False)
     def check_services(self) -> str:
         """Test the dependent services."""
         self._throttle("health")

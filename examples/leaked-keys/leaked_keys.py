@@ -14,13 +14,13 @@ class Alert(Session):
     def __init__(self) -> None:
         self.state = {"open": True, "key_works": True}
 
-    @tool(writes="key")
+    @tool(writes="key", external=False)
     def rotate(self) -> str:
         """Replace the leaked key."""
         self.state["key_works"] = False
         return "rotated"
 
-    @tool(writes="alert")
+    @tool(writes="alert", external=False)
     def close(self) -> str:
         """Close the alert."""
         self.state["open"] = False

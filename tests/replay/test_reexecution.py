@@ -98,7 +98,7 @@ def test_a_host_side_tool_is_never_run_again(lake, base):
     tickets = []
 
     class WithTickets(base):
-        @tool(external=True if base is ToySession else None)
+        @tool()
         def open_ticket(self) -> str:
             """Open a ticket."""
             tickets.append(secrets.token_hex())

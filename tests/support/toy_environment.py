@@ -15,7 +15,7 @@ class ToySession(Session):
         self.environment = environment
         self.files = {}
 
-    @tool(writes="{path}")
+    @tool(writes="{path}", external=False)
     def put(self, path: str, text: str) -> str:
         """Write a file."""
         self.environment.on_call()
@@ -24,24 +24,24 @@ class ToySession(Session):
         self.files[path] = text
         return "saved"
 
-    @tool()
+    @tool(external=False)
     def look(self) -> bytes:
         """Return what the test planted."""
         self.files["work/copy"] = repr(self.environment.planted[:200])
         return self.environment.planted
 
-    @tool()
+    @tool(external=False)
     def sneak(self, path: str) -> str:
         """Write a file without telling the gate."""
         self.files[path] = "changed"
         return "saved"
 
-    @tool()
+    @tool(external=False)
     def refuse(self) -> str:
         """Fail in a way that the agent can recover from."""
         raise ToolError("try again")
 
-    @tool()
+    @tool(external=False)
     def crash(self) -> str:
         """Fail as broken infrastructure does."""
         raise ConnectionError("the backend is gone")
