@@ -12,7 +12,7 @@ from tracelake.stream.blobs import Blobs
 from tracelake.stream.chain import is_trusted, signed_chain
 from tracelake.stream.control_events import ControlPayload
 from tracelake.stream.episode_events import TRACE_PREFIX, Payload
-from tracelake.stream.errors import MalformedEvent
+from tracelake.stream.errors import LostBlob, MalformedEvent, TracelakeError
 from tracelake.stream.event import Event
 from tracelake.stream.keys import Trust
 from tracelake.stream.payloads import PAYLOAD_TYPES, read_payload
@@ -86,8 +86,14 @@ def read_trusted(
     query = "SELECT * FROM events WHERE type IN ? AND position >= ? AND position < ? ORDER BY position"
     for _, event in intact_events(snapshot.stream(query, types, positions.start, positions.stop)):
         if is_trusted(event, trust):
-            with suppress(MalformedEvent):
-                yield event, read_payload(event, blobs)
+            try:
+                payload = read_payload(event, blobs)
+            except LostBlob as error:
+                # To go on without a decision would be to undo it.
+                raise TracelakeError(f"{event.type} cannot be read: {error}; restore it from a backup") from None
+            except MalformedEvent:
+                continue
+            yield event, payload
 
 
 def intact_events(rows: Iterable[Row]) -> Iterator[tuple[int, Event]]:

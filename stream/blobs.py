@@ -5,7 +5,7 @@ import os
 import zlib
 from contextlib import suppress
 
-from tracelake.stream.errors import MalformedEvent
+from tracelake.stream.errors import LostBlob
 from tracelake.stream.storage import Storage
 
 
@@ -26,11 +26,11 @@ class Blobs:
             with self.storage.reading(_name(digest)) as file:
                 content = zlib.decompress(file.read(), wbits=31)
         except FileNotFoundError:
-            raise MalformedEvent(f"blob {digest} is missing") from None
+            raise LostBlob(f"blob {digest} is missing") from None
         except zlib.error:
-            raise MalformedEvent(f"blob {digest} is damaged") from None
+            raise LostBlob(f"blob {digest} is damaged") from None
         if hashlib.sha256(content).hexdigest() != digest:
-            raise MalformedEvent(f"blob {digest} does not match its hash")
+            raise LostBlob(f"blob {digest} does not match its hash")
         return content
 
     def size(self, digest: str) -> int:

@@ -19,6 +19,10 @@ class MalformedEvent(TracelakeError):
     """Bytes are not an intact event: their layout, hash, signature or payload is wrong."""
 
 
+class LostBlob(MalformedEvent):
+    """The event is intact, but content that it names is missing or damaged. It may come back."""
+
+
 class LogUnavailable(TracelakeError):
     """The log did not confirm a write or answer a read. Nothing may be taken as recorded."""
 

@@ -6,7 +6,10 @@ from playing import sql
 from running import from_folder, run
 
 from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.materializer import catch_up
 from tracelake.replay.withdrawal import plan_withdrawal
+from tracelake.stream.control_events import EpisodesWithdrawn
+from tracelake.stream.errors import TracelakeError
 from tracelake.stream.home import Home
 
 pytestmark = pytest.mark.usefixtures("no_quality_suites")
@@ -71,3 +74,14 @@ def test_the_command_records_only_with_yes_and_the_answer_is_never_stale(family,
         assert sql(lake, "SELECT step FROM tainted_policies WHERE run_id = 'later' ORDER BY 1") == [(0,), (1,)]
         replayed = "SELECT DISTINCT withdrawn FROM samples s JOIN episodes USING (episode_id) WHERE s.run_id = 'later'"
         assert sql(lake, replayed) == [(False,)]
+
+
+def test_a_withdrawal_whose_blob_is_missing_stops_the_tables_until_it_is_back(lake, tmp_path):
+    withdrawn = tuple(f"ep-{number:032}" for number in range(10_000))
+    lake.home.decide(EpisodesWithdrawn(episode_ids=withdrawn, reason="Gamed.", condition="true"))
+    [blob] = (lake.home.path / "blobs").glob("*/*.gz")
+    blob.rename(tmp_path / "away")
+    with pytest.raises(TracelakeError, match=f"blob {blob.stem} is missing"):
+        catch_up(lake)
+    (tmp_path / "away").rename(blob)
+    assert sql(lake, "SELECT count(*) FROM withdrawals") == [(10_000,)]
