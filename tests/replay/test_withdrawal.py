@@ -84,4 +84,5 @@ def test_a_withdrawal_whose_blob_is_missing_stops_the_tables_until_it_is_back(la
     with pytest.raises(TracelakeError, match=f"blob {blob.stem} is missing"):
         catch_up(lake)
     (tmp_path / "away").rename(blob)
+    catch_up(lake)
     assert sql(lake, "SELECT count(*) FROM withdrawals") == [(10_000,)]
