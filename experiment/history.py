@@ -52,7 +52,13 @@ class History:
     @classmethod
     def read(cls, lake: Lake, run_id: str) -> Self:
         history = cls(run_id)
+        published: list[PolicyPublished | UpdateCommitted] = []
         for payload in lake.control_payloads(run_id, [kind.type for kind in _KINDS]):
+            if isinstance(payload, PolicyPublished | UpdateCommitted):
+                published.append(payload.model_copy(update={"samples": ()}))
+            else:
+                history.apply(payload)
+        for payload in _surviving(published):
             history.apply(payload)
         if history.started and history.started.fork:
             history.inherit(cls.read(lake, history.started.fork.run_id), history.started.fork.step)
@@ -104,11 +110,23 @@ class History:
                     yield payload
 
     def _add(self, version: Version) -> None:
-        """A resumed run's events may reach the lake in another order than they were written in."""
         if replaced := self.versions.get(version.policy.step):
             self._by_stage[replaced.policy.stage].remove(replaced)
         self.versions[version.policy.step] = version
         insort(self._by_stage[version.policy.stage], version, key=_step)
+
+
+def _surviving(published: list[PolicyPublished | UpdateCommitted]) -> Iterator[PolicyPublished | UpdateCommitted]:
+    """A dead attempt's events may arrive late. From the first step that a later attempt made, none of them counts."""
+    newest = 0
+    for each in sorted(published, key=lambda each: (each.policy.step, -_attempt(each.policy))):
+        if _attempt(each.policy) >= newest:
+            newest = _attempt(each.policy)
+            yield each
+
+
+def _attempt(policy: PublishedPolicy) -> int:
+    return int(policy.path.rpartition("-")[2])
 
 
 def _step(version: Version) -> int:

@@ -19,7 +19,7 @@ from tracelake.stream.control_events import (
     IncidentOpened,
 )
 from tracelake.stream.episode_events import Revisions
-from tracelake.stream.errors import TracelakeError
+from tracelake.stream.errors import LogGap, TracelakeError
 from tracelake.stream.watch import Watch
 
 _MAX_LOSSES = 5
@@ -154,5 +154,10 @@ class Router:
         return self._ended.pop(name)
 
     def _stop_at_incident(self) -> None:
-        if self._incidents.news():
-            refuse_if_open(self._lake, self._environments)
+        try:
+            if not self._incidents.news():
+                return
+        except LogGap:
+            # Nothing is played during a long stage of SFT. What the log has dropped since, the lake holds.
+            self._incidents = Watch(self._lake.home, [IncidentOpened.type])
+        refuse_if_open(self._lake, self._environments)

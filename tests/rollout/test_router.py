@@ -11,7 +11,9 @@ from tracelake.rollout.crew import OwnProcess
 from tracelake.rollout.provenance import revisions_of
 from tracelake.rollout.router import Router
 from tracelake.rollout.scripted import ReferenceAgent
+from tracelake.stream.control_events import IncidentOpened
 from tracelake.stream.episode_events import EpisodeStarted, GateDecided
+from tracelake.stream.errors import TracelakeError
 
 ASSIGNMENTS = assignments_for(Toy(), [f"train-{index}" for index in range(5)])
 
@@ -71,3 +73,19 @@ def test_an_episode_of_an_older_revision_is_played_again_after_a_crash(lake, mon
     assert not {each.episode_id for each in before.values()} & {
         each.episode_id for each in settle(lake, Toy()).values()
     }
+
+
+@pytest.mark.parametrize("environment", ["toy", "another"])
+def test_a_router_that_was_idle_while_the_log_was_trimmed_misses_no_incident(lake, environment):
+    with closing(worker_for(lake.home, toy := Toy(), run_id="run")) as worker:
+        crew = OwnProcess(worker, slots=2)
+        crew.agent = ReferenceAgent()
+        router = Router(lake, "run", {"toy": revisions_of(toy)}, crew)
+        lake.home.decide(IncidentOpened(incident_id="inc-1", episode_id="ep-1", environment=environment, reason="Out."))
+        catch_up(lake)
+        lake.home.log.trim(lake.home.log.ends()[0])
+        if environment == "toy":
+            with pytest.raises(TracelakeError, match="inc-1 is open"):
+                router.settle(ASSIGNMENTS)
+        else:
+            assert len(router.settle(ASSIGNMENTS)) == 5
