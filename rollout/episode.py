@@ -59,6 +59,9 @@ class Episode:
         self._setting = setting
         self._tools = tools_of(environment.session_type)
         self._deadline = datetime.now(UTC) + timedelta(seconds=self.budget.seconds)
+        if setting.scope is None:
+            # Otherwise the gate would deny every call, and the policy be blamed.
+            setting.home.require_role("scope", "playing a task")
         scope = setting.scope or _signed(task.scope, self._deadline.replace(second=0, microsecond=0), setting.home.key)
         self._gate = Gate(scope, setting.home.trust, setting.approver)
         self.versions = versions_of(environment, task, player, scope.scope, setting.weights)

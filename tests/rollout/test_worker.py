@@ -1,10 +1,12 @@
 import threading
 from contextlib import closing
 
-from playing import assignments_for, worker_for
+import pytest
+from playing import assignments_for, logged, play, worker_for
 from toy_environment import Toy
 
 from tracelake.rollout.scripted import ReferenceAgent
+from tracelake.stream.errors import TracelakeError
 
 
 def test_a_slow_tool_holds_up_no_other_episode_and_free_slots_can_be_refilled(lake):
@@ -22,3 +24,12 @@ def test_a_slow_tool_holds_up_no_other_episode_and_free_slots_can_be_refilled(la
         while worker.playing:
             ended |= worker.step(agent)
     assert (len(ended), toy.teardowns) == (6, 6)
+
+
+def test_a_key_that_cannot_sign_scopes_plays_nothing(lake):
+    trust = lake.home.path / "trust.toml"
+    trust.write_text(trust.read_text().replace(', "scope"', ""))
+    lake.home.reload()
+    with pytest.raises(TracelakeError, match="key as a scope"):
+        play(lake)
+    assert not logged(lake.home.log)
