@@ -183,6 +183,9 @@ def _print_report(common: Common, run_id: str, content: "Row") -> None:
         return
     print_rates(claim["results"])
     for each in claim["results"]:
+        if each["cut_off"]:
+            line = "{arm} on {environment}: a turn was cut off in {cut_off} of {episodes} episodes"
+            say(line.format_map(each) + "; `--set budget.tokens_per_turn=N` allows more.")
         if len(each["pass"]) > 1:
             line = "{arm} on {environment}: pass@{k} {pass_at_k:.1%}, pass^{k} {pass_all_k:.1%}"
             say(line.format_map(each | each["pass"][-1]))

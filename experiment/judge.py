@@ -9,7 +9,7 @@ from tracelake.experiment.doctor import require_learner
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer import catch_up
 from tracelake.lakehouse.query import Row
-from tracelake.policy.backends.endpoint import chat_completion
+from tracelake.policy.backends.endpoint import ChatEndpoint
 from tracelake.policy.config import EndpointConfig, endpoint_named
 from tracelake.stream.control_events import OpinionGiven
 from tracelake.stream.episode_events import EpisodeStarted, Message
@@ -92,9 +92,10 @@ def _cut(text: str, most: int = _MAX_PIECE_CHARS) -> str:
 
 
 def _remote(endpoint: EndpointConfig, tokens: int) -> tuple[str, Answerer]:
+    server = ChatEndpoint(endpoint)
+
     def answer(messages: list[Message]) -> str:
-        body = {"messages": [*map(vars, messages)], "temperature": 0, "max_tokens": tokens}
-        return chat_completion(endpoint, body).choices[0].message.content or ""
+        return server.complete({"messages": [*map(vars, messages)], "temperature": 0}, tokens).choices[0].message.text
 
     return f"{endpoint.url}#{endpoint.model}", answer
 

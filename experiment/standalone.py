@@ -20,12 +20,15 @@ from tracelake.stream.config import AGAINST_KEY_VARIABLE
 from tracelake.stream.errors import BadInput
 
 _INHERITED = ("environment", "reward", "concurrency", "threads")
+# A reasoning model thinks for thousands of tokens before its first call.
+_ENDPOINT_BUDGET = {"tokens_per_turn": 16_384, "context_tokens": 131_072}
 
 
 def evaluation_config(lake: Lake, names: Sequence[str], overrides: Sequence[str]) -> ExperimentConfig:
     """A policy is evaluated where, and under the budget that, it was trained. Of two, the first that says so counts."""
     inherited = (_inherited(lake, name) for name in names if not endpoint_named(name))
-    values: dict[str, Any] = next(filter(None, inherited), {})
+    defaults = {"budget": _ENDPOINT_BUDGET} if any(map(endpoint_named, names)) else {}
+    values: dict[str, Any] = next(filter(None, inherited), defaults)
     config = overridden(values | {"name": "eval", "model": names[0], "stages": ["evaluation"]}, overrides, "eval")
     if (config.model, config.stages, config.vllm) != (names[0], ("evaluation",), None):
         raise BadInput("--set: model, stages and vllm have no meaning for eval")

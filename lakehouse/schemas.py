@@ -67,7 +67,7 @@ SCHEMAS = {
     "incidents": _columns(
         "incident_id run_id episode_id environment reason status time:time closing_reason closed_at:time"
     ),
-    "turns": _columns("episode_id turn:int text reasoning prompt_tokens:int completion_tokens:int agent"),
+    "turns": _columns("episode_id turn:int text reasoning prompt_tokens:int completion_tokens:int agent finish_reason"),
     "steps": _columns("episode_id turn:int step:int tool arguments decision reason observation is_error:bool"),
     "trajectories": _columns("""
         episode_id segment:int token_ids:ids action_mask:bools logprobs:reals tokenizer_hash

@@ -1,12 +1,11 @@
 """The agent behind an OpenAI-compatible endpoint. It gives no token ids, so it can be evaluated but not trained."""
 
-import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tracelake.policy.backends.endpoint import ReplyMessage, chat_completion
-from tracelake.policy.backends.remote import InFlight, Refused
+from tracelake.policy.backends.endpoint import ChatEndpoint, ReplyMessage, TooLong
+from tracelake.policy.backends.remote import InFlight
 from tracelake.policy.chat.tool_calls import arguments_of, parse_turn, schemas
 from tracelake.policy.config import EndpointConfig
 from tracelake.rollout.ending import Stop
@@ -19,12 +18,12 @@ from tracelake.stream.errors import TracelakeError
 from tracelake.stream.models import derive_seed, fingerprint
 
 _OUT_OF_CONTEXT = Stop("truncated", "context_limit")
-_SAYS_TOO_LONG = re.compile(r"answered 400: .*context[ _](length|size|window)", re.IGNORECASE | re.DOTALL)
+_SENT_BACK = {"reasoning_content", "reasoning", "reasoning_details", "extra_content"}
 
 
 class EndpointAgent(Agent):
     def __init__(self, config: EndpointConfig, temperature: float) -> None:
-        self._config, self._temperature = config, temperature
+        self._endpoint, self._temperature = ChatEndpoint(config), temperature
         self.version = f"endpoint-{fingerprint(str(config.url), config.model)}"
         self._messages: dict[str, list[dict[str, Any]]] = {}
         self._requests: InFlight[ActionProposed | Stop] = InFlight()
@@ -51,24 +50,21 @@ class EndpointAgent(Agent):
         return messages
 
     def _turn(self, episode: Episode, messages: list[dict[str, Any]]) -> ActionProposed | Stop:
-        body = {
-            "messages": messages,
-            "tools": schemas(episode.started.tools),
-            "temperature": self._temperature,
-            "max_tokens": episode.budget.tokens_per_turn,
-            "seed": derive_seed(episode.assignment.seed, episode.turns) % 2**31,
-        }
+        body = {"messages": messages, "tools": schemas(episode.started.tools), "temperature": self._temperature}
+        seed = derive_seed(episode.assignment.seed, episode.turns) % 2**31
         try:
-            reply = chat_completion(self._config, body)
-        except Refused as error:
-            # Filling the context is the agent's doing, so it is graded like any other limit.
-            if _SAYS_TOO_LONG.search(str(error)):
+            reply = self._endpoint.complete(body, episode.budget.tokens_per_turn, seed)
+        except TooLong:
+            # Filling the context is the agent's doing, so it is graded like any other limit. A long task is not.
+            if episode.turns:
                 return _OUT_OF_CONTEXT
             raise
-        action = _action(reply.choices[0].message).model_copy(update=dict(reply.usage or {}))
+        choice = reply.choices[0]
+        more = dict(reply.usage or {}) | {"finish_reason": choice.finish_reason}
+        action = _action(choice.message).model_copy(update=more)
         if (action.prompt_tokens or 0) >= episode.budget.context_tokens:
             return _OUT_OF_CONTEXT
-        messages.append(_as_message(action, len(episode.steps) + 1))
+        messages.append(_as_message(action, choice.message, len(episode.steps) + 1))
         return action
 
 
@@ -81,7 +77,7 @@ def _settled(episode: Episode, result: ActionProposed | Stop | TracelakeError | 
 
 def _action(message: ReplyMessage) -> ActionProposed:
     """A server with no parser for its model leaves the calls in the text."""
-    text, reasoning = message.content or "", message.reasoning_content or message.reasoning
+    text, reasoning = message.text, message.thoughts
     if not message.tool_calls:
         action = parse_turn(text)
         return action.model_copy(update={"reasoning": reasoning or action.reasoning})
@@ -89,7 +85,8 @@ def _action(message: ReplyMessage) -> ActionProposed:
     return ActionProposed(text=text, reasoning=reasoning, calls=calls)
 
 
-def _as_message(action: ActionProposed, first_step: int) -> dict[str, Any]:
+def _as_message(action: ActionProposed, said: ReplyMessage, first_step: int) -> dict[str, Any]:
+    """Providers want their reasoning, its signatures and their ids back as they sent them."""
     calls = [
         {
             "id": f"call{step:05}",
@@ -98,7 +95,10 @@ def _as_message(action: ActionProposed, first_step: int) -> dict[str, Any]:
         }
         for step, call in enumerate(action.calls, first_step)
     ]
-    return {"role": "assistant", "content": action.text} | ({"tool_calls": calls} if calls else {})
+    for call, theirs in zip(calls, said.tool_calls or (), strict=False):
+        call |= {name: value for name in ("id", "extra_content") if (value := getattr(theirs, name))}
+    kept = said.model_dump(include=_SENT_BACK, exclude_none=True)
+    return {"role": "assistant", "content": action.text, **kept} | ({"tool_calls": calls} if calls else {})
 
 
 def _sendable(call: ToolCall) -> str:

@@ -82,5 +82,6 @@ class ModelAgent(Agent):
             later_versions=tuple(completion.later_versions.items()) or None,
         )
         counts = {"prompt_tokens": len(asked.request.context), "completion_tokens": len(completion.ids)}
+        reason = "length" if self.generator.chat.stop_ids.isdisjoint(completion.ids[-1:]) else "stop"
         action = self._conversations[episode.id].add_sampled(completion.ids)
-        return action.model_copy(update={"tokens": tokens, **counts})
+        return action.model_copy(update={"tokens": tokens, "finish_reason": reason, **counts})

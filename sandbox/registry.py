@@ -47,8 +47,8 @@ def load_task(environment: Environment, task_id: str) -> Task:
 def code_version(kind: type) -> str:
     """A hash of a class's name, its package or lone module, the modules of the packages around that, and its bases'."""
     source = Path(inspect.getfile(kind))
-    own, *outer = [*takewhile(lambda folder: (folder / "__init__.py").exists(), source.parents)] or [None]
-    files = sorted(own.rglob("*.py")) if own else [source]
-    files += [file for folder in outer if folder for file in sorted(folder.glob("*.py"))]
+    packages = [*takewhile(lambda folder: (folder / "__init__.py").exists(), source.parents)]
+    files = sorted(packages[0].rglob("*.py")) if packages else [source]
+    files += [file for folder in packages[1:] for file in sorted(folder.glob("*.py"))]
     files += [Path(inspect.getfile(base)) for base in kind.__mro__[1:] if base.__module__.startswith("tracelake.")]
     return fingerprint(kind.__qualname__, [hashlib.sha256(file.read_bytes()).hexdigest() for file in files])

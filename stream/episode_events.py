@@ -176,6 +176,8 @@ class ActionProposed(Payload):
     tokens: SampledTokens | None = None
     agent: Text | None = None
     """Set on the turn of a sub-agent."""
+    finish_reason: Text | None = None
+    """`length` for a turn that a limit on tokens cut off."""
 
 
 class GateDecided(Payload):

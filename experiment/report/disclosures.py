@@ -17,7 +17,8 @@ _EVALUATIONS = """
            v.time = max(v.time) OVER (PARTITION BY arm, environment, split) AS is_last
     FROM evaluations v LEFT JOIN policies p USING (policy_version) WHERE v.run_id = ? ORDER BY v.time"""
 _EVALUATED = f"""
-    SELECT {rates.COLUMNS}, split, versions.policy AS policy_version, withdrawn, rescored
+    SELECT {rates.COLUMNS}, split, versions.policy AS policy_version, withdrawn, rescored,
+           episode_id IN (SELECT episode_id FROM turns WHERE finish_reason = 'length') AS cut_off
     FROM episodes SEMI JOIN evaluated USING (episode_id) WHERE run_id = ? ORDER BY episode_id"""
 _GRADED = "SELECT episode_id FROM episodes WHERE run_id = ? AND source <> 'reference' AND reward IS NOT NULL"
 _CURVE = """SELECT step, stage, loss, reward, entropy, value_loss FROM updates WHERE run_id = ? ORDER BY step"""
@@ -126,6 +127,7 @@ class Disclosures:
         return _picked(evaluation, *_PLACE, "policy_version", "tasks", "attempts", "episodes") | {
             **rates.rates(episodes),
             "pass": rates.pass_rates(rates.by_task(episodes, rates.is_success)),
+            "cut_off": sum(each["cut_off"] for each in episodes),
             "rescored": sum(each["rescored"] for each in episodes),
             "withdrawn": sum(each["withdrawn"] for each in episodes),
         }

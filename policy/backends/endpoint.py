@@ -1,14 +1,27 @@
-"""One chat completion from an OpenAI-compatible server."""
+"""Chat completions from an OpenAI-compatible server. OpenAI's client retries them, and honours Retry-After."""
 
 import os
+import re
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, JsonValue, ValidationError
 
-from tracelake.policy.backends.remote import ask
+from tracelake.policy.backends.remote import Refused, Unreachable
 from tracelake.policy.config import EndpointConfig
 from tracelake.stream.errors import TracelakeError, explain
 from tracelake.stream.models import Count
+
+_RETRIES = 5
+_OWN_HEADERS = {"host", "accept", "accept-encoding", "connection", "content-length", "content-type", "user-agent"}
+_SAYS_TOO_LONG = re.compile(
+    r"context[ _](length|size|window|limit)|(prompt|input) is too long|input token count.*exceeds"
+    r"|maximum prompt length|reduce the length of the messages|too many (input )?tokens|max_model_len",
+    re.IGNORECASE,
+)
+
+
+class TooLong(Refused):
+    """The conversation does not fit the model's context."""
 
 
 class _Function(BaseModel):
@@ -17,18 +30,44 @@ class _Function(BaseModel):
 
 
 class _Call(BaseModel):
+    id: str | None = None
     function: _Function
+    extra_content: JsonValue = None
+
+
+class _Part(BaseModel):
+    type: str
+    text: str = ""
+    refusal: str = ""
+    thinking: "str | list[_Part]" = ""
 
 
 class ReplyMessage(BaseModel):
-    content: str | None = None
+    content: str | list[_Part] | None = None
+    refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    reasoning_details: JsonValue = None
+    extra_content: JsonValue = None
     tool_calls: list[_Call] | None = None
+
+    @property
+    def text(self) -> str:
+        return _text_of(self.content) or self.refusal or ""
+
+    @property
+    def thoughts(self) -> str | None:
+        parts = self.content if isinstance(self.content, list) else ()
+        return self.reasoning_content or self.reasoning or "".join(_text_of(each.thinking) for each in parts) or None
+
+
+def _text_of(content: str | list[_Part] | None) -> str:
+    return content if isinstance(content, str) else "".join(each.text or each.refusal for each in content or ())
 
 
 class _Choice(BaseModel):
     message: ReplyMessage
+    finish_reason: str | None = None
 
 
 class _Usage(BaseModel):
@@ -41,11 +80,65 @@ class Reply(BaseModel):
     usage: _Usage | None = None
 
 
-def chat_completion(endpoint: EndpointConfig, body: dict[str, Any]) -> Reply:
-    key, named = os.environ.get(endpoint.key_variable), {"model": endpoint.model} | body
-    try:
-        return Reply.model_validate_json(
-            ask(str(endpoint.url), "chat/completions", named, key, endpoint.timeout_seconds)
+class ChatEndpoint:
+    """Threads may share it."""
+
+    def __init__(self, config: EndpointConfig) -> None:
+        import openai
+
+        self._config, self._key = config, os.environ.get(config.key_variable, "")
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise TracelakeError(f"{config.key_variable} holds characters that a header cannot")
+        self._client = openai.OpenAI(
+            base_url=str(config.url),
+            api_key="unused",
+            timeout=config.timeout_seconds,
+            max_retries=_RETRIES,
+            http_client=openai.DefaultHttpxClient(follow_redirects=False, event_hooks={"request": [self._set_headers]}),
         )
-    except ValidationError as error:
-        raise TracelakeError(f"{endpoint.url} sent no chat completion: {explain(error)}") from None
+        # What this server has been found to take.
+        self._limit_name, self._takes_seed = "max_tokens", True
+
+    def complete(self, body: dict[str, Any], max_tokens: int | None, seed: int | None = None) -> Reply:
+        more = {self._limit_name: max_tokens, "seed": seed if self._takes_seed else None}
+        sent = {name: value for name, value in more.items() if value is not None}
+        try:
+            return self._post(body | sent)
+        except Refused as error:
+            if error.status not in (400, 413, 422):
+                raise
+            if _SAYS_TOO_LONG.search(words := str(error)):
+                if max_tokens is None:
+                    raise TooLong(words) from None
+                # The limit itself may be what does not fit. Without one, a server uses the room that is left.
+                max_tokens = None
+            elif "max_tokens" in sent and "max_completion_tokens" in words:
+                self._limit_name = "max_completion_tokens"
+            elif "seed" in sent and re.search(r"\bseed\b", words):
+                self._takes_seed = False
+            else:
+                raise
+        return self.complete(body, max_tokens, seed)
+
+    def _post(self, body: dict[str, Any]) -> Reply:
+        import openai
+
+        url = self._config.url
+        try:
+            answer = self._client.post("/chat/completions", cast_to=str, body={"model": self._config.model} | body)
+            return Reply.model_validate_json(answer)
+        except openai.APIStatusError as error:
+            refusal = Refused(f"{url} answered {error.status_code}: {error.response.text[:500]}")
+            refusal.status = error.status_code
+            raise refusal from None
+        except openai.APIConnectionError as error:
+            raise Unreachable(f"{url} could not be reached: {error.__cause__ or error}") from None
+        except ValidationError as error:
+            raise TracelakeError(f"{url} sent no chat completion: {explain(error)}") from None
+
+    def _set_headers(self, request: Any) -> None:
+        """The client adds what OPENAI_* variables say, and that was meant for another server."""
+        for name in set(request.headers) - _OWN_HEADERS:
+            del request.headers[name]
+        if self._key:
+            request.headers["Authorization"] = f"Bearer {self._key}"

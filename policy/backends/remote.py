@@ -67,10 +67,8 @@ def longer_pause(last: float) -> float:
     return min(max(2 * last, _FIRST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS)
 
 
-def ask(
-    server: str, route: str, body: dict[str, Any] | None, key: str | None, timeout: float, *, once: bool = False
-) -> bytes:
-    """A POST, or without a body a GET. Unless `once`, a busy server is asked again."""
+def ask(server: str, route: str, body: dict[str, Any] | None, key: str | None, timeout: float) -> bytes:
+    """A POST, or without a body a GET."""
     url = f"{server.rstrip('/')}/{route}"
     content = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, content, {"Content-Type": "application/json"})
@@ -78,18 +76,13 @@ def ask(
         if not (key.isascii() and key.isprintable()):
             raise TracelakeError(f"the API key for {server} holds characters that a header cannot")
         request.add_unredirected_header("Authorization", f"Bearer {key}")
-    deadline, pause = time.monotonic() + timeout, 0.0
-    while True:
-        try:
-            with urllib.request.urlopen(request, timeout=timeout) as reply:
-                return bytes(reply.read(_MAX_REPLY_BYTES))
-        except HTTPError as error:
-            refusal = _refusal(url, error)
-            if once or not refusal.is_passing or time.monotonic() > deadline:
-                raise refusal from None
-        except (OSError, HTTPException) as error:
-            raise Unreachable(f"{url} could not be reached: {error}") from None
-        time.sleep(pause := longer_pause(pause))
+    try:
+        with urllib.request.urlopen(request, timeout=timeout) as reply:
+            return bytes(reply.read(_MAX_REPLY_BYTES))
+    except HTTPError as error:
+        raise _refusal(url, error) from None
+    except (OSError, HTTPException) as error:
+        raise Unreachable(f"{url} could not be reached: {error}") from None
 
 
 def _refusal(url: str, answer: HTTPError) -> Refused:

@@ -144,7 +144,7 @@ class Server:
             time.sleep(pause := longer_pause(pause))
 
     def _ask(self, route: str, body: dict[str, Any] | None, timeout: float) -> bytes:
-        return ask(self.url, route, body, os.environ.get(VLLM_KEY_VARIABLE), timeout, once=True)
+        return ask(self.url, route, body, os.environ.get(VLLM_KEY_VARIABLE), timeout)
 
     def _is_down(self) -> bool:
         try:

@@ -42,7 +42,7 @@ def without_cudnn() -> Iterator[None]:
 
 def fold(queries: Tensor, key_heads: int) -> Tensor:
     """To [key head, token, its query heads, width]. Heads that share keys then go through one matrix product."""
-    return queries.unflatten(1, (key_heads, -1)).transpose(0, 1).contiguous()
+    return torch.unflatten(queries, 1, (key_heads, -1)).transpose(0, 1).contiguous()
 
 
 def unfold(outputs: Tensor) -> Tensor:
