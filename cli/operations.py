@@ -1,5 +1,6 @@
-"""`status`, `maintain`, `dead-letters`, `audit` and `views`."""
+"""`status`, `maintain`, `backup`, `restore`, `dead-letters`, `audit` and `views`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -7,7 +8,7 @@ from rich.filesize import decimal
 
 from tracelake.cli.options import Common, Reason
 from tracelake.cli.printing import print_json, print_table, say
-from tracelake.stream.errors import LogGap
+from tracelake.stream.errors import BadInput, LogGap
 
 
 def status(common: Common) -> None:
@@ -55,6 +56,29 @@ def maintain(
         print_table(
             ["part", "before", "after"], ([name, decimal(before[name]), decimal(after[name])] for name in after)
         )
+
+
+def backup(common: Common, out: Annotated[Path, typer.Option(metavar="FILE", help="A new zip file.")]) -> None:
+    """Write the home's events, blobs, checkpoints, settings and private key to one file. Writers may go on."""
+    from tracelake.lakehouse.backup import back_up
+
+    if not (common.home_path / "key.pem").exists():
+        raise BadInput(f"--home {common.home_path}: there is no home to back up")
+    manifest = back_up(common.lake, out)
+    if common.as_json:
+        print_json({"out": out, **vars(manifest)})
+        return
+    say(f"{manifest.events} events are in {out}. It holds the home's private key, so keep it as safe as the home.")
+    if manifest.vanished:
+        say(f"A run removed {len(manifest.vanished)} files of older checkpoints meanwhile; those are not in it.")
+
+
+def restore(common: Common, file: Annotated[Path, typer.Argument(metavar="FILE", help="From `backup`.")]) -> None:
+    """Make a new home from a backup, and audit it. Exits 1 on a fault."""
+    from tracelake.lakehouse import backup
+
+    backup.restore(file, common.home_path)
+    audit(common)
 
 
 def retry_letters(common: Common) -> None:

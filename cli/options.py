@@ -85,6 +85,7 @@ class Common:
     def current_lake(self) -> "Lake":
         """The lake, brought up to date if the log can be reached."""
         from tracelake.lakehouse.materializer import derive
+        from tracelake.lakehouse.status import untrusted_signatures
         from tracelake.lakehouse.upkeep import keep_up
 
         lake = self.lake
@@ -93,6 +94,8 @@ class Common:
         except LogUnavailable as error:
             note(f"warning: {error}. The tables may be behind the log.")
             derive(lake)
+        if count := untrusted_signatures(lake):
+            note(f"warning: {count} signatures are by keys that trust.toml does not list; what they sign is left out.")
         return lake
 
 

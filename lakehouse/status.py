@@ -57,3 +57,8 @@ def sizes(lake: Lake) -> dict[str, int]:
 def dead_letter_counts(lake: Lake) -> dict[str, int]:
     """Of the unsettled ones, by error."""
     return dict(Counter(row["error"] for row in unsettled(lake)).most_common())
+
+
+def untrusted_signatures(lake: Lake) -> int:
+    query = "SELECT count(*) AS found FROM events WHERE signer NOT IN ?"
+    return int(lake.rows("events", query, ["", *(key.public for key in lake.home.trust.key)])[0]["found"])
