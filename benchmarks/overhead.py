@@ -31,7 +31,7 @@ ENTRY_POINTS = {
         *((Lake, name) for name in ("table", "rows", "recordings", "trusted", "matching")),
     ],
 }
-SHORTER = {"pilot": ["sft.demonstrations=40", "sft.updates=1", "sft.steps_per_update=20", "rl.updates=1"]}
+SHORTER = {"pilot": ["sft.updates=1", "rl.updates=1"]}
 seconds: Counter[str] = Counter()
 open_timers: list[str] = []
 

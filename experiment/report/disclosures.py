@@ -21,7 +21,8 @@ _EVALUATED = f"""
            episode_id IN (SELECT episode_id FROM turns WHERE finish_reason = 'length') AS cut_off
     FROM episodes SEMI JOIN evaluated USING (episode_id) WHERE run_id = ? ORDER BY episode_id"""
 _GRADED = "SELECT episode_id FROM episodes WHERE run_id = ? AND source <> 'reference' AND reward IS NOT NULL"
-_CURVE = """SELECT step, stage, loss, reward, entropy, value_loss FROM updates WHERE run_id = ? ORDER BY step"""
+_UPDATES = "FROM updates WHERE policy_version IN (SELECT unnest(?))"
+_CURVE = f"SELECT step, stage, loss, reward, entropy, value_loss {_UPDATES} ORDER BY step"
 _VERSIONS = """
     WITH judged AS (
         SELECT episode_id, arg_max(verifier_version, rescoring) AS verifier_version,
@@ -49,7 +50,7 @@ _USED = """
            max(epoch(ended_at - started_at)) FILTER (status <> 'abandoned') AS most_seconds,
            count(*) FILTER (attempt > 1) AS retries, count(*) FILTER (status = 'truncated') AS truncated
     FROM episodes LEFT JOIN spent USING (episode_id) WHERE run_id = ? GROUP BY ALL ORDER BY ALL"""
-_COMPUTE = "SELECT stage, sum(compute_tokens)::BIGINT AS tokens FROM updates WHERE run_id = ? GROUP BY 1 ORDER BY 1"
+_COMPUTE = f"SELECT stage, sum(compute_tokens)::BIGINT AS tokens {_UPDATES} GROUP BY 1 ORDER BY 1"
 _FAILURES = """
     SELECT environment, split, count(*) AS episodes, count(*) FILTER (status = 'failed') AS failed,
            count(*) FILTER (status = 'abandoned') AS abandoned, avg((status = 'failed')::INT) AS failure_rate,
@@ -114,7 +115,7 @@ class Disclosures:
             **_picked(self._run, "run_id", "kind", "status", "reason", "forked_from"),
             "results": [self._result(each) for each in self._final],
             "comparisons": self._comparisons(),
-            "training": self._rows(_CURVE),
+            "training": self._of_updates(_CURVE),
             "validation": [
                 _picked(each, "step", "environment", "success_rate")
                 for each in self._evaluations
@@ -192,7 +193,7 @@ class Disclosures:
             "used": self._rows(_USED),
             "run_attempts": self._run["attempts"],
             "wall_clock_seconds": ended and (ended - began).total_seconds(),
-            "compute_tokens": self._rows(_COMPUTE),
+            "compute_tokens": self._of_updates(_COMPUTE),
         }
 
     def _episodes_of(self, evaluation: Row) -> list[Row]:
@@ -204,6 +205,12 @@ class Disclosures:
         for row in self._rows(_EVALUATED):
             found[row["policy_version"], row["environment"], row["split"]].append(row)
         return found
+
+    def _of_updates(self, query: str) -> list[Row]:
+        """A fork's include those that it goes on from."""
+        return self.snapshot.rows(
+            query, ["", *(each.policy.policy_version for each in self._history.versions.values())]
+        )
 
     def _rows(self, query: str) -> list[Row]:
         return self.snapshot.rows(query, self.run_id)

@@ -10,6 +10,7 @@ from playing import sql
 from running import checkpoint, folder_of, from_folder, quietly, run, weights
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tracelake.experiment.report.writing import write_report
 from tracelake.experiment.runner import Runner
 from tracelake.lakehouse.audit import audit
 from tracelake.lakehouse.lake import Lake
@@ -41,6 +42,9 @@ def test_a_fork_goes_on_exactly_as_the_run_did_and_leaves_it_as_it_is(adapted):
     ancestors = f"SELECT max(distance) FROM lineage JOIN policies USING (policy_version) WHERE run_id = '{forked}'"
     assert sql(adapted, ancestors) == [(4,)]
     assert checkpoint(adapted, forked, "DESC").has_adapter
+    ours, whole = (write_report(adapted, name) for name in (forked, "toy"))
+    assert ours["budget"]["compute_tokens"] == whole["budget"]["compute_tokens"]
+    assert ours["claim"]["training"] == whole["claim"]["training"]
     assert audit(adapted).faults == []
 
 
