@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 from tracelake.cli.options import Common, Reason
 from tracelake.cli.printing import print_json, print_table, say
-from tracelake.stream.errors import BadInput, LogGap
+from tracelake.stream.errors import BadInput, LogGap, TracelakeError
 
 
 def status(common: Common) -> None:
@@ -67,10 +67,12 @@ def backup(common: Common, out: Annotated[Path, typer.Option(metavar="FILE", hel
     manifest = back_up(common.lake, out)
     if common.as_json:
         print_json({"out": out, **vars(manifest)})
-        return
-    say(f"{manifest.events} events are in {out}. It holds the home's private key, so keep it as safe as the home.")
-    if manifest.vanished:
-        say(f"A run removed {len(manifest.vanished)} files of older checkpoints meanwhile; those are not in it.")
+    else:
+        say(f"{manifest.events} events are in {out}. It holds the home's private key, so keep it as safe as the home.")
+        if manifest.vanished:
+            say(f"A run removed {len(manifest.vanished)} files of older checkpoints meanwhile; those are not in it.")
+    if lost := manifest.lost_blobs:
+        raise TracelakeError(f"{out} is not whole: the home has lost {len(lost)} blobs, such as {lost[0]}")
 
 
 def restore(common: Common, file: Annotated[Path, typer.Argument(metavar="FILE", help="From `backup`.")]) -> None:

@@ -103,10 +103,10 @@ class History:
 
     def updates(self, lake: Lake, versions: list[Version]) -> Iterator[UpdateCommitted]:
         """The whole record of those that made these versions, one at a time."""
-        wanted = {each.policy.policy_version for each in versions}
+        wanted = {each.policy.path for each in versions}
         for run_id in dict.fromkeys(each.run_id for each in versions):
             for payload in lake.control_payloads(run_id, [UpdateCommitted.type]):
-                if isinstance(payload, UpdateCommitted) and payload.policy.policy_version in wanted:
+                if isinstance(payload, UpdateCommitted) and payload.policy.path in wanted:
                     yield payload
 
     def _add(self, version: Version) -> None:

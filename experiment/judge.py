@@ -10,6 +10,7 @@ from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer import catch_up
 from tracelake.lakehouse.query import Row
 from tracelake.policy.backends.endpoint import ChatEndpoint
+from tracelake.policy.backends.remote import Refused
 from tracelake.policy.config import EndpointConfig, endpoint_named
 from tracelake.stream.control_events import OpinionGiven
 from tracelake.stream.episode_events import EpisodeStarted, Message
@@ -95,7 +96,15 @@ def _remote(endpoint: EndpointConfig, tokens: int) -> tuple[str, Answerer]:
     server = ChatEndpoint(endpoint)
 
     def answer(messages: list[Message]) -> str:
-        return server.complete({"messages": [*map(vars, messages)], "temperature": 0}, tokens).choices[0].message.text
+        body = {"messages": [*map(vars, messages)]}
+        try:
+            reply = server.complete(body | {"temperature": 0}, tokens)
+        except Refused as error:
+            # Reasoning models take none.
+            if "temperature" not in str(error):
+                raise
+            reply = server.complete(body, tokens)
+        return reply.choices[0].message.text
 
     return f"{endpoint.url}#{endpoint.model}", answer
 

@@ -21,7 +21,8 @@ def plan(config: ExperimentConfig, *, forked: bool = False) -> dict[str, str]:
     if config.rl.objective:
         objective_entry(config.rl.objective)
     elif config.rl.correction == "ppo_clip" and (config.rl.replay.share or config.rl.staleness):
-        raise BadInput("rl.correction: ppo_clip is wrong for replayed or stale episodes; use decoupled_ppo")
+        ways_out = "use decoupled_ppo, or set rl.replay.share and rl.staleness to 0"
+        raise BadInput(f"rl.correction: ppo_clip is wrong for replayed or stale episodes; {ways_out}")
     environments = [load_environment(name) for name in config.environment]
     if len({each.name for each in environments}) < len(environments):
         raise BadInput("environment: two of them have one name")

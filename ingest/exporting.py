@@ -68,7 +68,9 @@ def export_episodes(
 
 
 def _asks_for(split: str, condition: str) -> bool:
-    return bool(re.search(rf"""\bsplit"?\s*(==?|IN\s*[(\[][^)\]]*?)\s*'{split}'""", condition, re.IGNORECASE))
+    """Only at its start, where nothing can negate it."""
+    asked = re.match(r"\s*split\s*(=\s*'\w+'|IN\s*\([\w\s,']*\))\s*($|AND\b|OR\b)", condition, re.IGNORECASE)
+    return asked is not None and f"'{split}'" in asked[1]
 
 
 def _write_parquet(snapshot: Snapshot, table: str, file: Path) -> None:

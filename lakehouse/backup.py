@@ -6,18 +6,24 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from tracelake.lakehouse.erasure import MAINTENANCE_LOCK
+from tracelake.lakehouse.ingestion import ingest
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.marks import POSITION
-from tracelake.lakehouse.materializer import catch_up
+from tracelake.lakehouse.materializer import derive
+from tracelake.lakehouse.query import Snapshot
+from tracelake.lakehouse.reading import CONTROL_TYPES, intact_events
 from tracelake.lakehouse.table import Table
-from tracelake.stream.errors import BadInput
+from tracelake.stream.episode_events import VerifierReported
+from tracelake.stream.errors import BadInput, MalformedEvent, TracelakeError
 from tracelake.stream.files import draft_of, locked, new_folder, validated
 from tracelake.stream.home import Home
 from tracelake.stream.models import Count, Settings
+from tracelake.stream.payloads import blobs_named, read_payload
 from tracelake.stream.storage import Folder, Storage
 
 _MANIFEST = "backup.json"
@@ -31,13 +37,18 @@ class Manifest(Settings):
     events: Count
     vanished: tuple[str, ...] = ()
     """Files of checkpoints that a run removed while they were copied."""
+    lost_blobs: tuple[str, ...] = ()
+    """Those that events name and the home no longer has."""
 
 
 def back_up(lake: Lake, out: Path) -> Manifest:
     """Writers may go on. What the log held when this began is in it."""
     if out.exists():
         raise BadInput(f"--out {out}: exists already")
-    catch_up(lake)
+    ingest(lake, lake.home.log)
+    # This finishes a purge. A home that is too damaged for it needs a backup all the more.
+    with suppress(TracelakeError):
+        derive(lake)
     # The lock keeps clean-ups and purges from removing what these versions of the tables name.
     with (
         locked(lake.home.path / MAINTENANCE_LOCK, wait=True),
@@ -53,16 +64,16 @@ def back_up(lake: Lake, out: Path) -> Manifest:
                 vanished.append(member[2])
         for member in (*_own_files(lake.home), *_table_files(events), *_table_files(dead_letters)):
             _add(archive, *member)
-        manifest = Manifest(events=events.mark(POSITION), vanished=tuple(vanished))
+        held = {Path(name).stem for name in archive.namelist() if name.startswith("blobs/")}
+        lost = sorted(set(_named_blobs(lake.home, events)) - held)
+        manifest = Manifest(events=events.mark(POSITION), vanished=tuple(vanished), lost_blobs=tuple(lost))
         archive.writestr(_MANIFEST, manifest.model_dump_json())
     return manifest
 
 
 def restore(backup: Path, home: Path) -> Manifest:
     """The new home has the embedded log and keeps its tables itself. It appears whole or not at all."""
-    if home.exists() and (not home.is_dir() or any(home.iterdir())):
-        raise BadInput(f"--home {home}: exists, and is not an empty folder; name a new one")
-    with new_folder(home) as draft:
+    with new_folder(home, "--home") as draft:
         draft.chmod(0o700)
         try:
             with zipfile.ZipFile(backup) as archive:
@@ -79,6 +90,16 @@ def restore(backup: Path, home: Path) -> Manifest:
             raise BadInput(f"{backup}: it holds {found['events']} events, and should hold {manifest.events}")
         os.sync()
     return manifest
+
+
+def _named_blobs(home: Home, events: Table) -> Iterator[str]:
+    query = """FROM events WHERE salt IS NOT NULL AND (type IN ? OR starts_with(payload, '{"$blob"'))"""
+    with Snapshot([events]) as snapshot:
+        for _, event in intact_events(snapshot.stream(query, [VerifierReported.type, *CONTROL_TYPES])):
+            payload = None
+            with suppress(MalformedEvent):
+                payload = read_payload(event, home.blobs)
+            yield from blobs_named(event, payload)
 
 
 def _add(archive: zipfile.ZipFile, storage: Storage, name: str, in_home: str) -> None:

@@ -9,6 +9,7 @@ from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.marks import POSITION, stored_offsets, watermarks
 from tracelake.lakehouse.materializer import source_of
 from tracelake.lakehouse.schemas import DERIVED
+from tracelake.stream.payloads import PAYLOAD_TYPES
 from tracelake.stream.storage import Folder
 
 
@@ -60,5 +61,7 @@ def dead_letter_counts(lake: Lake) -> dict[str, int]:
 
 
 def untrusted_signatures(lake: Lake) -> int:
-    query = "SELECT count(*) AS found FROM events WHERE signer NOT IN ?"
-    return int(lake.rows("events", query, ["", *(key.public for key in lake.home.trust.key)])[0]["found"])
+    query = "SELECT signer, type, count(*) AS found FROM events WHERE signer IS NOT NULL GROUP BY ALL"
+    roles = {kind.type: kind.signed_by for kind in PAYLOAD_TYPES.values()}
+    known = ((row, role) for row in lake.rows("events", query) if (role := roles.get(row["type"])))
+    return sum(row["found"] for row, role in known if not lake.home.trust.allows(row["signer"], role))

@@ -98,6 +98,8 @@ def _as_message(action: ActionProposed, said: ReplyMessage, first_step: int) -> 
     for call, theirs in zip(calls, said.tool_calls or (), strict=False):
         call |= {name: value for name in ("id", "extra_content") if (value := getattr(theirs, name))}
     kept = said.model_dump(include=_SENT_BACK, exclude_none=True)
+    if isinstance(said.content, list) and said.tool_calls:
+        kept["content"] = [each.model_dump(exclude_unset=True) for each in said.content]
     return {"role": "assistant", "content": action.text, **kept} | ({"tool_calls": calls} if calls else {})
 
 

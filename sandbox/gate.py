@@ -107,7 +107,8 @@ def _refusal_for(scope: Scope, tool: Tool, access: Access) -> str | None:
         return refusal
     rules_alone = Scope(tools=("*",), read=("*",), write=("*",), rules=scope.rules)
     alike = Access("call", tool.approved_as) if access.effect == "call" else access
-    return _refusal(rules_alone, tool.approved_as, alike)
+    refusal = _refusal(rules_alone, tool.approved_as, alike)
+    return refusal and f"{refusal}; its rules for {tool.approved_as} hold for {tool.name} too"
 
 
 @lru_cache(maxsize=4096)

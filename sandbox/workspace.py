@@ -1,6 +1,5 @@
 """A task's files in a jail, and the tools that an agent works on them with."""
 
-import os
 import re
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -26,7 +25,8 @@ Pattern = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00\
 _CANDIDATES = r"""complaint=$(grep -E -e "$1" /dev/null 2>&1); test $? = 2 && { echo "$complaint"; exit 2; }
 start=$(readlink -f -- "$2") && test -e "$start" || { echo "$2: no such file or folder"; exit 2; }
 find "$start" -name .git -prune -o -type f -print0 2>/dev/null; true"""
-_MATCHES = 'xargs -0 grep -H -n -I -E -e "$1" -- /dev/null 2>/dev/null; true'
+# In a UTF-8 locale, grep passes over a line in another encoding.
+_MATCHES = 'LC_ALL=C xargs -0 grep -H -n -I -E -e "$1" -- /dev/null 2>/dev/null; true'
 
 
 @dataclass(frozen=True)
@@ -106,10 +106,12 @@ class JailSession(Session):
         if listed.limit:
             # Its output names files that the scope may hide.
             raise ToolError(f"listing the files stopped at the limit on {listed.limit}; search a smaller folder")
-        names = sorted(self.jail.spec.name_of(os.fsdecode(each)) for each in self._succeeded(listed).split(b"\0")[:-1])
+        paths = self._succeeded(listed).split(b"\0")[:-1]
+        names = sorted(each.removeprefix(f"{self.jail.spec.workdir}/".encode()) for each in paths)
+        readable = (name for name in names if self.gate_permits(Access("read", str(as_text(name)))))
         # To grep, "-" is its input.
-        readable = ("./-" if name == "-" else name for name in names if self.gate_permits(Access("read", name)))
-        found = self._succeeded(self.jail.run(_MATCHES, pattern, stdin=b"\0".join(map(os.fsencode, readable))))
+        given = b"\0".join(b"./-" if name == b"-" else name for name in readable)
+        found = self._succeeded(self.jail.run(_MATCHES, pattern, stdin=given))
         return found.removesuffix(b"\n") or b"no matches"
 
     def resolve(self, resource: str) -> str:

@@ -65,12 +65,12 @@ def write_durably(path: Path, content: bytes, *, replace: bool = True, mode: int
 
 
 @contextmanager
-def new_folder(out: Path) -> Iterator[Path]:
+def new_folder(out: Path, option: str = "--out") -> Iterator[Path]:
     """A draft that takes its place once the block ends well."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise BadInput(f"--out {out}: exists, and is not an empty folder")
+        raise BadInput(f"{option} {out}: exists, and is not an empty folder")
     if out.resolve() == Path.cwd():
-        raise BadInput(f"--out {out}: is the working folder; name one inside it")
+        raise BadInput(f"{option} {out}: is the working folder; name one inside it")
     make_folder(draft := out.resolve().with_name(f".{secrets.token_hex(8)}.draft"))
     try:
         yield draft

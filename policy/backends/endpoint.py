@@ -18,6 +18,7 @@ _SAYS_TOO_LONG = re.compile(
     r"|maximum prompt length|reduce the length of the messages|too many (input )?tokens|max_model_len",
     re.IGNORECASE,
 )
+_SAYS_TOO_LARGE = re.compile(r"too large|at most|maximum|less than|range", re.IGNORECASE)
 
 
 class TooLong(Refused):
@@ -35,7 +36,7 @@ class _Call(BaseModel):
     extra_content: JsonValue = None
 
 
-class _Part(BaseModel):
+class _Part(BaseModel, extra="allow"):
     type: str
     text: str = ""
     refusal: str = ""
@@ -114,6 +115,9 @@ class ChatEndpoint:
                 max_tokens = None
             elif "max_tokens" in sent and "max_completion_tokens" in words:
                 self._limit_name = "max_completion_tokens"
+            elif max_tokens and self._limit_name in words and _SAYS_TOO_LARGE.search(words):
+                # The model's own limit is then the lower one.
+                max_tokens = None
             elif "seed" in sent and re.search(r"\bseed\b", words):
                 self._takes_seed = False
             else:

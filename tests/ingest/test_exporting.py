@@ -55,7 +55,9 @@ def test_an_export_comes_back_the_same_and_a_test_task_stays_held_out(full_lake,
         ("split <> 'train'", {"held-out": 1}),
         ("success OR split = 'validation' OR dataset = 'test'", {"held-out": 1}),
         ("split = 'test'", {}),
-        ("success AND split IN ('train', 'test')", {}),
+        ("NOT (split = 'test' AND NOT success)", {"held-out": 1}),
+        ("split = 'train' OR success -- split = 'test'", {"held-out": 1}),
+        ("split IN ('train', 'test') AND success", {}),
     ],
 )
 def test_a_fine_tuning_file_holds_no_test_episode_unless_asked_for(full_lake, tmp_path, condition, left_out):

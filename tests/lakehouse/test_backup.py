@@ -9,6 +9,7 @@ from tracelake.lakehouse import upkeep
 from tracelake.lakehouse.audit import audit
 from tracelake.lakehouse.backup import back_up, restore
 from tracelake.lakehouse.lake import Lake
+from tracelake.stream.control_events import EpisodesWithdrawn
 from tracelake.stream.errors import BadInput
 from tracelake.stream.home import Home
 
@@ -77,6 +78,14 @@ def test_a_damaged_backup_leaves_no_home(lake, tmp_path, damage):
     assert not (tmp_path / "restored").exists()
 
 
+def test_a_home_that_has_lost_blobs_is_backed_up_and_said_not_to_be_whole(lake, tmp_path):
+    play(lake)
+    lake.home.decide(EpisodesWithdrawn(episode_ids=("ep-" + "0" * 32,) * 10_000, reason="Gamed.", condition="true"))
+    lake.home.blobs.storage.clear()
+    assert "lost 2 blobs" in tracelake(lake.home.path, "backup", "--out", tmp_path / "home.zip", exits=1).stderr
+    assert (tmp_path / "home.zip").exists()
+
+
 def test_nothing_is_overwritten(lake, tmp_path):
     back_up(lake, file := tmp_path / "home.zip")
     with pytest.raises(BadInput, match="exists already"):
@@ -88,6 +97,6 @@ def test_nothing_is_overwritten(lake, tmp_path):
 def test_a_reader_says_when_events_are_left_out_as_untrusted(lake):
     play(lake)
     assert "trust.toml" not in tracelake(lake.home.path, "sql", "SELECT 1").stderr
-    for name in ("key.pem", "trust.toml"):
-        (lake.home.path / name).unlink()
-    assert "trust.toml does not list" in tracelake(lake.home.path, "sql", "SELECT count(*) FROM episodes").stderr
+    trust = lake.home.path / "trust.toml"
+    trust.write_text(trust.read_text().replace('"worker", ', ""))
+    assert "trust.toml does not trust" in tracelake(lake.home.path, "sql", "SELECT count(*) FROM episodes").stderr

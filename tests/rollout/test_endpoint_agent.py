@@ -119,7 +119,10 @@ def test_passing_faults_are_outlasted_and_retry_after_is_honoured(lake, server):
 
 def test_a_server_gets_the_parameters_that_it_takes(lake, server):
     refusals = [(400, "Use 'max_completion_tokens' instead."), (422, 'Unknown name "seed"')]
-    assert with_replies(lake, server, *refusals, PUT, (400, "maximum context length"), REPORT).ended.reward == 1
+    assert (
+        with_replies(lake, server, *refusals, PUT, (400, "max_completion_tokens is too large"), REPORT).ended.reward
+        == 1
+    )
     assert [sorted(each.keys() - {"model", "messages", "tools", "temperature"}) for each in server.sent] == [
         ["max_tokens", "seed"],
         ["max_completion_tokens", "seed"],
@@ -141,6 +144,7 @@ def test_content_in_parts_and_a_refusal_are_read_as_text(lake, server):
     parts = [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}, {"type": "text", "text": "So."}]
     turns = with_replies(lake, server, PUT | {"content": parts}, {"refusal": "No."}, REPORT).turns
     assert [(each.action.text, each.action.reasoning) for each in turns[:2]] == [("So.", "Hm."), ("No.", None)]
+    assert server.sent[1]["messages"][2]["content"] == parts
 
 
 def test_turns_that_were_cut_off_are_reported(lake, server):

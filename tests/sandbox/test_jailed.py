@@ -70,6 +70,7 @@ class Secretive(JailedToy):
         ("yes untouched | head -n 9999 > theirs/file", "touch", "no matches"),
         ("for n in $(seq 999); do touch theirs/untouched$n; done", "touch", "search a smaller folder"),
         ("yes touch | head -n 9999 > work/answer", "touch", "limit on output"),
+        ("printf 'touch\\351\\n' > work/$(printf '\\377')", "touch", ":1:touch"),
         ("echo touch > work/answer", "*touch", "work/answer:1:touch"),
     ],
 )
