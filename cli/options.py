@@ -95,9 +95,7 @@ class Common:
             note(f"warning: {error}. The tables may be behind the log.")
             derive(lake)
         if count := untrusted_signatures(lake):
-            note(
-                f"warning: {count} signatures are by keys that trust.toml does not trust for them; what they sign is left out."
-            )
+            note(f"warning: trust.toml does not trust {count} signatures, so what they sign is left out.")
         return lake
 
 
