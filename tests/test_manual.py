@@ -59,7 +59,7 @@ def test_from_nothing_to_failing_calls_a_fine_tuned_model_and_a_purge(lake):
     assert used == [("key-mode",), ("open-ports",), ("root-login",)]
     [(first,), (last,)] = sql(lake, "SELECT loss FROM updates ORDER BY step")
     assert last < first and (lake.home.path.parent / "tuned" / "model.safetensors").exists()
-    assert follow(lake, "sh", "".join(blocks("operations", "sh"))).count("The audit passed") == 2
+    assert follow(lake, "sh", "".join(blocks("operations", "sh"))).count("The audit passed") == 3
     assert sql(lake, "SELECT count(*) FROM episodes WHERE purged") == [(1,)]
 
 

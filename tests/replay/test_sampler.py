@@ -14,7 +14,7 @@ from tracelake.sandbox.tools import call
 from tracelake.stream.control_events import EpisodesWithdrawn, SampleUse
 from tracelake.stream.errors import BadInput
 from tracelake.stream.journal import Journal
-from tracelake.stream.keys import SigningKey
+from tracelake.stream.keys import SigningKey, Trust
 from tracelake.stream.reward import RewardWeights
 
 SUCCESS, RECOVERY, FAILURE = [SOLVE, REPORT], [call("refuse"), SOLVE, REPORT], [REPORT]
@@ -71,9 +71,10 @@ def test_it_yields_nothing_that_may_not_be_trained_on_and_counts_why(lake):
         *used(lake, [call("look")], toy=Toy(planted=canary)),
         *used(lake, [call("crash")]),
     ]
-    lake.home.key = SigningKey()
+    lake.home.key, own_trust = SigningKey(), lake.home.trust
+    lake.home.trust = Trust(key=[{"public": lake.home.key.public, "roles": ["worker", "scope"]}])
     bad += used(lake, SUCCESS)
-    lake.home.key = own_key
+    lake.home.key, lake.home.trust = own_key, own_trust
     withdraw(lake, withdrawn)
     sampler = sampler_of(lake, good + bad)
     assert ids(drawn(sampler, 100)) == ids(good)
