@@ -6,7 +6,8 @@ interval is 95%: over tasks for one seed (Wilson), and over seeds for a mean (St
 `grpo` is `grpo_replay` less the replayed half of each batch: the loss, the number of updates and the fresh episodes
 in each are the same. The goal is the lower of their final mean successes. `ratio` is the fresh episodes after which
 `grpo` first reaches it, over those of `grpo_replay`, and `compute_ratio` is the same for tokens through the model.
-Curves are on validation tasks, as [fresh episodes, compute tokens, success], and are joined by straight lines.
+Curves are on validation tasks, to the 77th of 80 updates,
+and given as [fresh episodes, compute tokens, success], and are joined by straight lines.
 """
 
 import itertools
