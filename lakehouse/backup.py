@@ -121,7 +121,7 @@ def _run_files(home: Home) -> list[Member]:
 
 
 def _own_files(home: Home) -> Iterator[Member]:
-    canaries = (home.path / each for each in ("canary/token", *home.settings.containment.canaries))
+    canaries = (home.path / each for each in (Path("canary/token"), *home.settings.containment.canaries))
     for path in {home.path / "key.pem", *home.path.glob("*.toml"), *(each.resolve() for each in canaries)}:
         if path.is_file() and path.is_relative_to(home.path):
             yield Folder(home.path), (name := path.relative_to(home.path).as_posix()), name
