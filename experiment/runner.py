@@ -86,10 +86,11 @@ class Runner:
                 f"run {origin.run_id} has no step {origin.step}; its steps are 0 to {len(history.versions) - 1}"
             )
         values, source = before.model_dump(mode="json"), f"run {origin.run_id}"
-        if (correction := overridden(values, overrides, source).rl.correction) != before.rl.correction:
-            values = merged(values, {"rl": CORRECTION_DEFAULTS.get(correction, {})})
-        if (dtype := overridden(values, overrides, source).dtype) != before.dtype:
-            values = merged(values, {stage: {"precision": dtype} for stage in ("sft", "rl")})
+        asked = overridden(values, overrides, source)
+        if asked.rl.correction != before.rl.correction:
+            values = merged(values, {"rl": CORRECTION_DEFAULTS.get(asked.rl.correction, {})})
+        if asked.dtype != before.dtype:
+            values = merged(values, {stage: {"precision": asked.dtype} for stage in ("sft", "rl")})
         config = overridden(values, overrides, source)
         for key in _FIXED_AT_A_FORK:
             if attrgetter(key)(config) != attrgetter(key)(before):

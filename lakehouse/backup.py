@@ -16,14 +16,13 @@ from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.marks import POSITION
 from tracelake.lakehouse.materializer import derive
 from tracelake.lakehouse.query import Snapshot
-from tracelake.lakehouse.reading import CONTROL_TYPES, intact_events
+from tracelake.lakehouse.reading import CONTROL_TYPES, blobs_in
 from tracelake.lakehouse.table import Table
 from tracelake.stream.episode_events import VerifierReported
-from tracelake.stream.errors import BadInput, MalformedEvent, TracelakeError
+from tracelake.stream.errors import BadInput, TracelakeError
 from tracelake.stream.files import draft_of, locked, new_folder, validated
 from tracelake.stream.home import Home
 from tracelake.stream.models import Count, Settings
-from tracelake.stream.payloads import blobs_named, read_payload
 from tracelake.stream.storage import Folder, Storage
 
 _MANIFEST = "backup.json"
@@ -94,12 +93,9 @@ def restore(backup: Path, home: Path) -> Manifest:
 
 def _named_blobs(home: Home, events: Table) -> Iterator[str]:
     query = """FROM events WHERE salt IS NOT NULL AND (type IN ? OR starts_with(payload, '{"$blob"'))"""
+    naming = [VerifierReported.type, *CONTROL_TYPES]
     with Snapshot([events]) as snapshot:
-        for _, event in intact_events(snapshot.stream(query, [VerifierReported.type, *CONTROL_TYPES])):
-            payload = None
-            with suppress(MalformedEvent):
-                payload = read_payload(event, home.blobs)
-            yield from blobs_named(event, payload)
+        yield from blobs_in(snapshot.stream(query, naming), home.blobs, naming)
 
 
 def _add(archive: zipfile.ZipFile, storage: Storage, name: str, in_home: str) -> None:

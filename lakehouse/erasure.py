@@ -11,7 +11,7 @@ import pyarrow as pa
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.marks import PURGE_DONE, PURGE_ERASED, PURGE_SEEN, stored_offsets
 from tracelake.lakehouse.query import Snapshot
-from tracelake.lakehouse.reading import EPISODE_OF, episode_of, intact_events
+from tracelake.lakehouse.reading import EPISODE_OF, blobs_in, episode_of
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.table import WRITER, until_done
 from tracelake.lakehouse.vacuum import vacuum
@@ -21,7 +21,6 @@ from tracelake.stream.errors import MalformedEvent
 from tracelake.stream.event import Event, stream_of
 from tracelake.stream.files import locked
 from tracelake.stream.log import Record
-from tracelake.stream.payloads import blobs_named, read_payload
 
 MAINTENANCE_LOCK = "maintenance.lock"
 _TOMBSTONE = re.compile(rb'\{"erased":"([0-9a-f]{64})"\}')
@@ -126,12 +125,7 @@ def _set_mark(lake: Lake, name: str, value: int) -> None:
 
 
 def _blobs_in(lake: Lake, snapshot: Snapshot, query: str, purged: bool) -> Iterator[str]:
-    for _, event in intact_events(snapshot.stream(query, purged)):
-        payload = None
-        if event.type == VerifierReported.type:
-            with suppress(MalformedEvent):
-                payload = read_payload(event, lake.home.blobs)
-        yield from blobs_named(event, payload)
+    return blobs_in(snapshot.stream(query, purged), lake.home.blobs, [VerifierReported.type])
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from tracelake.stream.episode_events import TRACE_PREFIX, Payload
 from tracelake.stream.errors import LostBlob, MalformedEvent, TracelakeError
 from tracelake.stream.event import Event
 from tracelake.stream.keys import Trust
-from tracelake.stream.payloads import PAYLOAD_TYPES, read_payload
+from tracelake.stream.payloads import PAYLOAD_TYPES, blobs_named, read_payload
 from tracelake.stream.recent import Recent
 from tracelake.stream.recording import Recording
 
@@ -94,6 +94,16 @@ def read_trusted(
             except MalformedEvent:
                 continue
             yield event, payload
+
+
+def blobs_in(rows: Iterable[Row], blobs: Blobs, opened: Collection[str]) -> Iterator[str]:
+    """Those that these events name. Only the payloads of the `opened` types are read for more."""
+    for _, event in intact_events(rows):
+        payload = None
+        if event.type in opened:
+            with suppress(MalformedEvent):
+                payload = read_payload(event, blobs)
+        yield from blobs_named(event, payload)
 
 
 def intact_events(rows: Iterable[Row]) -> Iterator[tuple[int, Event]]:

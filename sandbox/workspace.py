@@ -1,5 +1,6 @@
 """A task's files in a jail, and the tools that an agent works on them with."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -107,7 +108,7 @@ class JailSession(Session):
             # Its output names files that the scope may hide.
             raise ToolError(f"listing the files stopped at the limit on {listed.limit}; search a smaller folder")
         paths = self._succeeded(listed).split(b"\0")[:-1]
-        names = sorted(each.removeprefix(f"{self.jail.spec.workdir}/".encode()) for each in paths)
+        names = sorted(os.fsencode(self.jail.spec.name_of(os.fsdecode(each))) for each in paths)
         readable = (name for name in names if self.gate_permits(Access("read", str(as_text(name)))))
         # To grep, "-" is its input.
         given = b"\0".join(b"./-" if name == b"-" else name for name in readable)

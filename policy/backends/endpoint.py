@@ -132,9 +132,7 @@ class ChatEndpoint:
             answer = self._client.post("/chat/completions", cast_to=str, body={"model": self._config.model} | body)
             return Reply.model_validate_json(answer)
         except openai.APIStatusError as error:
-            refusal = Refused(f"{url} answered {error.status_code}: {error.response.text[:500]}")
-            refusal.status = error.status_code
-            raise refusal from None
+            raise Refused.of(url, error.status_code, error.response.text[:500]) from None
         except openai.APIConnectionError as error:
             raise Unreachable(f"{url} could not be reached: {error.__cause__ or error}") from None
         except ValidationError as error:

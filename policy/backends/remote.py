@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from http.client import HTTPException
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 from urllib.error import HTTPError
 
 from tracelake.stream.errors import TracelakeError
@@ -25,6 +25,12 @@ class Refused(TracelakeError):
     """The server answered, and will not do what was asked."""
 
     status = 0
+
+    @classmethod
+    def of(cls, url: object, status: int, words: str) -> Self:
+        refusal = cls(f"{url} answered {status}: {words}")
+        refusal.status = status
+        return refusal
 
     @property
     def is_passing(self) -> bool:
@@ -89,6 +95,4 @@ def _refusal(url: str, answer: HTTPError) -> Refused:
     words = ""
     with answer, suppress(OSError, HTTPException):
         words = answer.read(500).decode(errors="replace")
-    refusal = Refused(f"{url} answered {answer.code}: {words}")
-    refusal.status = answer.code
-    return refusal
+    return Refused.of(url, answer.code, words)
