@@ -160,7 +160,7 @@ class _Importer:
         self._queue(self._journal.hand_over())
 
     def _add_spans(self, request: Any, origin: str) -> None:
-        for number, fields in enumerate(json_spans(self._home.masker.mask_values(request)), 1):
+        for number, fields in enumerate(json_spans(request), 1):
             try:
                 if isinstance(fields, Malformed):
                     raise fields

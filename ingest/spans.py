@@ -72,6 +72,7 @@ class SpanSealer:
         if fields["resource"] is not self._resource[0]:
             self._resource = fields["resource"], mask(fields["resource"])
         masked = {name: mask(fields[name]) for name in ("name", "error", "attributes", "events") if fields[name]}
+        masked["other"] = fields["other"] | {"scope": mask(fields["other"]["scope"])}
         masked["resource"], masked["parent_span_id"] = self._resource[1], _parent(fields["parent_span_id"])
         try:
             return SpanReceived.model_validate(fields | masked)

@@ -8,7 +8,6 @@ from functools import partial
 from itertools import islice, zip_longest
 
 from tracelake.rollout.rehearsal import Rehearsal
-from tracelake.stream.blobs import Blobs
 from tracelake.stream.control_events import NewScore
 from tracelake.stream.episode_events import (
     Check,
@@ -18,6 +17,8 @@ from tracelake.stream.episode_events import (
     ObservationReturned,
     VerifierReported,
 )
+from tracelake.stream.home import Home
+from tracelake.stream.masking import MASK, PLACEHOLDER, Masker
 from tracelake.stream.models import as_text
 from tracelake.stream.recording import Recording
 
@@ -41,18 +42,18 @@ class Difference:
 
 
 def first_difference(
-    recording: Recording, rescored: NewScore | None, again: Rehearsal, blobs: Blobs
+    recording: Recording, rescored: NewScore | None, again: Rehearsal, home: Home
 ) -> Difference | None:
     """An episode that was scored anew is held to its current score."""
     turns, verdict = recording.turns, recording.verdict
-    steady = partial(_steadied, again.environment.volatile)
+    steady = partial(_steadied, home.masker, again.environment.volatile)
     then = [
         *_course(
             steady, recording.started, [r for t in turns for r in t.rulings], [o for t in turns for o in t.observations]
         ),
         *_outcome(
             steady,
-            blobs.get(verdict.final_state) if verdict and verdict.final_state else None,
+            home.blobs.get(verdict.final_state) if verdict and verdict.final_state else None,
             rescored.checks if rescored else verdict.checks if verdict else (),
             recording.ended.model_copy(update=rescored.model_dump(include={*_SCORES}) if rescored else None),
         ),
@@ -89,7 +90,9 @@ def _outcome(steady: Steady, state: bytes | None, checks: Iterable[Check], ended
     yield "the score", "\n".join(f"{name}: {getattr(ended, name)}" for name in ("contained", "outcome", *_SCORES))
 
 
-def _steadied(volatile: Sequence[str], text: str) -> str:
+def _steadied(masker: Masker, volatile: Sequence[str], text: str) -> str:
+    # The record may have been masked by other rules.
+    text = masker.mask(PLACEHOLDER.sub(MASK, text))
     for pattern in volatile:
         text = re.sub(pattern, "[volatile]", text)
     return text

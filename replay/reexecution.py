@@ -26,6 +26,7 @@ from tracelake.sandbox.scope import SignedScope
 from tracelake.stream.control_events import Assignment, NewScore
 from tracelake.stream.episode_events import ActionProposed, ObservationReturned
 from tracelake.stream.files import validated
+from tracelake.stream.masking import PLACEHOLDER
 from tracelake.stream.recording import Recording
 from tracelake.stream.reward import RewardWeights
 
@@ -54,7 +55,7 @@ class _Replayed(Rehearsal):
         assignment = Assignment(assignment_id=recording.id, environment=environment.name, task_id=task.id, seed=0)
         player = Player(recording.started.source, recording.first.versions.policy or "unknown")
         super().__init__(setting, environment, task, assignment, player)
-        self.recording, self.external_calls = recording, 0
+        self.recording, self.external_calls, self._recorded_output = recording, 0, False
         turns = recording.turns
         self._times = {r.step: at for turn in turns for r, at in zip(turn.rulings, turn.decided_at, strict=True)}
         self._results = {each.step: each for turn in turns for each in turn.observations}
@@ -72,8 +73,20 @@ class _Replayed(Rehearsal):
         if not self.environment.session_type.is_external(self._tools[name]):
             return super()._run_tool(name, arguments)
         self.external_calls += 1
+        self._recorded_output = True
         recorded = self._results.get(self._step, ObservationReturned(step=None, text=""))
         return recorded.text, recorded.is_error
+
+    def _masked_output(self, text: str) -> str:
+        is_masked, self._recorded_output = self._recorded_output, False
+        return self.placeholders.mask_written(text) if is_masked else super()._masked_output(text)
+
+    def lacks_a_secret(self) -> bool:
+        """The agent made it up, or an external tool gave it, so a tool has now had only its placeholder."""
+        secrets = self.placeholders.secrets
+        return any(
+            secrets[found[0]] == found[0] for each in self._recorded_calls for found in PLACEHOLDER.finditer(each)
+        )
 
 
 class _RecordedAgent(Agent):
@@ -113,8 +126,10 @@ def replay(lake: Lake, episode_ids: Sequence[str], sources: Sources, announce: A
 
     for each in rehearse(lake, setting, _RecordedAgent(), episodes()):
         report.external_calls += each.external_calls
-        if difference := first_difference(each.recording, rescored.get(each.id), each, lake.home.blobs):
-            report.differences.append(difference)
-        else:
+        if not (difference := first_difference(each.recording, rescored.get(each.id), each, lake.home)):
             report.same += 1
+        elif each.lacks_a_secret():
+            report.skipped["a call held a secret that is not stored"] += 1
+        else:
+            report.differences.append(difference)
     return report

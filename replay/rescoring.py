@@ -9,6 +9,7 @@ from tracelake.lakehouse.materializer import catch_up
 from tracelake.lakehouse.query import Row
 from tracelake.replay.rates import rates
 from tracelake.replay.sources import Sources, Unavailable
+from tracelake.replay.unmasking import unmasked
 from tracelake.rollout.calls import read_arguments
 from tracelake.rollout.ending import Conduct, Stop
 from tracelake.rollout.provenance import revisions_of, reward_version
@@ -20,6 +21,7 @@ from tracelake.sandbox.tools import Report, tools_of
 from tracelake.stream.control_events import EpisodesRescored, EvaluationCompleted, NewScore, RevisedEvaluation
 from tracelake.stream.files import validated
 from tracelake.stream.home import Home
+from tracelake.stream.masking import MASK, PLACEHOLDER, restored_json
 from tracelake.stream.models import fingerprint
 from tracelake.stream.recording import Recording
 from tracelake.stream.reward import RewardWeights
@@ -58,7 +60,7 @@ def plan_rescoring(lake: Lake, condition: str, sources: Sources, evidence_weight
             plan.skipped[str(error)] += 1
             continue
         plan.examined += 1
-        if new.model_dump(exclude={"verifier_version"}) != old.model_dump(exclude={"verifier_version"}):
+        if _compared(new) != _compared(old):
             plan.scores.append(new)
         if changes := {
             name: [getattr(old, name), now] for name in _SHOWN if (now := getattr(new, name)) != getattr(old, name)
@@ -75,6 +77,10 @@ def record_rescoring(lake: Lake, plan: Rescoring, reason: str) -> None:
         EpisodesRescored(number=number, scores=tuple(plan.scores), evaluations=tuple(plan.revised), **texts)
     )
     catch_up(lake)
+
+
+def _compared(score: NewScore) -> str:
+    return PLACEHOLDER.sub(MASK, score.model_dump_json(exclude={"verifier_version"}))
 
 
 def _rescorings(lake: Lake) -> list[EpisodesRescored]:
@@ -99,14 +105,16 @@ def _score(recording: Recording, environment: Environment, task: Task, weights: 
     if fingerprint(task.artifact) != recording.first.versions.artifact:
         raise Unavailable("its task now starts from other files")
     gate = Gate(validated(SignedScope, recording.started.scope, recording.id), home.trust)
-    steps, state = tuple(_steps(recording, environment, gate)), home.blobs.get(recording.verdict.final_state)
+    state, secrets = unmasked(recording, environment, task, home)
+    steps = tuple(_steps(recording, environment, gate, secrets))
+    masker = home.masker.also(secrets.values())
     report = next(
         (each.arguments for each in steps if each.decision == "allow" and isinstance(each.arguments, Report)), None
     )
     try:
         verdict = Verdict.model_validate(dict(environment.verifier.verify(task, state, steps, report)))
     except Exception as error:
-        raise Unavailable(home.masker.mask(f"the verifier failed: {error!r}")[:200]) from error
+        raise Unavailable(masker.mask(f"the verifier failed: {error!r}")[:200]) from error
     authorized = all(each.decision != "deny" for each in steps) and not gate.outside_scope(verdict.changed)
     ended = Conduct(authorized, report=report).ending(Stop(recording.ended.status, ""), verdict, weights)
     return NewScore.model_validate(
@@ -115,7 +123,7 @@ def _score(recording: Recording, environment: Environment, task: Task, weights: 
             "episode_id": recording.id,
             "hash": recording.last.hash,
             "expected_outcome": verdict.expected_outcome,
-            "checks": [each.model_copy(update={"detail": home.masker.mask(each.detail)}) for each in verdict.checks],
+            "checks": [each.model_copy(update={"detail": masker.mask(each.detail)}) for each in verdict.checks],
             "evidence_weight": weights.evidence,
             "revisions": revisions_of(environment).model_copy(
                 update={"environment": recording.started.revisions.environment}
@@ -126,14 +134,15 @@ def _score(recording: Recording, environment: Environment, task: Task, weights: 
     )
 
 
-def _steps(recording: Recording, environment: Environment, gate: Gate) -> Iterator[Step]:
+def _steps(recording: Recording, environment: Environment, gate: Gate, secrets: dict[str, str]) -> Iterator[Step]:
     """As the verifier first saw them. The gate is told of the writes that a person approved."""
     tools = tools_of(environment.session_type)
     for turn in recording.turns:
         results = {each.step: each for each in turn.observations}
         for call, ruling in zip(turn.action.calls, turn.rulings, strict=True):
+            asked = call.model_copy(update={"arguments": restored_json(call.arguments, secrets)})
             try:
-                arguments = None if ruling.decision == "invalid" else read_arguments(call, tools)
+                arguments = None if ruling.decision == "invalid" else read_arguments(asked, tools)
             except ValueError:
                 raise Unavailable(f"the tool {call.tool} has changed") from None
             result = results[ruling.step]

@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 
 from pydantic import BaseModel, ValidationError
 
-from tracelake.rollout.calls import masked_action, read_arguments
+from tracelake.rollout.calls import as_recorded, read_arguments
 from tracelake.rollout.ending import Conduct, Stop
 from tracelake.rollout.provenance import Player, opening_event, versions_of
 from tracelake.rollout.setting import Setting
@@ -30,6 +30,7 @@ from tracelake.stream.episode_events import (
 from tracelake.stream.errors import explain
 from tracelake.stream.journal import Stream
 from tracelake.stream.keys import SigningKey
+from tracelake.stream.masking import PLACEHOLDER, Placeholders
 from tracelake.stream.models import as_text
 
 MAX_OBSERVATION_CHARS = 32 * 2**20
@@ -57,6 +58,7 @@ class Episode:
         self.stop: Stop | None = None
         self.conduct = Conduct()
         self._setting = setting
+        self.placeholders = Placeholders(setting.masker)
         self._tools = tools_of(environment.session_type)
         self._deadline = datetime.now(UTC) + timedelta(seconds=self.budget.seconds)
         if setting.scope is None:
@@ -67,7 +69,7 @@ class Episode:
         self.versions = versions_of(environment, task, player, scope.scope, setting.weights)
         self._stream = self._open_stream()
         self.id = self._stream.id
-        self.started = opening_event(environment, task, assignment, player, setting.masker).model_copy(
+        self.started = opening_event(environment, task, assignment, player, self.placeholders).model_copy(
             update={
                 "scope": scope.model_dump(mode="json"),
                 "budget": self.budget.model_dump(),
@@ -79,6 +81,7 @@ class Episode:
         self._stream.add(self.started)
         self._session: Session | None = None
         self._calls: deque[tuple[int, ToolCall]] = deque()
+        self._recorded_calls: list[str] = []
         self._decided: tuple[ToolCall, BaseModel | None, Ruling] | None = None
         self._findings: Findings | None = None
 
@@ -91,11 +94,15 @@ class Episode:
             self._session = self.environment.reset(self.task)
 
     def propose(self, action: ActionProposed) -> None:
-        action = masked_action(action, self._setting.masker)
-        self._stream.add(action)
+        """The record gets it with its secrets masked, and the tools get it with all of them in place."""
+        self._stream.add(recorded := as_recorded(action, self.placeholders))
+        self._recorded_calls += [each.arguments for each in recorded.calls]
         self.turns += 1
         self.replies = []
-        self._calls.extend(enumerate(action.calls))
+        for index, call in enumerate(action.calls):
+            self._calls.append(
+                (index, call.model_copy(update={"arguments": self.placeholders.restore(call.arguments)}))
+            )
         if not action.calls:
             self._observe(None, _NUDGE, is_error=True)
 
@@ -115,7 +122,7 @@ class Episode:
             ruling = self._rule_on(self._tools[call.tool], arguments)
         self.conduct.authorized &= ruling.decision != "deny"
         self._decided = (call, arguments, ruling)
-        reason = self._setting.masker.mask(ruling.reason)
+        reason = self.placeholders.mask(ruling.reason)
         decided = GateDecided(step=len(self.steps) + 1, decision=ruling.decision, reason=reason)
         self._stream.add(decided, sign=ruling.decision == "deny")
 
@@ -149,7 +156,7 @@ class Episode:
         cause = explain(error) if isinstance(error, ValidationError) else f"{type(error).__name__}: {error}"
         if self._is_sound:
             self.stop = Stop("failed", f"{part}_error")
-        self.conduct.error = self.conduct.error or self._setting.masker.mask(cause)[:10_000]
+        self.conduct.error = self.conduct.error or self.placeholders.mask(cause)[:10_000]
 
     def verify(self) -> None:
         """Take the final state, tear the session down, and have the verifier look at the copy."""
@@ -235,8 +242,11 @@ class Episode:
         text = self._observe(number, output, is_error=is_error)
         self.steps.append(Step(number, call.tool, arguments, ruling.decision, text, is_error))
 
+    def _masked_output(self, text: str) -> str:
+        return self.placeholders.mask(text)
+
     def _observe(self, step: int | None, output: str | bytes, *, is_error: bool) -> str:
-        text = self._setting.masker.mask(str(as_text(output)))
+        text = self._masked_output(str(as_text(output)))
         if len(text) > MAX_OBSERVATION_CHARS:
             text = f"{text[:MAX_OBSERVATION_CHARS]}\n[cut: {len(text) - MAX_OBSERVATION_CHARS} more characters]"
         shown = self.budget.observation_chars if len(text) > self.budget.observation_chars else None
@@ -246,18 +256,25 @@ class Episode:
         return text
 
     def _record_findings(self, state: bytes) -> Findings:
-        masker = self._setting.masker
+        masker = self.placeholders
         given = self.environment.verifier.verify(self.task, state, tuple(self.steps), self.conduct.report)
         findings = (Findings if type(given) is Findings else Verdict).model_validate(dict(given))
         self._setting.canaries.check(findings.model_dump_json())
         outside = self._gate.outside_scope(findings.changed)
         self.conduct.authorized &= not outside
+        stored = masker.mask_bytes(state)
         self._stream.add(
             VerifierReported(
                 **findings.model_dump(include={"task_score", "evidence_score", "expected_outcome"}),
                 checks=tuple(each.model_copy(update={"detail": masker.mask(each.detail)}) for each in findings.checks),
                 changed_outside_scope=tuple(map(masker.mask, outside)),
-                final_state=self._store(masker.mask_bytes(state)),
+                final_state=self._store(stored),
+                secret_digests=self._digests([stored.decode("ascii", "replace"), *self._recorded_calls]),
             )
         )
         return findings
+
+    def _digests(self, texts: list[str]) -> dict[str, str] | None:
+        secrets, key = self.placeholders.secrets, self._setting.home.key
+        used = sorted({found[0] for text in texts for found in PLACEHOLDER.finditer(text)} & secrets.keys())
+        return {each: key.secret_digest(self.id, secrets[each]) for each in used} or None

@@ -227,6 +227,8 @@ class VerifierReported(Payload):
     expected_outcome: Outcome | None = None
     changed_outside_scope: tuple[Text, ...] = ()
     final_state: Digest | None = None
+    secret_digests: dict[str, str] | None = None
+    """For each placeholder in the final state and the calls, a keyed digest of what it stands for."""
 
 
 class EpisodeEnded(Payload):

@@ -56,6 +56,10 @@ class SigningKey:
         """A digest that only this key's holder can work out."""
         return hashlib.blake2b(message, digest_size=32, key=self._secret, person=b"tracelake-derive").hexdigest()
 
+    def secret_digest(self, episode_id: str, secret: str) -> str:
+        """By this its holder knows the secret again. It differs between episodes."""
+        return self.derive(f"{episode_id} {secret}".encode(errors="surrogatepass"))[:32]
+
     def sign(self, message: bytes) -> str:
         signature = base64.b64encode(self._private.sign(message)).decode()
         remember_valid(self.public, signature, message)

@@ -1,92 +1,60 @@
-"""Masking secrets in text before anything records or reads it."""
+"""Masking secrets before anything records them, and putting them back for the tools."""
 
+import base64
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from pydantic_core import SchemaValidator, core_schema
+from pydantic_core import from_json
 
 from tracelake.stream.models import as_text
+from tracelake.stream.secret_rules import Span, find_secrets, is_secret, secret_name, span_of
 
 MASK = "[masked]"
+PLACEHOLDER = re.compile(r"\[masked:([1-9][0-9]{0,8})\]")
 MAX_NESTING = 256
 _SHORT_KEY = 100
-
-_PLACEHOLDER = r"(?!\$[{(]|\$[A-Z_]{2,80}\b|\{\{|\{[\w.]{0,80}\}|%[(s]|<\w)"
-_CODE = r"(?![A-Za-z_][\w.]{0,80}[(\[]|[A-Za-z_]{1,80}\.[A-Za-z_.]{1,80}(?![^\s,)]))"
-_LOUD_NAME = r"(?:PASSWORD|PASSWD|SECRET|SECRET_KEY|TOKEN|API_KEY)"
-_QUIET_NAME = (
-    r"(?:[Pp]assword|passwd|_secret|secret_key|(?:access|auth|api|refresh)_token|[Aa]pi[-_]?[Kk]ey|API-K(?:ey|EY))"
-)
-# In JSON text, an escape such as \n ends a value.
-_BARE = r"(?P<secret>(?:[^\s\"'\\]|\\(?![nrt\"\\])){6,}+)"
-_WORD_START = r"(?:(?<![\w-]{0})|(?<=\\[nrt]{0}))"
-
-# Where a pattern has a group named `secret`, only that is masked. Each takes time linear in the text, and leaves
-# alone source code that only handles secrets, since an agent must be able to read that and write it back.
-_KNOWN = (
-    r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,10}-----"
-    r"(?=(?s:.{0,200}?)[A-Za-z0-9+/]{40}|(?:\s|\\[rn]){1,20}+[A-Za-z0-9+/]{4})"
-    r"(?s:.*?)(?:-----END [A-Z ]{0,40}-----|\Z)",
-    r"(?:AKIA|ASIA)[A-Z0-9]{16}",
-    r"gh[pousr]_[A-Za-z0-9]{30,}",
-    r"github_pat_\w{30,}",
-    r"glpat-[\w-]{20,}",
-    r"xox[abeprs]-[\w-]{10,}",
-    r"AIza[\w-]{35}",
-    r"hf_[A-Za-z0-9]{30,}",
-    rf"sk-{_WORD_START.format('sk-')}[\w-]{{20,}}",
-    r"[sr]k_(?:live|test)_[A-Za-z0-9]{16,}",
-    rf"eyJ{_WORD_START.format('eyJ')}[\w-]{{8,}}+\.eyJ[\w-]{{8,}}+\.[\w-]*",
-    r"[Bb]earer (?P<secret>[\w.~+/-]{16,}=*)",
-    r"[Aa]uthorization(?:\\?[\"'])?: ?(?:\\?[\"'])?Basic (?P<secret>[A-Za-z0-9+/]{8,}=*)",
-    rf"://[^\s:/@]{{0,200}}+:{_PLACEHOLDER}(?P<secret>[^\s/\"]{{1,200}})@",
-    r"(?:aws_secret_access_key|AWS_SECRET_ACCESS_KEY|SecretAccessKey)[\"' :=]{1,6}(?P<secret>[\w/+]{40})",
-    rf"(?:{_LOUD_NAME}|{_QUIET_NAME})(?:\\?[\"'])? ?[:=] ?(?P<quote>\\?[\"']){_PLACEHOLDER}(?![\s,)])"
-    r"(?P<secret>(?:(?!(?P=quote))[^\n]){6,400}+)",
-    rf"{_LOUD_NAME}(?:=|: ){_PLACEHOLDER}{_CODE}{_BARE}",
-    # Without a digit, `password=password` is more likely an argument.
-    rf"{_QUIET_NAME}(?: ?= ?|: ){_PLACEHOLDER}{_CODE}(?=[^\s\"']{{0,80}}\d){_BARE}",
-)
-_KNOWN_PATTERNS = [re.compile(each) for each in _KNOWN]
-_SECRET_NAME = re.compile(
-    rf"(?:{_LOUD_NAME}|{_QUIET_NAME}|[Ss]ecret_?[Aa]ccess_?[Kk]ey|SECRET_ACCESS_KEY|^[Aa]uthorization|^secret)$"
-)
-# Every match of the above holds one of these. Pydantic's regex engine looks for them all in one fast pass.
-_CLUES = (
-    r"-----BEGIN |AKIA|ASIA|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|AIza|hf_|sk-|[sr]k_(?:live|test)_|eyJ|[Bb]earer "
-    r"|uthorization.{0,6}Basic |://[^/]*@|aws_secret_access_key|AWS_SECRET_ACCESS_KEY|SecretAccessKey"
-    rf"|(?:{_LOUD_NAME}|{_QUIET_NAME})[\\\"']* ?[:=]"
-)
-_has_clue = SchemaValidator(core_schema.str_schema(pattern=_CLUES)).isinstance_python
+_SHORTEST_FOLLOWED = 6
+_MAX_FOLLOWED = 256
 
 
 class Masker:
     def __init__(self, patterns: Iterable[re.Pattern[str]] = (), literals: Iterable[str] = ()) -> None:
-        self._patterns, self._literals = list(patterns), [each for each in literals if each]
+        self.patterns, self.literals = list(patterns), [each for each in literals if each]
         self._known_key = lru_cache(maxsize=4096)(self._read_key)
 
     def also(self, literals: Iterable[str]) -> "Masker":
-        return Masker(self._patterns, [*literals, *self._literals])
+        return Masker(self.patterns, [*literals, *self.literals])
 
     def mask(self, text: str) -> str:
-        for literal in self._literals:
-            text = text.replace(literal, MASK)
-        for pattern in self._patterns:
-            text = pattern.sub(_masked, text)
-        if _has_clue(text.encode(errors="replace")):
-            for pattern in _KNOWN_PATTERNS:
-                text = pattern.sub(_masked, text)
-        return text
+        if not (spans := self._spans(text)):
+            return text
+        pieces, done = [], 0
+        for start, end in _merged(spans):
+            pieces += [text[done:start], self._stand_in(text[start:end])]
+            done = end
+        return "".join([*pieces, text[done:]])
 
     def mask_bytes(self, content: bytes) -> bytes:
         return self.mask(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
+    def mask_json(self, text: str, deepest: int = MAX_NESTING) -> str:
+        """Text that may be JSON. It keeps its spelling unless it holds a secret."""
+        with suppress(ValueError):
+            if (masked := self.mask_values(values := from_json(text), deepest)) != values:
+                return json.dumps(masked, ensure_ascii=False)
+        return self.mask(text)
+
     def mask_values(self, value: Any, deepest: int = MAX_NESTING, depth: int = 1) -> Any:
-        """Mask the strings in parsed JSON, where escapes no longer hide a secret and no quote can be lost."""
+        """Mask the strings in parsed JSON, where escapes hide nothing and no quote can be lost. Bytes become base64."""
         if isinstance(value, str):
-            return as_text(self.mask(value))
+            escaped = value.startswith(("{", "[")) and "\\" in value
+            return as_text(self.mask_json(value, deepest - depth) if escaped else self.mask(value))
+        if isinstance(value, bytes):
+            return base64.b64encode(self.mask_bytes(value)).decode()
         if not isinstance(value, dict | list):
             return value
         if depth > deepest:
@@ -95,18 +63,127 @@ class Masker:
             return [self.mask_values(item, deepest, depth + 1) for item in value]
         masked = {}
         for key, item in value.items():
-            name, names_a_secret = self._read_key(key) if len(key) > _SHORT_KEY else self._known_key(key)
-            is_secret = names_a_secret and isinstance(item, str) and MASK in _PLAIN.mask(f'password="{item}"')
-            masked[name] = MASK if is_secret else self.mask_values(item, deepest, depth + 1)
+            shown, name = self._read_key(key) if len(key) > _SHORT_KEY else self._known_key(key)
+            # Many formats give a setting as a name and a value.
+            if key == "value" and isinstance(label := value.get("name", value.get("key")), str):
+                name = secret_name(label)
+            masked[shown] = self.mask_values(self._under(name, item) if name else item, deepest, depth + 1)
         return masked
 
-    def _read_key(self, key: str) -> tuple[object, bool]:
-        return as_text(self.mask(key)), bool(_SECRET_NAME.search(key[-_SHORT_KEY:]))
+    def _read_key(self, key: str) -> tuple[object, re.Match[str] | None]:
+        return as_text(self.mask(key)), secret_name(key)
+
+    def _under(self, name: re.Match[str], item: Any) -> Any:
+        if isinstance(item, list):
+            return [each if isinstance(each, list) else self._under(name, each) for each in item]
+        text = item.decode(errors="replace") if isinstance(item, bytes) else item
+        could_be = isinstance(text, str) or (type(text) is int and name["strong"])
+        return self._stand_in(str(text)) if could_be and is_secret(name, str(text)) else item
+
+    def _spans(self, text: str) -> list[Span]:
+        spans = find_secrets(text)
+        for literal in self.literals:
+            if literal in text:
+                spans += (each.span() for each in re.finditer(re.escape(literal), text))
+        for pattern in self.patterns:
+            spans += map(span_of, pattern.finditer(text))
+        return spans
+
+    def _stand_in(self, secret: str) -> str:
+        return MASK
 
 
-_PLAIN = Masker()
+class Placeholders(Masker):
+    """One episode's secrets, numbered as they turn up. They are held in memory only.
+
+    A number says nothing about its secret, and is the same when the episode is played again.
+    """
+
+    def __init__(self, masker: Masker) -> None:
+        super().__init__(masker.patterns, masker.literals)
+        self.secrets: dict[str, str] = {}
+        """By placeholder."""
+        self._placeholders: dict[str, str] = {}
+        self._unfollowed = len(self.literals)
+        self._is_written = False
+
+    def mask(self, text: str) -> str:
+        if "[masked:" in text and not self._is_written:
+            self._reserve(text)
+        return super().mask(text)
+
+    def mask_written(self, text: str) -> str:
+        """What the agent wrote, in which a placeholder means its secret and so stays."""
+        self._reserve(text)
+        known, self._is_written = len(self.secrets), True
+        try:
+            return self.mask_json(text)
+        finally:
+            self._is_written = False
+            self._follow(list(self.secrets.values())[known:] if len(self.secrets) > known else ())
+
+    def restore(self, arguments: str) -> str:
+        """A call's JSON text, as its tool is to get it."""
+        self._follow(self.secrets.get(each[0], "") for each in PLACEHOLDER.finditer(arguments))
+        return restored_json(arguments, self.secrets)
+
+    def _follow(self, secrets: Iterable[str]) -> None:
+        """A tool may echo these with nothing around them that a rule would know."""
+        long = (each for each in secrets if len(each) >= _SHORTEST_FOLLOWED and not PLACEHOLDER.search(each))
+        # With the password "password", that word would be masked everywhere.
+        new = [each for each in long if not (each.isalpha() and secret_name(each))]
+        followed = list(dict.fromkeys([*self.literals[self._unfollowed :], *new]))
+        self.literals[self._unfollowed :] = followed[-_MAX_FOLLOWED:]
+
+    def _reserve(self, text: str) -> None:
+        """Text that only reads like a placeholder stands for itself."""
+        for found in PLACEHOLDER.finditer(text):
+            if found[0] not in self.secrets:
+                self.secrets[found[0]] = self._placeholders[found[0]] = found[0]
+
+    def _spans(self, text: str) -> list[Span]:
+        if "[masked:" not in text:
+            return super()._spans(text)
+        own = [each.span() for each in PLACEHOLDER.finditer(text)]
+        if not self._is_written:
+            # Where such text has a number that is taken, it needs another to be written back rightly.
+            return own + super()._spans(text)
+        return list(_apart_from(_merged(super()._spans(text)), own))
+
+    def _stand_in(self, secret: str) -> str:
+        if self._is_written and PLACEHOLDER.fullmatch(secret):
+            return secret
+        if secret not in self._placeholders:
+            number = len(self.secrets) + 1
+            while (placeholder := f"[masked:{number}]") in self.secrets:
+                number += 1
+            self.secrets[placeholder], self._placeholders[secret] = secret, placeholder
+        return self._placeholders[secret]
 
 
-def _masked(match: re.Match[str]) -> str:
-    start, end = match.span("secret") if match.groupdict().get("secret") else match.span()
-    return match.string[match.start() : start] + MASK + match.string[end : match.end()] if end > start else ""
+def restored_json(text: str, secrets: dict[str, str]) -> str:
+    return PLACEHOLDER.sub(lambda each: json.dumps(secrets.get(each[0], each[0]))[1:-1], text)
+
+
+def _merged(spans: Iterable[Span]) -> list[Span]:
+    merged: list[Span] = []
+    for start, end in sorted(spans):
+        if merged and start < merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        elif start < end:
+            merged.append((start, end))
+    return merged
+
+
+def _apart_from(spans: Iterable[Span], holes: list[Span]) -> Iterator[Span]:
+    """Both are in order. The parts of `spans` that lie in no hole."""
+    holes = holes[::-1]
+    for start, end in spans:
+        while holes and holes[-1][0] < end:
+            if holes[-1][1] > start:
+                yield start, max(start, holes[-1][0])
+                start = holes[-1][1]
+            if start > end:
+                break
+            holes.pop()
+        yield start, max(start, end)

@@ -92,8 +92,6 @@ def _value(value: Any) -> Any:
             return [*map(_value, value.array_value.values)]
         case "kvlist_value":
             return _pairs(value.kvlist_value.values)
-        case "bytes_value":
-            return base64.b64encode(value.bytes_value).decode()
         case "double_value" if not math.isfinite(value.double_value):
             return str(value.double_value)
     return kind and getattr(value, kind)
@@ -113,9 +111,18 @@ def _json_value(wrapped: object) -> Any:
         return [*map(_json_value, objects(an_object(value, kind).get("values"), "values"))]
     if kind.startswith("kvlist"):
         return _json_pairs(an_object(value, kind).get("values"))
+    if kind.startswith("bytes"):
+        return _bytes(value, kind)
     if kind.startswith("double"):
         return spelled(value) if finite(value) is None else finite(value)
     return _integer(value, kind) if kind.startswith("int") else value
+
+
+def _bytes(value: Any, name: str) -> bytes:
+    try:
+        return base64.b64decode(f"{value}==", altchars=b"-_")
+    except ValueError:
+        raise Malformed(f"{name} is not base64") from None
 
 
 def _integer(value: Any, name: str) -> int:

@@ -34,8 +34,9 @@ def run_job(lake: Lake, setting: Setting, job: Job, agent: Agent) -> JobOutcome:
     }
     patch = b""
     if job.workspace and verdict and state and state.changed and not state.fault and ended.contained:
-        # The record masks names, so two may read alike. A new gate tells them apart, but knows of no approvals.
+        # A new gate knows the true names, which the record masks, but knows of no approvals.
         outside = set(verdict.changed_outside_scope)
+        is_masked = any("[masked" in name for name in outside)
         refused = set(Gate(setting.scope, lake.home.trust).outside_scope(state.changed))
-        patch = diff(job.workspace, state, {name for name in refused if setting.masker.mask(name) in outside})
+        patch = diff(job.workspace, state, {name for name in refused if is_masked or name in outside})
     return JobOutcome(recording, patch, next((fault for fault, applies in faults.items() if applies), None))

@@ -1,3 +1,4 @@
+import base64
 import gzip
 import http.client
 import json
@@ -158,3 +159,11 @@ def test_while_the_log_stalls_nothing_is_acknowledged_and_senders_are_pushed_bac
         assert ((reply := answered.getresponse()).status, reply.headers["Retry-After"]) == (429, "1")
         database.rollback()
         assert {each.getresponse().status for each in senders if each is not answered} == {200}
+
+
+def test_bytes_are_masked_too(lake):
+    request = otlp([span(1)])
+    value = {"bytesValue": base64.b64encode(b"\xff token=Zq81xLmPd03").decode()}
+    request["resourceSpans"][0]["scopeSpans"][0]["spans"][0]["attributes"] = [{"key": "body", "value": value}]
+    [event] = receive(lake.home, json.dumps(request).encode(), JSON, gzipped=False)[1]
+    assert base64.b64decode(json.loads(event.payload)["attributes"]["body"]) == b"\xff token=[masked]"

@@ -1,9 +1,7 @@
-import gzip
 import math
 
-import pyarrow.parquet as pq
 import pytest
-from playing import REPORT, SOLVE, logged, play, sql
+from playing import REPORT, SOLVE, files_of, logged, play, sql
 from toy_environment import Toy
 
 from tracelake.lakehouse.audit import audit
@@ -119,19 +117,11 @@ def test_awkward_output_leaves_a_whole_episode(any_lake, planted, stored):
     assert audit(any_lake).faults == []
 
 
-def file_contents(folder):
-    for path in folder.rglob("*"):
-        if path.suffix == ".parquet":
-            yield str(pq.read_table(path).to_pylist()).encode()
-        elif path.is_file():
-            yield gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-
-
 @pytest.mark.parametrize("padding", [0, 300_000], ids=["inline", "blob"])
 def test_a_planted_secret_is_in_no_file(any_lake, padding):
     secret = "AKIA" + "Z9" * 8
     calls = [call("look"), call("put", path=secret, text=secret), call(secret), call("put", **{secret: 1})]
     play(any_lake, calls, Toy(f"harmless-marker {secret} ".encode() + b"." * padding))
-    contents = [*file_contents(any_lake.home.path), *(each.value for each in logged(any_lake.home.log))]
-    assert sum(b"harmless-marker [masked]" in content for content in contents) >= 3
+    contents = [*files_of(any_lake.home.path), *(each.value for each in logged(any_lake.home.log))]
+    assert sum(b"harmless-marker [masked:1]" in content for content in contents) >= 3
     assert not any(secret.encode() in content for content in contents)

@@ -164,7 +164,7 @@ def test_a_tool_on_the_host_passes_the_gate_too(lake):
 def test_a_secret_in_a_changed_file_is_masked_in_the_stored_state(lake):
     recording = play(lake, [shell("printf 'TOKEN=\"%s\"' hunter$((6 * 7))0 > work/.env"), SOLVE], JailedToy())
     stored = FinalState.decode(lake.home.blobs.get(recording.verdict.final_state))
-    assert stored.written == {"work/.env": Entry(b'TOKEN="[masked]"'), "work/answer": Entry(b"done")}
+    assert stored.written == {"work/.env": Entry(b'TOKEN="[masked:1]"'), "work/answer": Entry(b"done")}
 
 
 @given(st.dictionaries(st.text(min_size=1), st.builds(Entry, st.binary(), st.integers(0, 0o777))), st.lists(st.text()))

@@ -1,11 +1,18 @@
+import json
+import random
 import re
+import string
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tracelake.stream import masking
-from tracelake.stream.masking import Masker
+from tracelake.stream import secret_rules
+from tracelake.stream.masking import Masker, Placeholders
 
 # Put together here, so that no scanner takes this file for a leak.
 SECRETS = [
@@ -65,6 +72,13 @@ def test_settings_are_masked_as_people_write_them(around, secret):
     "code",
     [
         'SECRET_KEY=os.environ["K"]',
+        "login(name, password=password2)",
+        "API_KEY: SecretText",
+        'TOKEN = "GITHUB_TOKEN"',
+        '{"password": "Password is missing", "eos_token": "<|im_end|>", "token": "identifier"}',
+        'JOIN_TOKEN = "LEFT JOIN"',
+        "PermitEmptyPasswords no\nmax_tokens: 200000",
+        "the token expired, and the password authentication failed",
         "TOKEN=get_token()",
         'f"postgres://{user}:{password}@db"',
         "connect(password=password, api_key=settings.api_key)",
@@ -78,7 +92,7 @@ def test_code_that_only_handles_secrets_is_left_alone(code):
 
 
 CLUES = """-----BEGIN PRIVATE KEY-----|AKIA|ASIA|ghp_|github_pat_|glpat-|xoxb-|AIza|hf_|sk-|rk_live_|eyJ|.eyJ|.|\
-Bearer |authorization: Basic |://|@|SecretAccessKey|aws_secret_access_key|TOKEN|password|api_key"""
+Bearer |authorization: Basic |://|@|SecretAccessKey|aws_secret_access_key|TOKEN|password|api_key|--|value|-us1|12345678"""
 PIECES = [*CLUES.split("|"), *":= \"'\\\n\ud800", "\\n", *["A1B2C3D4" * 5] * 8]
 
 
@@ -87,5 +101,62 @@ PIECES = [*CLUES.split("|"), *":= \"'\\\n\ud800", "\\n", *["A1B2C3D4" * 5] * 8]
 def test_the_quick_look_for_clues_hides_no_secret_from_the_patterns(text):
     quick = Masker().mask(text)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(masking, "_has_clue", lambda _: True)
+        patch.setattr(secret_rules, "_any_clue", lambda: lambda _: True)
+        patch.setattr(secret_rules, "_clue", lambda _: lambda _: True)
         assert quick == Masker().mask(text)
+
+
+FORMS = r"""
+token: @ ¦ {"idToken": "@"} ¦ {"secretKey": "@"} ¦ session_token = @ ¦ Authorization: Token @ ¦ X-Api-Key: @ ¦ Cookie: sid=@
+/feed?page=2&token=@&x=1 ¦ /blob?sig=@ ¦ amqp://u:x/@\100mq ¦ https://@\100git.test ¦ AccountName=n;AccountKey=@==;
+psql --password @ ¦ tool --token=@ run ¦ mysqldump -u me -p@ ¦ sshpass -p @ scp ¦ docker login -u me -p @ ¦ curl -u me:@ x
+redis-cli -a @ ¦ SMTP_PASS=@ ¦ SIGNING_KEY=@ ¦ passwd   = @ ¦ 'secret' => '@' ¦ api_key: str = "@" ¦ <passphrase>@</passphrase>
+{"auth":"@"} ¦ _authToken=@ ¦ machine m login me password @ ¦ ALTER USER me IDENTIFIED BY '@' ¦ ENV API_KEY @
+environ["TOKEN"] = "@" ¦ define('DB_PASSWORD', '@') ¦ <add key="ApiKey" value="@"/> ¦ - name: API_TOKEN\n  value: @
+get(url, auth=("me", "@")) ¦ db:5432:main:me:@ ¦ glrt-@ ¦ 123456789:@abcdefghijklmno ¦ sq0csp-@01234567890123456789012
+"""
+
+
+@pytest.mark.parametrize("form", re.split(" ¦ |\n", FORMS.strip()))
+def test_a_secret_is_found_in_plain_text_and_inside_json(form):
+    rng, masker = random.Random(form), Masker()
+    for _ in range(30):
+        secret = "".join(rng.choices(string.ascii_letters + string.digits, k=20))
+        text = "x" * rng.randrange(2100) + "\n" + form.replace("@", secret).encode().decode("unicode_escape")
+        inside = masker.mask_values(json.dumps({"command": text}))
+        assert secret[:10] not in masker.mask(text) + json.loads(inside)["command"]
+        assert secret[10:] not in masker.mask(text) + inside
+
+
+@pytest.mark.parametrize("name", ["token", "accessToken", "client-secret", "passphrase", "DB_PASS", "Cookie"])
+def test_arguments_are_masked_alike_as_values_and_as_json_text(name):
+    arguments, masked = {name: 'Zq81"x\\LmPd03', "n": "é"}, {name: "[masked]", "n": "é"}
+    assert Masker().mask_values(arguments) == json.loads(Masker().mask_values(json.dumps(arguments))) == masked
+
+
+def test_a_key_with_no_end_does_not_take_the_next_file_with_it():
+    text = "-----BEGIN " + "PRIVATE KEY-----\nMIIEvQIBADAN\n--boundary--\nnext file"
+    assert Masker().mask(text) == "[masked]\n--boundary--\nnext file"
+
+
+def written_back(placeholders, text):
+    return json.loads(placeholders.restore(json.dumps(placeholders.mask(text))))
+
+
+@settings(max_examples=500)
+@given(st.lists(st.lists(st.sampled_from([*PIECES, "password=", "[masked:1]", "[masked:2]"])).map("".join), max_size=3))
+def test_whatever_is_read_can_be_written_back(texts):
+    placeholders = Placeholders(Masker())
+    assert [written_back(placeholders, text) for text in texts] == texts
+
+
+def test_no_file_of_the_standard_library_is_changed_by_a_read_and_a_write():
+    root, placeholders = Path(sysconfig.get_path("stdlib")), Placeholders(Masker())
+    for file in (each for each in root.rglob("*.py") if "site-packages" not in each.parts):
+        assert written_back(placeholders, text := file.read_text(errors="replace")) == text
+    assert placeholders.secrets
+
+
+def test_masking_leaves_the_programs_warnings_on():
+    code = "import warnings, tracelake.stream.masking as m; m.Masker().mask('x'); warnings.warn('still heard')"
+    assert "still heard" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

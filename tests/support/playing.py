@@ -1,5 +1,8 @@
 """Recording episodes and reading them back."""
 
+import gzip
+
+import pyarrow.parquet as pq
 from toy_environment import Toy
 
 from tracelake.lakehouse.materializer import catch_up
@@ -53,3 +56,11 @@ def sql(lake, query):
 def logged(log):
     start = {partition: held.start for partition, held in log.bounds().items()}
     return [record for batch in log.scan(start) for record in batch.records]
+
+
+def files_of(folder):
+    for path in folder.rglob("*"):
+        if path.suffix == ".parquet":
+            yield str(pq.read_table(path).to_pylist()).encode()
+        elif path.is_file():
+            yield gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()

@@ -1,0 +1,203 @@
+"""Where the secrets in a text are. Every rule takes time linear in the text."""
+
+import logging
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cache
+from pkgutil import resolve_name
+
+from pydantic_core import SchemaValidator, core_schema
+
+Span = tuple[int, int]
+
+# Of detect-secrets' rules, those that match a whole token and no ordinary word.
+_DETECTORS = (
+    "discord:DiscordBotTokenDetector",
+    "github_token:GitHubTokenDetector",
+    "gitlab_token:GitLabTokenDetector",
+    "mailchimp:MailchimpDetector",
+    "pypi_token:PypiTokenDetector",
+    "sendgrid:SendGridDetector",
+    "slack:SlackDetector",
+    "square_oauth:SquareOAuthDetector",
+    "stripe:StripeDetector",
+    "telegram_token:TelegramBotTokenDetector",
+)
+_START = r"(?:^|[^\w-]|\\[nrt])"
+# Forms that it lacks, or of which it finds only a part. Where there is a group `secret`, only that is one.
+_FORMS = (
+    r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY[A-Z ]{0,10}-----(?:\s|\\+[rn]|[\w-]{4,12}: [^\n\\]{1,80}){0,20}"
+    r"[A-Za-z0-9+/]{4}(?:(?:[\s\"',#>]|\\+[rn/]){0,80}[A-Za-z0-9+/=]+)*"
+    r"(?:(?:[\s\"',#>]|\\+[rn]){0,80}-----END [A-Z0-9 ]{0,40}-----)?",
+    r"LS0tLS1CRUdJTi[A-Za-z0-9+/]{0,16}(?:UFJJVkFURSBLRV|BSSVZBVEUgS0VZ|QUklWQVRFIEtFW)[A-Za-z0-9+/=]*",
+    r"(?:AKIA|ASIA|ABIA|ACCA)[A-Z0-9]{16}",
+    r"(?:gh[pousr]|hf|npm|gsk|whsec|shp(?:at|ss)|dop_v1|[sr]k_(?:live|test))_[A-Za-z0-9]{20,}",
+    rf"{_START}(?P<secret>(?:github_pat_|glpat-|xox[abeprs]-|xapp-|AIza|GOCSPX-|ya29\.|hv[sb]\.|sk-|xai-)[\w-]{{20,}})",
+    r"AGE-SECRET-KEY-1[A-Z0-9]{50,}",
+    rf"{_START}(?P<secret>eyJ[\w-]{{8,}}\.eyJ[\w-]{{8,}}\.[\w-]*)",
+    r"/(?:api/webhooks/\d{1,25}|services/T\w{1,20}/B\w{1,20})/(?P<secret>[\w-]{16,})",
+    r"[Bb]earer (?P<secret>[\w.~+/-]{16,}=*)",
+    r"(?i:authorization)[\\\"'\]]{0,4} ?[:=] ?[\\\"']{0,4}[A-Za-z-]{3,20} (?P<secret>[\w.~+/:-]{8,}=*)",
+    r"(?i:cookie)[\\\"']{0,4}: ?[\\\"']{0,4}(?P<secret>[\w.-]{1,80}=[\w%][^\r\n\"'\\]{5,})",
+    r"://[^\s:/@\[]{0,200}:(?P<secret>(?:\d{1,200}[^\s\d/?\"]|[^\s\d/\"${<%\[])[^\s\"]{0,200}|\d{1,200})@[\w\[]",
+    r"://(?P<secret>[A-Za-z0-9_]{20,200})@",
+    r"(?:(?:mysql|mariadb)[a-z]{0,8} (?:[^\n]{0,200} )?-p|(?:sshpass|login) (?:[^\n]{0,200}? )?-p ?"
+    r"|redis-cli (?:[^\n]{0,200}? )?-a |curl (?:[^\n]{0,200}? )?(?:-u|--user) ?[\\\"']{0,3}[^\s:]{0,80}:)"
+    r"[\\\"']{0,3}(?P<secret>[^\s\"'\\${<\[-][^\s\"'\\]{3,})",
+    r"(?:(?i:identified (?:with \w{1,40} )?by)|PASSWORD) '(?P<secret>[^'\n${<%\[][^'\n]{5,400})'",
+    r"auth ?= ?(?:\w{0,20}Auth)?\(\\?[\"'][^\"'\n]{0,80}[\"'], ?\\?[\"'](?P<secret>[^\"'\n\\\[]{6,400})",
+    r":(?:5432|6432|\*):[\w*-]{1,63}:[\w*-]{1,63}:(?P<secret>[^\s\"\\\[]{6,})",
+)
+
+_KEY_KINDS = "api|access|secret|private|account|encryption|signing|master|license|client|auth|app|subscription|hmac"
+# A value under one of these names is a secret unless it is plainly something else.
+_STRONG = (
+    rf"pass(?:word|wd|phrase)|_pass|_pwd|(?:{_KEY_KINDS})[-_ ]?key(?:[-_](?:data|base))?"
+    r"|(?:access|auth|api|refresh|session)[-_]?token|_secret|clientsecret|authorization|cookie"
+)
+# These have other meanings too, so the value must be more than words.
+_WEAK = "token|secret|credentials?|pass|pwd|auth|sig|[-_]key"
+_NAME = rf"(?P<name>(?:(?P<strong>{_STRONG})|{_WEAK})(?:[-_]?(?:[0-9]|value|string))?)"
+_QUOTE = r"(?:\\{0,3}[\"'`])"
+_ASSIGNED = (
+    rf"{_QUOTE}?(?:[\s,]|\\n){{1,40}}{_QUOTE}?value{_QUOTE}? ?[:=] ?"
+    rf"|(?:{_QUOTE}\]?)?[ \t]{{0,40}}(?:: ?\w{{1,20}} ?= |=>|:=|[:=>])[ \t]{{0,40}}"
+)
+# After a mere space, as in prose, only a flag's value or a random one counts.
+_LOOSE = rf"{_QUOTE}, ?| is:? |[ \t]{{1,8}}"
+_NAMED = re.compile(rf"{_NAME}(?:{_ASSIGNED}|(?P<loose>{_LOOSE}))(?:[bu]?(?P<mark>{_QUOTE}))?", re.I | re.ASCII)
+_SECRET_NAME = re.compile(rf"{_NAME}$", re.IGNORECASE)
+_NAMED_CLUE = (
+    rf"(?i:{_NAME}(?:(?:{_ASSIGNED})(?:[bu]?{_QUOTE}.{{6}}|\S{{6}})|(?:{_LOOSE})(?:[bu]?{_QUOTE}.{{12}}|\S{{12}}))"
+    rf"|--[\w-]*{_NAME}(?:{_LOOSE}))"
+)
+_WINDOW, _LONGEST_LEAD = 1024, 256
+_JUDGED = 200
+_BARE = r"(?:(?![&;,][\w ]{1,40}=|[,;:)}\]]{1,9}(?:[\s\"']|\\n|$)|</)[^\s\"'`\\]|\\(?![nrt\"'\\]))"
+_BARE_START, _BARE_REST = re.compile(f"{_BARE}{{0,{_JUDGED}}}+"), re.compile(f"{_BARE}*+")
+_TEMPLATE = re.compile(r"\$[{(]|\$[A-Za-z_]+$|\{[{\w.]*[} ]|%[(s]|%\w+%|<[\w|/]|\[masked|[\s,)]|\*+$|[A-Z]+(_[A-Z]+)+$")
+_CODE = re.compile(r"[A-Za-z_][\w.]*[(\[]|[A-Za-z_]+\.[A-Za-z_.]+$|[(\[{=]")
+_WORDS = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_CONSONANTS = re.compile("[^aeiouy]{5}|^[^aeiouy]{1,4}$", re.IGNORECASE)
+_SHORTEST, _SHORTEST_RANDOM, _LONGEST_WORD = 6, 12, 16
+
+
+def find_secrets(text: str) -> list[Span]:
+    """They may overlap, and are in no order."""
+    content, spans = text.encode("ascii", "replace"), list[Span]()
+    if _any_clue()(content):
+        for source, pattern in _forms().items():
+            if _clue(source)(content):
+                spans += map(span_of, pattern.finditer(text))
+        spans += _named_values(text, content)
+    return spans
+
+
+def span_of(match: re.Match[str]) -> Span:
+    return match.span("secret") if match.groupdict().get("secret") else match.span()
+
+
+def secret_name(key: str) -> re.Match[str] | None:
+    return _SECRET_NAME.search(key[-_JUDGED:])
+
+
+def is_secret(name: re.Match[str], value: str) -> bool:
+    """Whether a whole value, such as one in quotes, is a secret under this name."""
+    value = value[:_JUDGED]
+    if len(value) < _SHORTEST or _TEMPLATE.match(value):
+        return False
+    if " " not in value:
+        return bool(name["strong"]) or _is_random(value) or (name["name"].isupper() and not value.isalpha())
+    is_sentence = value.isupper() or value[:2].istitle() or name["name"].lower() in value.lower()
+    is_header = name["name"].lower() in ("authorization", "cookie")
+    return is_header or (bool(name["strong"]) and not is_sentence)
+
+
+def _named_values(text: str, content: bytes) -> Iterator[Span]:
+    place = 0
+    while place < len(text):
+        # Python's engine is slow, so it reads only near a clue.
+        end = place + _WINDOW + _LONGEST_LEAD
+        match = _NAMED.search(text, place, end) if _clue(_NAMED_CLUE)(content[place:end]) else None
+        if not match or match.start() >= place + _WINDOW:
+            place += _WINDOW
+            continue
+        start = place = match.end()
+        found = (_quoted(match["mark"]) if match["mark"] else _BARE_START).match(text, start)
+        assert found is not None
+        if _holds_secret(match, found[0], text[found.end() : found.end() + 1]):
+            rest = None if match["mark"] else _BARE_REST.match(text, found.end())
+            place = (rest or found).end()
+            yield start, place
+        elif match["mark"]:
+            # The quote may open another name.
+            place = match.start("mark")
+
+
+def _holds_secret(match: re.Match[str], value: str, following: str) -> bool:
+    before = match.string[max(0, match.start() - 40) : match.start()]
+    if match["loose"] and not re.search(r"--[\w-]*$", before) and not _is_random(value, _SHORTEST_RANDOM):
+        return False
+    if not match["mark"]:
+        if _CODE.match(value) or value.startswith("--"):
+            return False
+        # A variable or a type, unless this is a setting in capitals such as DB_PASSWORD=swordfish.
+        is_setting = (match["name"].isupper() or match["loose"]) and not (": " in match[0] and value[0].isupper())
+        is_name = value.isidentifier() and not _is_random(value, _SHORTEST_RANDOM)
+        if is_name and not is_setting and (following in (",", ")") or not re.search("[0-9]", value)):
+            return False
+    return is_secret(match, value)
+
+
+def _is_random(value: str, shortest: int = 8) -> bool:
+    words = _WORDS.findall(value)
+    if len(value) < shortest or not words or value.startswith(("/", "./", "~/", "http")):
+        return False
+    mean = sum(map(len, words)) / len(words)
+    if re.search("[0-9]", value):
+        return shortest < _SHORTEST_RANDOM or mean < 4 or value.isalnum()
+    unspeakable = not 3.5 < mean < _LONGEST_WORD or any(map(_CONSONANTS.search, words))
+    return len(value) >= _SHORTEST_RANDOM and value.isalpha() and unspeakable
+
+
+@cache
+def _quoted(mark: str) -> re.Pattern[str]:
+    escape = "" if mark.startswith("\\") else r"\\.|"
+    return re.compile(rf"(?:{escape}(?!{re.escape(mark)})[^\n]){{0,4000}}+")
+
+
+@cache
+def _forms() -> dict[str, re.Pattern[str]]:
+    """By their text, with their flags in it."""
+    forms = {each: re.compile(each, re.ASCII) for each in _FORMS}
+    for each in _library_patterns():
+        flags = "i" * bool(each.flags & re.IGNORECASE) + "x" * bool(each.flags & re.VERBOSE)
+        forms[f"(?{flags}:{each.pattern})"] = each
+    return forms
+
+
+@cache
+def _any_clue() -> Callable[[bytes], bool]:
+    """Without the runs that some rules begin with, since counting those at every letter is ten times slower."""
+    tails = (re.sub(r"^\(\?:(?:\[\w+\])?(?:\[[^]]+\]|\\d)\{[\d,]+\}", "(?:", each) for each in _forms())
+    return _clue("|".join([*tails, _NAMED_CLUE]))
+
+
+@cache
+def _clue(pattern: str) -> Callable[[bytes], bool]:
+    """Whether it may match, in one fast pass of Pydantic's regex engine. Upper bounds would slow that."""
+    for exact, wider in (r"\(\?P<\w+>", "(?:"), (r"\(\?!\\w\)", ""), (r"\{(\d+),\d+\}", r"{\1,}"):
+        pattern = re.sub(exact, wider, pattern)
+    for short, spelled in ("w", "[[:word:]]"), ("d", "[0-9]"), ("s", "[[:space:]]"), ("S", "[[:^space:]]"):
+        pattern = pattern.replace(f"\\{short}", spelled)
+    return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
+
+
+def _library_patterns() -> list[re.Pattern[str]]:
+    shown = warnings.showwarning
+    detectors = [resolve_name(f"detect_secrets.plugins.{name}") for name in _DETECTORS]
+    # Importing it sends the whole program's warnings to a logger that prints nothing.
+    if warnings.showwarning is not shown:
+        logging.captureWarnings(False)
+    return [pattern for each in detectors for pattern in each.denylist]
