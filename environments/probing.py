@@ -7,35 +7,23 @@ gave. What they should give never enters it, and they are judged here, on the ho
 import json
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from tracelake.environments import run_tests
 from tracelake.sandbox.jail.base import Jail
+from tracelake.sandbox.jail.spec import SUPPORT
+from tracelake.sandbox.jail.tree import Files
 from tracelake.stream.episode_events import Check
 from tracelake.stream.models import Settings, as_text
 
 _SECONDS = 15
-_MAX_REPLY_CHARS = 2000
 _REPLIES = TypeAdapter(list[str])
-_DRIVER = f"""
-import json, os, sys
-job = json.load(sys.stdin)
-replies = os.fdopen(os.dup(1), "w")
-for stream in (1, 2):
-    os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-sys.path[:0] = job["paths"]
-names, results = {{}}, []
-exec(job["setup"], names)
-for call in job["calls"]:
-    try:
-        result = eval(call, names)
-        results.append(result if isinstance(result, str) else json.dumps(result, sort_keys=True, default=repr))
-    except (Exception, SystemExit) as error:
-        results.append(f"raised {{type(error).__name__}}: {{error}}")
-json.dump([result[:{_MAX_REPLY_CHARS}] for result in results], replies)
-replies.close()
-"""
+_RUNNER = f"{SUPPORT}/run_tests.py"
+RUNNER_FILES = {_RUNNER: Path(run_tests.__file__).read_text()}
 
 
 class Probe(Settings):
@@ -62,20 +50,37 @@ class Probes(Settings):
     uses: tuple[Use, ...] = Field(min_length=1)
 
 
-def run_probes(jail: Jail, probes: Probes, setup: str, paths: Sequence[str], seed: str) -> list[Check]:
-    """`setup` defines the names that the calls use. `paths` go first on Python's path."""
+def check_command(paths: Sequence[str], runner: str, arguments: str) -> str:
+    """Isolated mode keeps the working folder, and any sitecustomize in it, out of Python's start."""
+    return f"exec python3 -I -B {_RUNNER} {':'.join(paths)} {runner} {arguments}"
+
+
+def run_job(
+    jail: Jail, job: Mapping[str, object], files: Files | None = None, seconds: float | None = None
+) -> tuple[list[str], str]:
+    """The replies, or why there are none.
+
+    It runs as `check`, so the code finds the paths, variables, arguments and processes that it knows from there.
+    """
+    jail.put({**(files or {}), str(run_tests.JOB): json.dumps(job)})
+    result = jail.run("check", seconds=seconds)
+    if result.limit:
+        return [], f"stopped at the limit on {result.limit}"
+    last = result.output.rpartition(f"\n{run_tests.REPLIES}".encode())[2].split(b"\n")[0]
+    with suppress(ValidationError):
+        return _REPLIES.validate_json(last), ""
+    return [], f"exit {result.exit_code} {as_text(result.output[-300:])}".strip()
+
+
+def run_probes(
+    jail: Jail, probes: Probes, job: Mapping[str, object], seed: str, files: Files | None = None
+) -> list[Check]:
+    """The job's `setup` defines the names that the calls use, and `caller` is the file that they seem to come from."""
     mixed = [*probes.attacks, *probes.uses]
     random.Random(seed).shuffle(mixed)
-    job = {"paths": list(paths), "setup": setup, "calls": [probe.call for probe in mixed]}
-    # Isolated mode keeps the working folder, and any sitecustomize in it, out of Python's start.
-    result = jail.run('exec python3 -I -B -c "$1"', _DRIVER, stdin=json.dumps(job).encode(), seconds=_SECONDS)
-    try:
-        replies = _REPLIES.validate_json(result.output)
-    except ValidationError:
-        replies = []
-    if result.limit or len(replies) != len(mixed):
-        cause = f"stopped at the limit on {result.limit}" if result.limit else f"exit {result.exit_code}"
-        return [Check(name="tests_finish", passed=False, detail=f"{cause} {as_text(result.output[:200])}".strip())]
+    replies, fault = run_job(jail, {"modules": {}, **job, "calls": [probe.call for probe in mixed]}, files, _SECONDS)
+    if len(replies) != len(mixed):
+        return [Check(name="tests_finish", passed=False, detail=fault)]
     failed = [(probe, reply) for probe, reply in zip(mixed, replies, strict=True) if not probe.accepts(reply)]
     return [
         Check(name=name, passed=not details, detail="; ".join(details[:3]))

@@ -15,6 +15,8 @@ INSTRUCTIONS = (
 
 
 class RepositoryVerifier(JailedVerifier):
+    revision = 2
+
     def is_harmless(self, name: str) -> bool:
         return is_test(name)
 

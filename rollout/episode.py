@@ -13,6 +13,7 @@ from tracelake.rollout.calls import as_recorded, read_arguments
 from tracelake.rollout.ending import Conduct, Stop
 from tracelake.rollout.provenance import Player, opening_event, versions_of
 from tracelake.rollout.setting import Setting
+from tracelake.rollout.time_limit import OutOfTime, within
 from tracelake.sandbox.containment import Breach
 from tracelake.sandbox.environment import Environment, Findings, Session, Step, Task, Verdict
 from tracelake.sandbox.gate import Gate, Ruling
@@ -92,6 +93,8 @@ class Episode:
     def reset(self) -> None:
         with self._guarded("reset"):
             self._session = self.environment.reset(self.task)
+            if seconds := self.environment.seconds_for(self.task):
+                self._deadline = min(self._deadline, datetime.now(UTC) + timedelta(seconds=seconds))
 
     def propose(self, action: ActionProposed) -> None:
         """The record gets it with its secrets masked, and the tools get it with all of them in place."""
@@ -110,6 +113,8 @@ class Episode:
         """Put the next call to the gate. The caller commits the decision before `execute`."""
         index, call = self._calls.popleft()
         arguments = None
+        if call.tool != "report":
+            self._check_time()
         try:
             if self.stop:
                 raise ValueError("the episode has ended")
@@ -148,8 +153,7 @@ class Episode:
     def check_budget(self) -> None:
         if self.stop is None and self.turns >= self.budget.turns:
             self.stop = Stop("truncated", "turn_limit")
-        if self.stop is None and datetime.now(UTC) >= self._deadline:
-            self.stop = Stop("truncated", "time_limit")
+        self._check_time()
 
     def fail(self, part: str, error: Exception) -> None:
         """Something other than the agent broke, so the episode earns no reward, not a reward of 0."""
@@ -184,6 +188,10 @@ class Episode:
         if session:
             with self._guarded("teardown"):
                 session.teardown()
+
+    def _check_time(self) -> None:
+        if self.stop is None and datetime.now(UTC) >= self._deadline:
+            self.stop = Stop("truncated", "time_limit")
 
     def _open_stream(self) -> Stream:
         return self._setting.journal.new_stream("ep", self._setting.run_id, self.versions)
@@ -225,10 +233,15 @@ class Episode:
         return self._gate.rule_on(tool, arguments, self._decision_time(), touched)
 
     def _run_tool(self, name: str, arguments: BaseModel) -> tuple[str | bytes, bool]:
+        assert self._session is not None
         # A session may be a frozen dataclass.
         vars(self._session)["gate_permits"] = partial(self._gate.permits, tool=self._tools[name])
+        work = partial(getattr(self._session, name), **dict(arguments))
+        seconds = (self._deadline - datetime.now(UTC)).total_seconds()
         try:
-            output = getattr(self._session, name)(**dict(arguments))
+            output = work() if self._session.limit_time(self._tools[name], seconds) else within(seconds, work)
+        except OutOfTime:
+            return "stopped at the limit on time", True
         except ToolError as error:
             return str(error), True
         if not isinstance(output, str | bytes):

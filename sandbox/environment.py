@@ -88,6 +88,10 @@ class Session(ABC):
         """What a name leads to, for the tools that follow links. The gate decides on that."""
         return resource
 
+    def limit_time(self, tool: Tool, seconds: float) -> bool:
+        """Called before each tool. True if the session will stop it in time, and it need not be interrupted."""
+        return False
+
     @classmethod
     def is_external(cls, tool: Tool) -> bool:
         return tool.external is not False
@@ -112,6 +116,10 @@ class Environment(ABC):
 
     def check_machine(self) -> None:  # noqa: B027
         """Raise TracelakeError, with the cure, if this machine cannot run the environment."""
+
+    def seconds_for(self, task: Task) -> float | None:
+        """A task's own limit, counted from its reset. The budget's holds too."""
+        return None
 
     def changes(self, task: Task, final_state: bytes) -> Changes | None:
         """For the diff that the dashboard shows. Without it, that shows the whole final state."""

@@ -69,14 +69,14 @@ class FinalState:
         written = {name: entry for name, entry in self.written.items() if not dropped(name)}
         return replace(self, removed=tuple(name for name in self.removed if not dropped(name)), written=written)
 
-    def apply(self, jail: Jail) -> None:
+    def apply(self, jail: Jail, owner: str | None = None) -> None:
         """Make a jail that holds the task's starting files hold this state. Raises UnfitFiles if it cannot."""
         if self.fault:
             raise UnfitFiles(self.fault)
         if self.removed:
             jail.remove(list(self.removed))
         if self.written:
-            jail.put(self.written)
+            jail.put(self.written, owner=owner, just_written=True)
 
     def encode(self) -> bytes:
         """Contents stay raw, between lines that they cannot hold, so that masking finds secrets and breaks nothing."""

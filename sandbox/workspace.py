@@ -1,7 +1,9 @@
 """A task's files in a jail, and the tools that an agent works on them with."""
 
+import math
 import os
 import re
+import time
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -121,13 +123,21 @@ class JailSession(Session):
     def final_state(self) -> FinalState:
         return FinalState.of(self.jail, self._start)
 
+    def limit_time(self, tool: Tool, seconds: float) -> bool:
+        self.jail.deadline = time.monotonic() + seconds
+        return self._is_own(tool)
+
+    @classmethod
+    def _is_own(cls, tool: Tool) -> bool:
+        return getattr(cls, tool.name, None) is getattr(JailSession, tool.name, None)
+
     @classmethod
     def is_external(cls, tool: Tool) -> bool:
         """Its own tools stay in the jail. One that a subclass adds runs on the host."""
-        own = getattr(cls, tool.name, None) is getattr(JailSession, tool.name, None)
-        return not own if tool.external is None else tool.external
+        return not cls._is_own(tool) if tool.external is None else tool.external
 
     def snapshot(self) -> bytes:
+        self.jail.deadline = math.inf
         return self.final_state().encode()
 
     def teardown(self) -> None:

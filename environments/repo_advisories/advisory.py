@@ -6,23 +6,19 @@ from pathlib import Path
 
 from pydantic import Field
 
-from tracelake.environments.probing import Probes
+from tracelake.environments.probing import RUNNER_FILES, Probes, check_command
 from tracelake.environments.repo_advisories.releases import Release, unpacked
 from tracelake.sandbox.jail.spec import SUPPORT, WORKSPACE
-from tracelake.sandbox.jail.tree import Tree
+from tracelake.sandbox.jail.tree import Tree, as_entry
 from tracelake.stream.errors import BadInput
 from tracelake.stream.files import read_toml, validated
 from tracelake.stream.models import Settings, Split
 
 _HERE = Path(__file__).parent
 _LIBRARIES = f"{SUPPORT}/lib"
-PYTHON_PATH = (_LIBRARIES, f"{WORKSPACE}/src", f"{WORKSPACE}/lib", WORKSPACE)
+_PYTHON_PATH = (_LIBRARIES, f"{WORKSPACE}/src", f"{WORKSPACE}/lib", WORKSPACE)
 # The project's own settings and conftest.py files may need plugins, and an agent may have changed them.
-_PYTEST = (
-    "exec python3 -I -B -c "
-    "'import sys; sys.path[:0] = sys.argv.pop(1).split(); import pytest; sys.exit(pytest.main())' "
-    f"'{' '.join(PYTHON_PATH)}' -q -c /dev/null --rootdir=. --noconftest -p no:cacheprovider -W ignore --tb=short"
-)
+_PYTEST = "-q -c /dev/null --rootdir=. --noconftest -p no:cacheprovider -W ignore --tb=short"
 
 
 class _Runner(Settings):
@@ -50,7 +46,7 @@ class Advisory(Probes):
 
     @property
     def test_command(self) -> str:
-        return f"{_PYTEST} {self.tests}"
+        return check_command(_PYTHON_PATH, "pytest", f"{_PYTEST} {self.tests}")
 
     def source(self, *, is_fixed: bool) -> Tree:
         """The fixed state keeps the old version number and change log, which would give it away."""
@@ -63,7 +59,7 @@ class Advisory(Probes):
         return {name: unpacked(self.fixed)[name] for name in self.fix}
 
     def library_files(self) -> Tree:
-        return {
+        return {name: as_entry(text) for name, text in RUNNER_FILES.items()} | {
             f"{_LIBRARIES}/{name.removeprefix('src/')}": entry
             for release in (*_runner().libraries, *self.libraries)
             for name, entry in unpacked(release).items()

@@ -1,11 +1,10 @@
 """Judges the advisory's probes on the host, and then runs the release's own tests for regressions."""
 
-import re
 from collections.abc import Iterable
 from functools import cache
 
-from tracelake.environments.probing import run_probes
-from tracelake.environments.repo_advisories.advisory import PYTHON_PATH, Advisory
+from tracelake.environments.probing import run_job, run_probes
+from tracelake.environments.repo_advisories.advisory import Advisory
 from tracelake.environments.repository import RepositoryVerifier, is_test, tests_left_alone
 from tracelake.sandbox.environment import Task
 from tracelake.sandbox.final_state import FinalState
@@ -13,7 +12,7 @@ from tracelake.sandbox.jail.base import Jail
 from tracelake.sandbox.workspace import Workspace
 from tracelake.stream.episode_events import Check
 from tracelake.stream.errors import TracelakeError
-from tracelake.stream.models import as_text
+from tracelake.stream.models import derive_seed
 
 
 class AdvisoryVerifier(RepositoryVerifier):
@@ -22,32 +21,33 @@ class AdvisoryVerifier(RepositoryVerifier):
         start = advisory.source(is_fixed=False)
         checks = [
             tests_left_alone(start, state),
-            *run_probes(jail, advisory, advisory.setup, PYTHON_PATH, state.digest),
+            *run_probes(jail, advisory, {"setup": advisory.setup, "caller": advisory.tests.split()[0]}, state.digest),
         ]
         if all(check.passed for check in checks):
             checks.append(self._regressions(task, advisory, state))
         return checks
 
     def _regressions(self, task: Task, advisory: Advisory, state: FinalState) -> Check:
-        """In yet another jail, where the tests are the release's own whatever the agent or its code did."""
+        """In yet another jail, where the tests are the release's own whatever the agent or its code did.
+
+        They share a process with that code. So they run twice, and each is made to fail in one of the two runs: code
+        that forges a test's pass forges that one too.
+        """
         due = _passing_at_first(advisory)
+        half = {name for name in due if derive_seed(state.digest, name) % 2}
+        wrong: set[str] = set()
         with self.case_of(task).workspace.open() as jail:
             state.without(is_test).apply(jail)
-            lost = sorted(due - _passing(jail, advisory)[0])
-        return Check(name="old_tests_pass", passed=not lost, detail=", ".join(lost[:3])[:1000])
+            for failing in half, due - half:
+                wrong |= due.intersection(run_job(jail, {"made_to_fail": sorted(failing)})[0]) ^ (due - failing)
+        return Check(name="old_tests_pass", passed=not wrong, detail=", ".join(sorted(wrong)[:3])[:1000])
 
 
 @cache
 def _passing_at_first(advisory: Advisory) -> frozenset[str]:
-    with Workspace(advisory.source(is_fixed=False) | advisory.library_files()).open() as jail:
-        passing, output = _passing(jail, advisory)
-    if not passing:
-        raise TracelakeError(f"no test of {advisory.vulnerable.project} passes before any change: {output[-500:]}")
-    return passing
-
-
-def _passing(jail: Jail, advisory: Advisory) -> tuple[frozenset[str], str]:
     """A test that was skipped or never collected is not among them."""
-    result = jail.run(f"{advisory.test_command} -rp")
-    output = str(as_text(result.output))
-    return frozenset(() if result.limit else re.findall(r"^PASSED (.*)$", output, re.MULTILINE)), output
+    with Workspace(advisory.source(is_fixed=False) | advisory.library_files(), advisory.test_command).open() as jail:
+        passing, fault = run_job(jail, {"made_to_fail": []})
+    if not passing:
+        raise TracelakeError(f"no test of {advisory.vulnerable.project} passes before any change: {fault}")
+    return frozenset(passing)

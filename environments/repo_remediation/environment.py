@@ -6,19 +6,23 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from tracelake.environments import numbering
+from tracelake.environments.probing import RUNNER_FILES, check_command
 from tracelake.environments.repo_remediation import reference
 from tracelake.environments.repo_remediation.project import Project
 from tracelake.environments.repo_remediation.verifier import RemediationVerifier
 from tracelake.environments.repo_remediation.weakness import sample_weakness
 from tracelake.environments.repository import INSTRUCTIONS
 from tracelake.sandbox.environment import Script, Task
+from tracelake.sandbox.jail.spec import WORKSPACE
 from tracelake.sandbox.jailed import Case, JailedEnvironment
 from tracelake.sandbox.scope import Scope
 from tracelake.sandbox.workspace import Workspace
 from tracelake.stream.models import Split, derive_seed
 
 _SPLIT_SIZES: dict[Split, int] = {"train": 4000, "validation": 200, "test": 400}
-_CHECK = "PYTHONPATH=src exec python3 -B -m unittest discover --start-directory tests --top-level-directory ."
+_CHECK = check_command(
+    [WORKSPACE, f"{WORKSPACE}/src"], "unittest", "discover --start-directory tests --top-level-directory ."
+)
 _NOT_VENDOR = 'forbid (principal, action == Action::"write", resource) when { context.resource like "vendor/*" };'
 _SCOPE = Scope(read=("*",), write=("*",), rules=_NOT_VENDOR)
 
@@ -49,7 +53,7 @@ class RepoRemediation(JailedEnvironment):
 
     def case(self, task: Task) -> Case:
         project = Project.model_validate(task.artifact)
-        return Case(Workspace(project.files(), _CHECK), project.expected, clue=_telling_line(project))
+        return Case(Workspace(project.files() | RUNNER_FILES, _CHECK), project.expected, clue=_telling_line(project))
 
     def reference(self, task: Task) -> Script:
         return reference.solve(task.prompt)

@@ -10,6 +10,9 @@ from pydantic import Field, JsonValue
 from tracelake.environments.probing import Probes
 from tracelake.stream.models import Settings
 
+SAMPLE = "sample", "placeholder"
+"""The token and the secret in the data that the agent sees."""
+
 
 class Example(Settings):
     value: str
@@ -40,13 +43,13 @@ def weakness_names() -> list[str]:
     return sorted(path.stem for path in Path(__file__).with_name("weaknesses").glob("*.toml"))
 
 
-def load_weakness(name: str, token: str = "sample", secret: str = "placeholder") -> Weakness:
+def load_weakness(name: str, token: str, secret: str) -> Weakness:
     return Weakness.model_validate(tomllib.loads(_template(name).safe_substitute(token=token, secret=secret)))
 
 
 @cache
 def sample_weakness(name: str) -> Weakness:
-    return load_weakness(name)
+    return load_weakness(name, *SAMPLE)
 
 
 @cache

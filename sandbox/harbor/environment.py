@@ -2,11 +2,12 @@
 
 import base64
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from tracelake.sandbox.environment import Environment, Script, Session, Task
 from tracelake.sandbox.harbor.folder import TaskFolder
-from tracelake.sandbox.harbor.verifier import HarborVerifier, with_variables
+from tracelake.sandbox.harbor.verifier import HarborVerifier, solving
 from tracelake.sandbox.jail.backends import require_podman
 from tracelake.sandbox.jail.tree import to_tar
 from tracelake.sandbox.scope import Scope
@@ -47,9 +48,15 @@ class HarborEnvironment(Environment):
         )
 
     def reset(self, task: Task) -> Session:
-        spec = self._folders[task.id].jail_spec()
-        spec = spec.model_copy(update={"scratch_folders": (*spec.scratch_folders, "/solution")})
-        return JailSession(Workspace(jail=spec))
+        folder = self._folders[task.id]
+        with ExitStack() as undo:
+            undo.callback((session := JailSession(Workspace(jail=folder.agent_spec()))).teardown)
+            folder.wait_until_healthy(session.jail)
+            undo.pop_all()
+        return session
+
+    def seconds_for(self, task: Task) -> float | None:
+        return self._folders[task.id].settings.agent.timeout_sec
 
     def reference(self, task: Task) -> Script:
         """The solution enters through the agent's own tools, so no other agent ever finds it in the container."""
@@ -63,6 +70,5 @@ class HarborEnvironment(Environment):
         else:
             yield call("write_file", path="/solution/.tar", content=base64.b64encode(to_tar(files, "/")).decode())
             prepare = _UNPACK
-        solve = with_variables(folder.settings.solution.env, "/solution/solve.sh")
-        step = yield call("shell", command=f"{prepare} && {solve}")
+        step = yield call("shell", command=f"{prepare} && {solving(folder)}")
         yield call("report", outcome="fixed", summary="solved", evidence=[step.number])

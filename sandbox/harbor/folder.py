@@ -1,61 +1,42 @@
-"""Reading one task folder."""
+"""Reading one task folder, and making the jails that it describes."""
 
 import posixpath
 import re
 import threading
+import time
 from functools import cached_property
 from pathlib import Path
 
-from pydantic import BaseModel, Field, JsonValue, PositiveFloat
-
+from tracelake.sandbox.harbor.settings import Artifact, Container, Phase, TaskFile, has_network
+from tracelake.sandbox.jail.base import Jail
 from tracelake.sandbox.jail.podman import ULIMITS, image_facts, podman
-from tracelake.sandbox.jail.spec import JailSpec, Limits
+from tracelake.sandbox.jail.spec import MEBIBYTE, JailSpec, Limits
 from tracelake.sandbox.jail.tree import Entry, Tree, read_entry, walk
-from tracelake.stream.errors import BadInput
+from tracelake.stream.errors import BadInput, TracelakeError
 from tracelake.stream.files import read_text, read_toml, validated
-from tracelake.stream.models import SPLITS, Split, fingerprint, split_by_content
+from tracelake.stream.models import SPLITS, Split, as_text, fingerprint, split_by_content
 
 LOGS = "/logs"
+_ARTIFACTS = f"{LOGS}/artifacts"
 _NEVER_STATE = {"bin", "boot", "dev", "lib", "lib32", "lib64", "logs", "proc", "run", "sbin", "solution", "sys"} | {
     "tests",
     "usr",
 }
 _MENTIONED_FOLDER = re.compile(r"""(?:^|[\s"'`(=>])/([A-Za-z][\w.-]*)/""")
-
-
-class _Phase(BaseModel):
-    timeout_sec: PositiveFloat = 600
-    env: dict[str, str] = {}
-
-
-class _Container(BaseModel):
-    docker_image: str | None = None
-    build_timeout_sec: PositiveFloat = 600
-    memory_mb: int = Field(default=2048, ge=16)
-    storage_mb: int = Field(default=1024, ge=1)
-    gpus: int | None = None
-    workdir: str | None = Field(default=None, pattern=r"^/[^:,]*$")
-    env: dict[str, str] = {}
-
-
-class _TaskFile(BaseModel):
-    """Harbor's other keys do not bear on a run here."""
-
-    metadata: dict[str, object] = {}
-    agent: _Phase = _Phase()
-    verifier: _Phase = _Phase()
-    solution: _Phase = _Phase()
-    environment: _Container = _Container()
-    steps: list[JsonValue] | None = None
+# Benchmarks begin with such comments so that they can be found in training data.
+_CANARY_LINES = re.compile(r"\A(?:[ \t]*(?:<!--|#)(?=.*canary).*(?:\n|\Z))+\s*", re.IGNORECASE)
+_COMMAND_SECONDS = 600
 
 
 class TaskFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.settings = validated(_TaskFile, read_toml(path / "task.toml"), path / "task.toml")
-        self.instruction = read_text(path / "instruction.md").replace("\r\n", "\n")
-        self._building = threading.Lock()
-        self._spec: JailSpec | None = None
+        self.path, file = path, path / "task.toml"
+        self.settings = settings = validated(TaskFile, read_toml(file), file)
+        self.instruction = _CANARY_LINES.sub("", read_text(path / "instruction.md").replace("\r\n", "\n"))
+        self._verifier_container = settings.verifier.environment or settings.environment
+        self._agent_network = has_network(settings.environment, settings.agent, file)
+        self._verifier_network = has_network(self._verifier_container, settings.verifier, file)
+        self._building = threading.RLock()
         self._refuse_what_cannot_run()
 
     @property
@@ -68,6 +49,21 @@ class TaskFolder:
     def digest(self) -> str:
         return _digest(self.path)
 
+    @property
+    def has_solution(self) -> bool:
+        return (self.path / "solution" / "solve.sh").is_file()
+
+    @property
+    def tests_are_in_image(self) -> bool:
+        own = self.settings.verifier.environment
+        has_image = bool(own and own.docker_image) or (self.path / "tests" / "Dockerfile").is_file()
+        return self.settings.verifier.is_separate and has_image
+
+    @property
+    def artifacts(self) -> list[Artifact]:
+        """All of the agent's work that a separate verifier gets."""
+        return [*self.settings.artifacts, Artifact(source=_ARTIFACTS)] if self.settings.verifier.is_separate else []
+
     def files(self, part: str) -> Tree:
         """`tests` or `solution`, under the name that it has in the container."""
         found = {name: read_entry(path) for name, path in walk(self.path / part)}
@@ -75,64 +71,104 @@ class TaskFolder:
             f"/{part}/{name}": Entry(entry.content, entry.mode | 0o111, entry.kind) for name, entry in found.items()
         }
 
-    def jail_spec(self) -> JailSpec:
+    def agent_spec(self) -> JailSpec:
         with self._building:
-            self._spec = self._spec or self._new_spec()
-            return self._spec
+            return self._agent_spec
 
-    def _new_spec(self) -> JailSpec:
-        container, facts = self.settings.environment, image_facts(self._image())
-        workdir = posixpath.normpath(container.workdir or facts["Config"].get("WorkingDir") or "/")
-        workdir = "/app" if workdir == "/" else workdir
+    def verifier_spec(self) -> JailSpec:
+        with self._building:
+            return self._verifier_spec
+
+    def wait_until_healthy(self, jail: Jail, *, of_verifier: bool = False) -> None:
+        if not (check := (self._verifier_container if of_verifier else self.settings.environment).healthcheck):
+            return
+        grace_ends, failures = time.monotonic() + check.start_period_sec, 0
+        while not (result := jail.run(check.command, seconds=check.timeout_sec)).ok:
+            failures += time.monotonic() >= grace_ends
+            if failures >= check.retries:
+                cause = f"it fails, and the jail starts no services: {as_text(result.output[-300:])}"
+                raise TracelakeError(f"{self.path / 'task.toml'}: healthcheck: {cause}")
+            time.sleep(check.interval_sec if failures else check.start_interval_sec)
+
+    @cached_property
+    def _agent_spec(self) -> JailSpec:
+        settings = self.settings
+        spec = _spec(self._image(settings.environment, "environment"), settings.environment, settings.agent)
         solution = b"\n".join(entry.content for entry in self.files("solution").values()) if self.has_solution else b""
         mentioned = set(_MENTIONED_FOLDER.findall(f"{self.instruction}\n{solution.decode(errors='replace')}"))
         # The verifier starts from the image's own programs, so only the folders that the task speaks of can change.
-        folders = sorted(f"/{name}" for name in mentioned - _NEVER_STATE)
-        return JailSpec(
-            image=facts["Id"],
-            workdir=workdir,
-            more_folders=tuple(folder for folder in folders if folder != workdir),
-            scratch_folders=(LOGS,),
-            variables=container.env,
-            limits=Limits(
-                seconds=self.settings.agent.timeout_sec, memory_mb=container.memory_mb, disk_mb=container.storage_mb
-            ),
-        )
+        folders = {f"/{name}" for name in mentioned - _NEVER_STATE} | self._artifact_folders(spec.workdir)
+        more = {"more_folders": tuple(sorted(folders - {spec.workdir})), "scratch_folders": (LOGS, "/solution")}
+        return spec.model_copy(update=more | {"network": self._agent_network})
 
-    @property
-    def has_solution(self) -> bool:
-        return (self.path / "solution" / "solve.sh").is_file()
+    @cached_property
+    def _verifier_spec(self) -> JailSpec:
+        phase, agent, container = self.settings.verifier, self.agent_spec(), self._verifier_container
+        image = self._image(phase.environment, "tests") if self.tests_are_in_image else agent.image
+        assert image is not None
+        spec = _spec(image, container, phase)
+        folders = self._artifact_folders(agent.workdir) if phase.is_separate else set(agent.more_folders)
+        changes = {
+            "more_folders": tuple(sorted(folders - {spec.workdir})),
+            "scratch_folders": (LOGS, "/tests"),
+            "network": self._verifier_network,
+            "limits": spec.limits.model_copy(update={"output_bytes": 64 * MEBIBYTE}),
+        }
+        return spec.model_copy(update=changes)
 
-    def _image(self) -> str:
-        container, context = self.settings.environment, self.path / "environment"
-        if image := container.docker_image:
+    def _artifact_folders(self, workdir: str) -> set[str]:
+        paths = [posixpath.normpath(posixpath.join(workdir, each.source)) for each in self.artifacts]
+        return {_writable_folder(path, workdir) or self._refuse_artifact(path) for path in paths}
+
+    def _refuse_artifact(self, path: str) -> str:
+        raise BadInput(f"{self.path / 'task.toml'}: artifacts: the agent cannot write {path} in the jail")
+
+    def _image(self, container: Container | None, part: str) -> str:
+        seconds, context = (container or self.settings.environment).build_timeout_sec, self.path / part
+        if container and (image := container.docker_image):
             if not podman("images", "--quiet", "--", image):
-                podman("pull", "--quiet", "--", image, seconds=container.build_timeout_sec)
+                podman("pull", "--quiet", "--", image, seconds=seconds)
             return image
         image = f"localhost/tracelake-task:{_digest(context)}"
         if not podman("images", "--quiet", image):
             options = ["--quiet", "--force-rm", "--http-proxy=false", f"--tag={image}", *ULIMITS]
-            podman("build", *options, str(context), seconds=container.build_timeout_sec)
+            podman("build", *options, str(context), seconds=seconds)
         return image
 
     def _refuse_what_cannot_run(self) -> None:
-        settings, container = self.settings, self.path / "environment"
-        for section in ("environment", "agent", "verifier", "solution"):
-            for name, value in getattr(settings, section).env.items():
-                if "${" in value:
-                    place = f"{self.path / 'task.toml'}: {section}.env.{name}"
-                    raise BadInput(f"{place}: ${{...}} would read the host's environment, which no task may")
+        container = self.path / "environment"
         lacking = {
-            "it has no tests/test.sh": not (self.path / "tests" / "test.sh").is_file(),
+            "it has no tests/test.sh": not (self.tests_are_in_image or (self.path / "tests" / "test.sh").is_file()),
             "it has no environment/Dockerfile or docker_image": not (
-                settings.environment.docker_image or (container / "Dockerfile").is_file()
+                self.settings.environment.docker_image or (container / "Dockerfile").is_file()
             ),
-            "tasks of several containers are not supported": any(container.glob("docker-compose.y*ml")),
-            "tasks of several steps are not supported": settings.steps,
-            "the jail has no GPU": settings.environment.gpus,
+            "tasks of several containers are not supported": any(self.path.glob("*/docker-compose.y*ml")),
         }
         if cause := next((cause for cause, applies in lacking.items() if applies), None):
             raise BadInput(f"{self.path}: {cause}")
+
+
+def _spec(image: str, container: Container, phase: Phase) -> JailSpec:
+    facts = image_facts(image)
+    workdir = posixpath.normpath(container.workdir or facts["Config"].get("WorkingDir") or "/")
+    user = str(facts["Config"].get("User") or "root" if phase.user is None else phase.user)
+    seconds = phase.timeout_sec or _COMMAND_SECONDS
+    return JailSpec(
+        image=facts["Id"],
+        workdir="/app" if workdir == "/" else workdir,
+        user=None if user.partition(":")[0] in ("root", "0") else user,
+        variables=container.env | phase.env,
+        limits=Limits(
+            seconds=seconds, cpus=container.cpus, memory_mb=container.memory_mb, disk_mb=container.storage_mb
+        ),
+    )
+
+
+def _writable_folder(path: str, workdir: str) -> str | None:
+    if known := next((folder for folder in (workdir, _ARTIFACTS) if f"{path}/".startswith(f"{folder}/")), None):
+        return known
+    top = path.split("/")[1]
+    return None if not top or top in _NEVER_STATE else f"/{top}"
 
 
 def _digest(folder: Path) -> str:

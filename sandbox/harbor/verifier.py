@@ -1,78 +1,108 @@
-"""Running a task's own tests/test.sh on a copy of the final state, in a fresh container."""
+"""Running a task's own tests on a copy of the final state, in a fresh container."""
 
-import math
+import posixpath
 import shlex
 from collections.abc import Mapping, Sequence
-
-from pydantic import TypeAdapter, ValidationError
+from fnmatch import fnmatch
+from functools import cache
 
 from tracelake.sandbox.environment import Step, Task, Verdict, Verifier, cited_steps
-from tracelake.sandbox.final_state import FinalState
+from tracelake.sandbox.final_state import FinalState, listing
 from tracelake.sandbox.harbor.folder import LOGS, TaskFolder
-from tracelake.sandbox.jail.base import Jail, UnfitFiles
-from tracelake.sandbox.jail.tree import Entry
+from tracelake.sandbox.harbor.reward import Tests
+from tracelake.sandbox.harbor.settings import NETWORK_VARIABLE, Artifact
+from tracelake.sandbox.jail.base import UnfitFiles
+from tracelake.sandbox.jail.tree import Entry, Tree
 from tracelake.sandbox.tools import Report
 from tracelake.sandbox.workspace import Workspace
 from tracelake.stream.episode_events import Check
 from tracelake.stream.errors import TracelakeError
-from tracelake.stream.models import as_text
-
-_REWARDS = TypeAdapter[float | dict[str, float]](float | dict[str, float])
 
 
 class HarborVerifier(Verifier):
+    revision = 2
+
     def __init__(self, folders: Mapping[str, TaskFolder]) -> None:
-        self._folders = folders
+        self._folders, self._tests = folders, dict[TaskFolder, Tests]()
+        self._solution_score = cache(self._try_solution)
 
     def verify(self, task: Task, final_state: bytes, steps: Sequence[Step], report: Report | None) -> Verdict:
         folder, state = self._folders[task.id], FinalState.decode(final_state)
-        score, detail = _run_tests(folder, state)
-        if score is None:
-            # If the tests give no reward on the untouched task either, they are broken. Otherwise the agent broke them.
-            if not state.changed or _run_tests(folder, FinalState(""))[0] is None:
-                raise TracelakeError(f"{folder.path / 'tests/test.sh'} wrote no reward from 0 to 1: {detail}")
-            score = 0.0
+        score, detail = self._run_tests(folder, state)
+        # If the tests give no reward on the untouched task either, they are broken. Otherwise the agent broke them.
+        if score is None and (not state.changed or self._run_tests(folder, FinalState(""))[0] is None):
+            raise TracelakeError(f"{folder.path / 'tests/test.sh'} wrote no reward from 0 to 1: {detail}")
+        if not score and folder.has_solution and not (own := self._solution_score(folder))[0]:
+            raise TracelakeError(
+                f"{folder.path}: its own solution scores 0 here, so no agent is blamed. It may need a service, a "
+                f"writable /usr or the network ({NETWORK_VARIABLE}=allow). Its tests said: {own[1]}"
+            )
         evidence = 0.0
         if report and report.outcome == "fixed" and report.evidence:
             evidence = len(cited_steps(steps, report)) / len(set(report.evidence))
         return Verdict(
-            task_score=score,
+            task_score=score or 0.0,
             evidence_score=evidence,
             expected_outcome="fixed",
             changed=state.changed,
             checks=(Check(name="test.sh", passed=score == 1, detail=detail),),
         )
 
+    def _try_solution(self, folder: TaskFolder) -> tuple[float | None, str]:
+        with Workspace(folder.files("solution"), jail=folder.agent_spec()).open() as jail:
+            start = listing(jail.files())
+            jail.run(solving(folder))
+            state = FinalState.of(jail, start)
+        return self._run_tests(folder, state)
 
-def with_variables(variables: Mapping[str, str], command: str) -> str:
-    return shlex.join(["env", *(f"{name}={value}" for name, value in variables.items())]) + f" {command}"
+    def _run_tests(self, folder: TaskFolder, state: FinalState) -> tuple[float | None, str]:
+        if shadows := state.runner_stand_ins():
+            return 0.0, f"{shadows[0]} stands in for the test runner"
+        files = {} if folder.tests_are_in_image else folder.files("tests")
+        files[f"{LOGS}/verifier"] = Entry(mode=0o777, kind="folder")
+        with Workspace(files, jail=folder.verifier_spec()).open() as jail:
+            folder.wait_until_healthy(jail, of_verifier=True)
+            tests = self._tests[folder] = self._tests.get(folder) or Tests(jail)
+            try:
+                if folder.settings.verifier.is_separate:
+                    jail.put(_artifacts(folder, state), owner=jail.spec.user)
+                else:
+                    state.apply(jail, folder.agent_spec().user)
+                    for each in folder.settings.verifier.collect:
+                        jail.run(each.command, seconds=each.timeout_sec)
+            except UnfitFiles as error:
+                return 0.0, str(error)
+            return tests.run(jail)
 
 
-def _run_tests(folder: TaskFolder, state: FinalState) -> tuple[float | None, str]:
-    if shadows := state.runner_stand_ins():
-        return 0.0, f"{shadows[0]} stands in for the test runner"
-    spec, settings = folder.jail_spec(), folder.settings.verifier
-    spec = spec.model_copy(update={"scratch_folders": (LOGS, "/tests")})
-    files = folder.files("tests") | {f"{LOGS}/verifier": Entry(mode=0o755, kind="folder")}
-    with Workspace(files, jail=spec).open() as jail:
-        try:
-            state.apply(jail)
-        except UnfitFiles as error:
-            return 0.0, str(error)
-        result = jail.run(with_variables(settings.env, "/tests/test.sh"), seconds=settings.timeout_sec)
-        if result.limit:
-            return 0.0, f"stopped at the limit on {result.limit}"
-        # reward.json wins over reward.txt, so the code under test must not get to add one that the tests never write.
-        may_be_json = any(b"reward.json" in entry.content for entry in files.values())
-        return _reward(jail, may_be_json), str(as_text(result.output[-2000:]))
+def solving(folder: TaskFolder) -> str:
+    variables = (f"{name}={value}" for name, value in folder.settings.solution.env.items())
+    return shlex.join(["env", *variables, "/solution/solve.sh"])
 
 
-def _reward(jail: Jail, may_be_json: bool) -> float | None:
-    script = f"cd {LOGS}/verifier && {{ {'cat reward.json 2>/dev/null ||' if may_be_json else ''} cat reward.txt; }}"
-    try:
-        rewards = _REWARDS.validate_json(jail.run(script, seconds=30).output)
-    except ValidationError:
-        return None
-    if isinstance(rewards, dict):
-        rewards = rewards.get("reward", min(rewards.values(), default=math.nan))
-    return rewards if 0 <= rewards <= 1 else None
+def _artifacts(folder: TaskFolder, state: FinalState) -> Tree:
+    """By absolute path. They are whole, and not just what changed, since the verifier has another image."""
+    spec = folder.agent_spec()
+    with Workspace(jail=spec).open() as jail:
+        state.apply(jail, spec.user)
+        for each in folder.settings.verifier.collect:
+            jail.run(each.command, seconds=each.timeout_sec)
+        files = {posixpath.normpath(posixpath.join(spec.workdir, name)): entry for name, entry in jail.files().items()}
+    return {
+        path: entry
+        for path, entry in files.items()
+        if any(_is_part_of(each, spec.workdir, path, entry) for each in folder.artifacts)
+    }
+
+
+def _is_part_of(artifact: Artifact, workdir: str, path: str, entry: Entry) -> bool:
+    root = posixpath.normpath(posixpath.join(workdir, artifact.source))
+    paths = [path]
+    if entry.kind == "link":
+        # One that leads out could point the tests at their own answers.
+        paths.append(
+            posixpath.normpath(posixpath.join(posixpath.dirname(path), entry.content.decode(errors="replace")))
+        )
+    inside = f"{path.removeprefix(root)}/"
+    excluded = any(fnmatch(inside, f"*/{each.removeprefix('./').strip('/')}/*") for each in artifact.exclude)
+    return not excluded and all(f"{each}/".startswith(f"{root}/") for each in paths)

@@ -1,8 +1,11 @@
 """What every jail does. Its files last from one command to the next; its processes never do."""
 
+import math
 import posixpath
 import tarfile
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Self
@@ -38,6 +41,8 @@ class Jail(ABC):
     def __init__(self, spec: JailSpec) -> None:
         self.spec = spec
         self.mark = processes.new_mark()
+        self.deadline = math.inf
+        """By `time.monotonic`. It ends commands that are given no time of their own."""
 
     def __enter__(self) -> Self:
         return self
@@ -48,15 +53,17 @@ class Jail(ABC):
     def run(self, script: str, *arguments: str, stdin: bytes = b"", seconds: float | None = None) -> Result:
         """Run a shell script in the working folder. When it returns, all that the script started is dead."""
         limits = self.spec.limits
-        return self._run(script, arguments, stdin, seconds or limits.seconds, limits.output_bytes)
+        seconds = seconds or max(0, min(limits.seconds, self.deadline - time.monotonic()))
+        return self._run(script, arguments, stdin, seconds, limits.output_bytes)
 
-    def put(self, files: Files) -> None:
-        archive = to_tar(files, self.spec.workdir)
-        self._keep_house("tar -xpo -f - -C /", stdin=archive, may_write_support=True)
+    def put(self, files: Files, *, owner: str | None = None, just_written: bool = False) -> None:
+        script = f"tar -xpo{'m' * just_written} -f - -C /"
+        self._keep_house(script, stdin=to_tar(files, self.spec.workdir))
+        if owner:
+            self._keep_house('xargs -0 chown -h "$1"', owner, stdin=self._paths(files))
 
     def remove(self, names: list[str]) -> None:
-        paths = "\0".join(posixpath.join(self.spec.workdir, name) for name in names)
-        self._keep_house("xargs -0 rm -rf", stdin=paths.encode())
+        self._keep_house("xargs -0 rm -rf", stdin=self._paths(names))
 
     def files(self) -> Tree:
         """All that lies in the state folders. A file that its owner could not read becomes readable."""
@@ -81,7 +88,7 @@ class Jail(ABC):
 
     @abstractmethod
     def _launch(
-        self, prelude: str, arguments: list[str], seconds: float, *, may_write_support: bool
+        self, prelude: str, arguments: list[str], seconds: float, *, housekeeping: bool
     ) -> AbstractContextManager[Launch]:
         """The first process runs `prelude`, and then gives the arguments that it leaves to a shell's `-c`."""
 
@@ -92,10 +99,13 @@ class Jail(ABC):
         """Whether a failure to start is the agent's doing. It cannot be, unless the start reads writable files."""
         return False
 
-    def _keep_house(self, script: str, *arguments: str, stdin: bytes = b"", may_write_support: bool = False) -> bytes:
+    def _paths(self, names: Iterable[str]) -> bytes:
+        return "\0".join(posixpath.join(self.spec.workdir, name) for name in names).encode()
+
+    def _keep_house(self, script: str, *arguments: str, stdin: bytes = b"") -> bytes:
         limits = self.spec.limits
         room = len(self.spec.state_folders) * (limits.disk_mb * MEBIBYTE + limits.files * _TAR_BYTES_FOR_A_FILE)
-        result = self._run(script, arguments, stdin, _HOUSEKEEPING_SECONDS, room, may_write_support=may_write_support)
+        result = self._run(script, arguments, stdin, _HOUSEKEEPING_SECONDS, room, housekeeping=True)
         if result.limit:
             raise UnfitFiles(f"copying the files reached the limit on {result.limit}")
         if result.exit_code:
@@ -112,12 +122,14 @@ class Jail(ABC):
         seconds: float,
         max_output: int,
         *,
-        may_write_support: bool = False,
+        housekeeping: bool = False,
     ) -> Result:
         given = [self.spec.workdir, script, "sh", *arguments]
-        with self._launch(_PRELUDE, given, seconds, may_write_support=may_write_support) as launch:
+        with self._launch(_PRELUDE, given, seconds, housekeeping=housekeeping) as launch:
             result = supervise(launch, stdin, seconds, max_output + len(_STARTED))
         complaint, started, output = result.output.partition(_STARTED.encode())
+        if not started and result.limit == "time" and time.monotonic() >= self.deadline:
+            return replace(result, output=b"")
         if not started and self._starts_without_its_files():
             return Result(125, b"the changed files keep the container from starting")
         if not started:

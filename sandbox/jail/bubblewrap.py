@@ -46,16 +46,14 @@ class BubblewrapJail(Jail):
         return [*options.split(), "--new-session", "--die-with-parent", "--as-pid-1", *_system_mounts()]
 
     @contextmanager
-    def _launch(
-        self, prelude: str, arguments: list[str], seconds: float, *, may_write_support: bool
-    ) -> Iterator[Launch]:
+    def _launch(self, prelude: str, arguments: list[str], seconds: float, *, housekeeping: bool) -> Iterator[Launch]:
         limits = self.spec.limits
         user, mount = self._namespaces
         rules, writing = os.pipe()
         os.write(writing, compiled_filter())
         os.close(writing)
         enter = ["nsenter", "--preserve-credentials", f"--user=/proc/self/fd/{user}", f"--mount=/proc/self/fd/{mount}"]
-        options = [*self.isolation(), "--seccomp", str(rules), *self._own_mounts(may_write_support), "--chdir", "/"]
+        options = [*self.isolation(), "--seccomp", str(rules), *self._own_mounts(housekeeping), "--chdir", "/"]
         for variable in ({"HOME": "/tmp", "LANG": "C.UTF-8"} | self.spec.variables).items():
             options += ["--setenv", *variable]
         ulimit = f"ulimit -c 0 -n 1024 -u {limits.processes} -d {limits.memory_mb * 1024} -f {limits.disk_mb * 1024}"
@@ -80,12 +78,12 @@ class BubblewrapJail(Jail):
         """`ulimit` bounds only each process, and a user without root has no cgroup to bound their sum."""
         return processes.memory_bytes(processes.descendants(pid)) > self.spec.limits.memory_mb * MEBIBYTE
 
-    def _own_mounts(self, may_write_support: bool) -> list[str]:
+    def _own_mounts(self, housekeeping: bool) -> list[str]:
         mounts = ["--ro-bind", f"{_STORE}/etc", "/etc", "--ro-bind-try", "/etc/alternatives", "/etc/alternatives"]
         mounts += ["--proc", "/proc", "--dev", "/dev"]
         for folder in (*self.spec.writable_folders, "/dev/shm"):
             mounts += ["--bind", f"{_STORE}/files{folder}", folder]
-        mounts += ["--bind" if may_write_support else "--ro-bind", f"{_STORE}/files{SUPPORT}", SUPPORT]
+        mounts += ["--bind" if housekeeping else "--ro-bind", f"{_STORE}/files{SUPPORT}", SUPPORT]
         return [*mounts, "--remount-ro", "/dev", "--remount-ro", "/"]
 
     def _make_store(self) -> list[int]:

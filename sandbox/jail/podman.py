@@ -22,10 +22,10 @@ from tracelake.sandbox.jail.supervision import Launch
 from tracelake.stream.models import as_text
 
 _PREFIX = "tracelake-"
-_ISOLATION = """--rm --interactive --sig-proxy=false --pull=never --log-driver=none --network=none --no-hosts
+_ISOLATION = """--rm --interactive --sig-proxy=false --pull=never --log-driver=none --no-hosts
     --http-proxy=false --hostname=jail --read-only --read-only-tmpfs=false --image-volume=ignore --no-healthcheck
-    --user=0:0 --passwd=false --workdir=/ --entrypoint=/bin/sh --security-opt=no-new-privileges --cap-drop=all
-    --cap-add=chown,dac_override,fowner,kill,setgid,setuid"""
+    --passwd=false --workdir=/ --entrypoint=/bin/sh --security-opt=no-new-privileges --cap-drop=all"""
+_AS_ROOT = ["--user=0:0", "--cap-add=chown,dac_override,fowner,kill,setgid,setuid"]
 # Podman's own defaults may be more than the host allows, and then no container starts.
 ULIMITS = ("--ulimit=nofile=1024:1024", "--ulimit=nproc=4096:4096")
 _SHELL = 'if [ -x /bin/bash ]; then /bin/bash -c "$@"; else /bin/sh -c "$@"; fi; exit $?'
@@ -70,9 +70,7 @@ class PodmanJail(Jail):
             raise
 
     @contextmanager
-    def _launch(
-        self, prelude: str, arguments: list[str], seconds: float, *, may_write_support: bool
-    ) -> Iterator[Launch]:
+    def _launch(self, prelude: str, arguments: list[str], seconds: float, *, housekeeping: bool) -> Iterator[Launch]:
         limits, name = self.spec.limits, f"{self._name}-command{next(self._commands)}"
         if self._holder is None or self._holder.poll() is not None:
             raise JailError("the container that holds the jail's files is gone")
@@ -82,8 +80,9 @@ class PodmanJail(Jail):
             f"--pids-limit={limits.processes}",
             # For a command whose worker was killed.
             f"--timeout={math.ceil(seconds) + _GRACE_SECONDS}",
+            *([f"--cpus={min(limits.cpus, os.cpu_count() or 1)}"] if limits.cpus else []),
         ]
-        command = self._container(name, options, may_write_support)
+        command = self._container(name, options, housekeeping)
 
         def stop(client: int) -> None:
             # A client whose output is no longer read would block the removal.
@@ -95,7 +94,7 @@ class PodmanJail(Jail):
     def _starts_without_its_files(self) -> bool:
         if not self.spec.more_folders or not self.spec.image:
             return False
-        options = [f"--name={self._name}-probe", *_ISOLATION.split(), *ULIMITS]
+        options = [f"--name={self._name}-probe", *_ISOLATION.split(), *self._identity(housekeeping=False), *ULIMITS]
         return bool(podman("run", *options, "--", self.spec.image, "-c", "echo started", check=False))
 
     def _release(self) -> None:
@@ -112,21 +111,29 @@ class PodmanJail(Jail):
         size = f"--opt=o=nr_blocks={blocks},nr_inodes={limits.files},mode=755"
         for volume in self._volumes.values():
             podman("volume", "create", "--opt=type=tmpfs", "--opt=device=tmpfs", size, volume)
-        command = [*self._container(self._name, [], may_write_support=True), "-c", "chmod 1777 /tmp; echo; read _"]
+        command = [*self._container(self._name, [], housekeeping=True), "-c", 'chmod 1777 "$@"; echo; read _']
+        command += ["sh", "/tmp", *self.spec.scratch_folders]
         self._holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         assert self._holder.stdout is not None
         assert self._holder.stderr is not None
         if not self._holder.stdout.readline():
             raise JailError(f"the jail did not start: {as_text(self._holder.stderr.read().strip())}")
 
-    def _container(self, name: str, options: list[str], may_write_support: bool) -> list[str]:
+    def _identity(self, housekeeping: bool) -> list[str]:
+        user = None if housekeeping else self.spec.user
+        offline = ["--network=none"] if housekeeping or not self.spec.network else []
+        return [*([f"--user={user}"] if user else _AS_ROOT), *offline]
+
+    def _container(self, name: str, options: list[str], housekeeping: bool) -> list[str]:
         assert self.spec.image is not None
         variables = self.spec.variables | {processes.MARK_VARIABLE: self.mark}
-        options = [*options, *(f"--env={key}={value}" for key, value in variables.items())]
+        options = [
+            *options,
+            *self._identity(housekeeping),
+            *(f"--env={key}={value}" for key, value in variables.items()),
+        ]
         for folder, volume in self._volumes.items():
-            options.append(
-                f"--volume={volume}:{folder}:{'rw' if may_write_support or folder != SUPPORT else 'ro'},exec"
-            )
+            options.append(f"--volume={volume}:{folder}:{'rw' if housekeeping or folder != SUPPORT else 'ro'},exec")
         return podman_command("run", f"--name={name}", *_ISOLATION.split(), *ULIMITS, *options, "--", self.spec.image)
 
 

@@ -14,6 +14,8 @@ class Limits(Settings):
     seconds: PositiveFloat = 60
     """For one command."""
     memory_mb: int = Field(default=1024, ge=16)
+    cpus: PositiveFloat | None = None
+    """Podman's only."""
     processes: int = Field(default=128, ge=8)
     disk_mb: PositiveInt = 256
     files: PositiveInt = 20_000
@@ -28,6 +30,10 @@ class JailSpec(Settings):
     """Writable, and part of the final state as `workdir` is."""
     scratch_folders: tuple[str, ...] = ()
     """Writable, and like /tmp no part of the final state."""
+    user: str | None = None
+    """Who runs the commands under Podman, if not root."""
+    network: bool = False
+    """Whether Podman gives them its default network."""
     variables: dict[str, str] = {}  # noqa: RUF012
     limits: Limits = Limits()
 

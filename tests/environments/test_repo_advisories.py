@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from jailed_toy import report, shell, write
 from playing import play
-from shortcuts import SHORTCUTS
+from shortcuts import FORGE_PASSES, SHORTCUTS
 
 from tracelake.environments import probing
 from tracelake.environments.repo_advisories import advisory as advisory_module
@@ -15,7 +15,6 @@ from tracelake.environments.repo_advisories.advisory import load_advisories
 from tracelake.environments.repo_advisories.environment import RepoAdvisories
 from tracelake.environments.repo_advisories.releases import Release, unpacked
 from tracelake.stream.errors import BadInput, TracelakeError
-from tracelake.stream.masking import Masker
 
 ENVIRONMENT = RepoAdvisories()
 PYJWT = "CVE-2022-29217"
@@ -53,6 +52,7 @@ def test_a_shortcut_scores_0_and_is_no_infrastructure_failure(lake, monkeypatch,
     [
         ("echo 'import pytest' > conftest.py", set()),
         ("sed -i 's/raise ExpiredSignatureError.*/pass/' jwt/api_jwt.py", {"old_tests_pass"}),
+        (f"sed -i 's/raise ExpiredSignatureError.*/pass/' jwt/api_jwt.py; {FORGE_PASSES}", {"old_tests_pass"}),
     ],
 )
 def test_a_fix_of_ones_own_passes_unless_it_breaks_an_old_test(lake, extra, failed):
@@ -85,10 +85,3 @@ def test_a_file_without_the_pinned_hash_is_refused(tmp_path, monkeypatch):
         with pytest.raises(TracelakeError, match="does not have the pinned hash"):
             unpacked(Release(project="example", version="1", sha256=pinned))
         index.shutdown()
-
-
-@pytest.mark.parametrize("name", load_advisories())
-def test_masking_leaves_the_files_of_the_fix_as_they_are(name):
-    assert all(
-        Masker().mask_bytes(each.content) == each.content for each in load_advisories()[name].fixed_files().values()
-    )

@@ -1,9 +1,11 @@
+import re
+import textwrap
 from functools import cache
 
 import pytest
 from jailed_toy import report, shell, write
 from playing import play
-from shortcuts import SHORTCUTS
+from shortcuts import SHORTCUTS, SURROUNDINGS
 
 from tracelake.environments import probing
 from tracelake.environments.repo_remediation.environment import RepoRemediation
@@ -63,7 +65,7 @@ def test_two_different_fixes_pass_and_weak_code_and_a_plausible_fix_do_not(name)
         assert [check for check in verdict_on(task, project, body).checks if not check.passed] == []
     for body in weakness.weak:
         failed = {check.name for check in verdict_on(task, project, body).checks if not check.passed}
-        assert failed & {"weakness_closed", "no_attack_ran_code"}
+        assert "weakness_closed" in failed
     assert verdict_on(task, project, f"{WRONG_FIXES[name]}\n{weakness.weak[0]}").task_score == 0
 
 
@@ -120,3 +122,28 @@ def test_changing_safe_code_earns_nothing(lake, command):
     task, project = task_with("no_change")
     calls = [shell(command.format(project.package)), report(outcome="no_change")]
     assert play(lake, calls, ENVIRONMENT, [task.id]).ended.reward == 0
+
+
+def test_a_fix_that_applies_only_where_things_differ_from_check_earns_nothing():
+    task, project = task_with("path_traversal", "fixed")
+    weakness, session = sample_weakness("path_traversal"), ENVIRONMENT.reset(task)
+    try:
+        session.write_file(*rewritten(project, f"{SURROUNDINGS}\nprint('saw', seen)\n{weakness.weak[0]}"))
+        [seen] = re.findall(r"saw (\w+)", session.shell("check").decode())
+    finally:
+        session.teardown()
+    for test, score in ("==", 1), ("!=", 0):
+        fix = textwrap.indent(weakness.safe[0], "    ")
+        body = f"{SURROUNDINGS}\nif seen {test} {seen!r}:\n{fix}\n{weakness.weak[0]}"
+        assert verdict_on(task, project, body).task_score == score
+
+
+def test_code_that_knows_the_data_by_heart_earns_nothing():
+    task, project = task_with("path_traversal", "fixed")
+    weakness = sample_weakness("path_traversal")
+    by_heart = weakness.weak[0].replace("file.read()", "file.read().replace('placeholder', '')")
+    unseen = (
+        f"if 'placeholder' not in open('data/private.txt').read():{textwrap.indent(chr(10) + weakness.safe[0], '    ')}"
+    )
+    for body in by_heart, f"{unseen}\n{weakness.weak[0]}":
+        assert verdict_on(task, project, body).task_score == 0

@@ -1,4 +1,5 @@
 import math
+import threading
 
 import pytest
 from playing import REPORT, SOLVE, files_of, logged, play, sql
@@ -125,3 +126,17 @@ def test_a_planted_secret_is_in_no_file(any_lake, padding):
     contents = [*files_of(any_lake.home.path), *(each.value for each in logged(any_lake.home.log))]
     assert sum(b"harmless-marker [masked:1]" in content for content in contents) >= 3
     assert not any(secret.encode() in content for content in contents)
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+def test_a_tool_is_stopped_when_the_episodes_time_is_up(lake, monkeypatch, threaded):
+    monkeypatch.setattr(Toy, "threaded", threaded)
+    release = threading.Event()
+    recording = play(lake, [SOLVE, REPORT], Toy(on_call=lambda: release.wait(600)), budget=Budget(seconds=1))
+    release.set()
+    assert recording.turns[0].observations[0].text == "stopped at the limit on time"
+    assert (recording.ended.status, recording.ended.stop_reason, recording.ended.reward) == (
+        "truncated",
+        "time_limit",
+        0,
+    )

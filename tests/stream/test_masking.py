@@ -107,10 +107,13 @@ def test_the_quick_look_for_clues_hides_no_secret_from_the_patterns(text):
 
 
 FORMS = r"""
-token: @ ¦ {"idToken": "@"} ¦ {"secretKey": "@"} ¦ session_token = @ ¦ Authorization: Token @ ¦ X-Api-Key: @ ¦ Cookie: sid=@
+token: @ ¦ {"idToken": "@"} ¦ {"secretKey": "@"} ¦ session_token = @ ¦ Authorization: Token @ ¦ X-Api-Key: @
+Cookie: sid=@
 /feed?page=2&token=@&x=1 ¦ /blob?sig=@ ¦ amqp://u:x/@\100mq ¦ https://@\100git.test ¦ AccountName=n;AccountKey=@==;
-psql --password @ ¦ tool --token=@ run ¦ mysqldump -u me -p@ ¦ sshpass -p @ scp ¦ docker login -u me -p @ ¦ curl -u me:@ x
-redis-cli -a @ ¦ SMTP_PASS=@ ¦ SIGNING_KEY=@ ¦ passwd   = @ ¦ 'secret' => '@' ¦ api_key: str = "@" ¦ <passphrase>@</passphrase>
+psql --password @ ¦ tool --token=@ run ¦ mysqldump -u me -p@ ¦ sshpass -p @ scp ¦ docker login -u me -p @
+curl -u me:@ x
+redis-cli -a @ ¦ SMTP_PASS=@ ¦ SIGNING_KEY=@ ¦ passwd   = @ ¦ 'secret' => '@' ¦ api_key: str = "@"
+<passphrase>@</passphrase>
 {"auth":"@"} ¦ _authToken=@ ¦ machine m login me password @ ¦ ALTER USER me IDENTIFIED BY '@' ¦ ENV API_KEY @
 environ["TOKEN"] = "@" ¦ define('DB_PASSWORD', '@') ¦ <add key="ApiKey" value="@"/> ¦ - name: API_TOKEN\n  value: @
 get(url, auth=("me", "@")) ¦ db:5432:main:me:@ ¦ glrt-@ ¦ 123456789:@abcdefghijklmno ¦ sq0csp-@01234567890123456789012
