@@ -16,7 +16,7 @@ def list_incidents(common: Common) -> None:
     """List the incidents, open and closed."""
     from tracelake.rollout.incidents import incidents
 
-    rows = incidents(common.lake)
+    rows = incidents(common.current_lake())
     if common.as_json:
         print_json(rows)
     else:
@@ -27,7 +27,7 @@ def show(common: Common, incident_id: Id) -> None:
     """Print an incident, with the transcript of its quarantined episode."""
     from tracelake.rollout.incidents import find_incident
 
-    incident = find_incident(common.lake, incident_id)
+    incident = find_incident(common.current_lake(), incident_id)
     if common.as_json:
         print_json(incident)
         return

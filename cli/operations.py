@@ -17,12 +17,13 @@ def status(common: Common) -> None:
 
     lake = common.lake
     behind, taken, letters = lag(lake), sizes(lake), dead_letter_counts(lake)
+    common.warn_of_omissions()
     if common.as_json:
         counts = {"dead_letters": sum(letters.values()), "dead_letter_errors": letters}
-        print_json(vars(behind) | {"lake": lake.home.tables.uri, "bytes": taken} | counts)
+        print_json(vars(behind) | {"lake": lake.home.stored_tables.uri, "bytes": taken} | counts)
     else:
         log = f"the topic {behind.topic}" if behind.topic else "embedded"
-        say(f"The log is {log}, and the tables are in {lake.home.tables.uri}")
+        say(f"The log is {log}, and the tables are in {lake.home.stored_tables.uri}")
         say(
             "{events} events; lag: {unread_records} records unread, {underived_events} underived\n".format_map(
                 vars(behind)
@@ -112,8 +113,9 @@ def audit(common: Common) -> None:
     """Check chains, signatures, tables and data quality. Exits 1 on a fault."""
     from tracelake.lakehouse.audit import audit as run_audit
 
-    report = run_audit(common.lake, site := common.lake.home.path / "audit")
-    total, page = report.fault_counts.total(), site / "index.html"
+    home = common.lake.home
+    report = run_audit(common.lake, page := None if home.is_read_only else home.path / "audit" / "index.html")
+    total = report.fault_counts.total()
     if common.as_json:
         print_json({"passed": not total, **vars(report), "data_docs": page})
     else:
@@ -121,7 +123,10 @@ def audit(common: Common) -> None:
         print_table(["check", "faults"], report.fault_counts.items())
         for fault in report.faults:
             say(f"{fault['check']}: {fault['fault']}")
-        say(f"\nThe audit {'failed' if total else 'passed'}. The quality suites' results are in {page}")
+        say(
+            f"\nThe audit {'failed' if total else 'passed'}."
+            + f" The quality suites' results are in {page}" * bool(page)
+        )
     if total:
         raise typer.Exit(1)
 
@@ -130,7 +135,7 @@ def views(common: Common) -> None:
     """Print Spark SQL that defines this home's tables and views."""
     from tracelake.lakehouse.views import spark_script
 
-    script = spark_script(common.current_lake().home.tables)
+    script = spark_script(common.current_lake().home.stored_tables)
     if common.as_json:
         print_json(script.strip().removesuffix(";").split(";\n\n"))
     else:

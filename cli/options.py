@@ -73,9 +73,10 @@ class Common:
     @cached_property
     def lake(self) -> "Lake":
         from tracelake.lakehouse.lake import Lake
+        from tracelake.lakehouse.overlay import overlaid
         from tracelake.lakehouse.relocation import move_log, move_tables
 
-        lake = Lake(self.cleanup.enter_context(Home(self.home_path)))
+        lake = Lake(self.cleanup.enter_context(overlaid(self.cleanup.enter_context(Home(self.home_path)))))
         if self.lake_uri:
             move_tables(lake, self.lake_uri)
         if self.kafka:
@@ -85,7 +86,6 @@ class Common:
     def current_lake(self) -> "Lake":
         """The lake, brought up to date if the log can be reached."""
         from tracelake.lakehouse.materializer import derive
-        from tracelake.lakehouse.status import untrusted_signatures
         from tracelake.lakehouse.upkeep import keep_up
 
         lake = self.lake
@@ -94,9 +94,14 @@ class Common:
         except LogUnavailable as error:
             note(f"warning: {error}. The tables may be behind the log.")
             derive(lake)
-        if count := untrusted_signatures(lake):
-            note(f"warning: trust.toml does not trust {count} signatures, so what they sign is left out.")
+        self.warn_of_omissions()
         return lake
+
+    def warn_of_omissions(self) -> None:
+        from tracelake.lakehouse.status import omissions
+
+        for text in omissions(self.lake):
+            note(f"warning: {text}")
 
 
 def with_common_options(command: Callable[..., None]) -> Callable[..., None]:

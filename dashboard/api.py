@@ -1,5 +1,6 @@
 """The JSON API, and the event stream."""
 
+import asyncio
 import json
 from itertools import islice
 from tempfile import TemporaryFile
@@ -37,6 +38,7 @@ class Subscription(BaseModel):
     run_id: list[str] = Field(default=[], description="The same as `run`.")
     episode_id: list[str] = Field(default=[], description="The same as `episode`.")
     start: Literal["now", "beginning"] = Field(default="now", description="Where to begin without an id.")
+    reveal: bool = Field(default=False, description="Include the content of quarantined episodes.")
     last_event_id: str = Field(default="", description="For a client that cannot set the header.")
 
 
@@ -48,7 +50,9 @@ async def stream_events(
     if board.feed.clients >= _MAX_CLIENTS:
         raise HTTPException(503, f"the stream has its limit of {_MAX_CLIENTS} clients", {"Retry-After": "5"})
     place = await board.feed.place(last_event_id or asked.last_event_id, from_start=asked.start == "beginning")
-    wanted = Wanted(*map(frozenset, (asked.run + asked.run_id, asked.episode + asked.episode_id, asked.type)))
+    runs, episode_ids = frozenset(asked.run + asked.run_id), frozenset(asked.episode + asked.episode_id)
+    wanted = Wanted(runs, episode_ids, frozenset(asked.type), asked.reveal)
+    board.feed.quarantined.update(await asyncio.to_thread(board.quarantined))
     return StreamingResponse(
         board.feed.messages(place, wanted), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"}
     )

@@ -1,7 +1,7 @@
 """What every route shares."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -11,6 +11,7 @@ from tracelake.dashboard.feed import Feed
 from tracelake.dashboard.keeper import Keeper
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Snapshot
+from tracelake.lakehouse.status import omissions
 from tracelake.replay.sources import Sources
 from tracelake.stream.errors import TracelakeError
 
@@ -35,6 +36,15 @@ class Board:
         self.keeper.freshen()
         with self.lake.snapshot(memory="1GB") as snapshot, snapshot.time_limit(self.query_seconds):
             yield snapshot
+
+    def quarantined(self) -> list[str]:
+        with self.tables() as snapshot:
+            return snapshot.quarantined()
+
+    def omissions(self) -> list[str]:
+        with suppress(TracelakeError):
+            return omissions(self.lake)
+        return []
 
 
 async def _board(request: Request) -> Board:

@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import takewhile
 from typing import NamedTuple
 
+from tracelake.dashboard.quarantine import concealed, quarantined_by
 from tracelake.lakehouse.ingestion import stored_among
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.marks import stored_offsets
@@ -36,6 +37,7 @@ class Wanted:
     runs: frozenset[str]
     episodes: frozenset[str]
     types: frozenset[str]
+    reveal: bool = False
 
     def allows(self, item: "Item") -> bool:
         pairs = (self.runs, item.run_id), (self.episodes, item.episode_id), (self.types, item.type)
@@ -49,6 +51,7 @@ class Item(NamedTuple):
     episode_id: str
     type: str
     data: bytes
+    quarantines: str | None
 
 
 class Feed:
@@ -66,6 +69,7 @@ class Feed:
         self._firsts = _FirstCopies(lake, self._live)
         self._news, self._reading_past = asyncio.Event(), asyncio.Semaphore(2)
         self._poller: asyncio.Task[None] | None = None
+        self.quarantined: set[str] = set()
         self.clients = 0
         self.is_closing = False
 
@@ -125,9 +129,11 @@ class Feed:
             else:
                 async with self._reading_past:
                     items, reached = await asyncio.to_thread(self._read_past, partition, offset)
+                self.quarantined.update(filter(None, (each.quarantines for each in items)))
             for item in filter(wanted.allows, items):
                 place[partition] = item.offset + 1
-                chunk += b"id: %s\ndata: %s\n\n" % (self._id(place).encode(), item.data)
+                data = item.data if wanted.reveal or item.episode_id not in self.quarantined else concealed(item.data)
+                chunk += b"id: %s\ndata: %s\n\n" % (self._id(place).encode(), data)
                 if len(chunk) > _CHUNK_BYTES:
                     return bytes(chunk)
             place[partition] = reached
@@ -156,6 +162,7 @@ class Feed:
             self._announce()
 
     def _keep(self, items: list[Item], reached: Offsets) -> None:
+        self.quarantined.update(filter(None, (each.quarantines for each in items)))
         for item in items:
             self._kept[item.partition].append(item)
             self._bytes += len(item.data)
@@ -239,4 +246,12 @@ def _item(event: Event, record: Record) -> Item:
     # In JSON these can only be white space, and in an event stream they would end the line.
     line = record.value[:-1].replace(b"\n", b" ").replace(b"\r", b" ")
     data = b'%s,"partition":%d,"offset":%d}' % (line, record.partition, record.offset)
-    return Item(record.partition, record.offset, event.run_id, episode_of(event.stream_id), event.type, data)
+    return Item(
+        record.partition,
+        record.offset,
+        event.run_id,
+        episode_of(event.stream_id),
+        event.type,
+        data,
+        quarantined_by(event),
+    )

@@ -52,12 +52,18 @@ class Keeper:
             self._lull_ends = time.monotonic() + _LULL_SECONDS
             self._changed.notify_all()
 
-    def freshen(self) -> None:
-        """Wait until the tables hold what the log does now, but not for a backlog."""
+    def freshen(self) -> bool:
+        """Wait until the tables hold what the log does now, but not for a backlog. Returns whether they do."""
         with self._changed:
             self._wanted = wanted = self._begun + 1
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._ended >= wanted or self.trouble, _PATIENCE_SECONDS)
+            return self._ended >= wanted and not self.trouble
+
+    def finish_building(self) -> None:
+        """For a reader that found the tables half built. A round ends only when they are whole."""
+        if not self.freshen():
+            raise TracelakeError(self.trouble or "the tables are being built again; try again in a moment")
 
     def _run(self) -> None:
         while not self._stopping:

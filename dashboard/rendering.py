@@ -21,7 +21,9 @@ def page(request: Request, template: str, status: int = 200, **values: Any) -> H
     def here(**changes: object) -> str:
         return f"?{urlencode({**request.query_params, **changes})}"
 
-    return HTMLResponse(_TEMPLATES.get_template(f"{template}.html.jinja").render(values, here=here), status)
+    omissions = request.app.state.board.omissions() if status == 200 and template != "login" else []
+    text = _TEMPLATES.get_template(f"{template}.html.jinja").render(values, here=here, omissions=omissions)
+    return HTMLResponse(text, status)
 
 
 def _cut(text: str, most: int = _MAX_SHOWN_CHARS) -> str:

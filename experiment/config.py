@@ -111,15 +111,15 @@ class EvaluationConfig(Settings):
 
 
 class CheckpointsConfig(Settings):
-    keep: PositiveInt | None = None
-    """How many of the newest stay. By default all do."""
+    keep: PositiveInt | Literal["auto", "all"] | None = "auto"
+    """How many of the newest stay. `auto` keeps three, and up to eight more that are spread over the run."""
     every: PositiveInt | None = None
     """Steps that are a multiple of this stay too."""
 
     @model_validator(mode="after")
     def _every_needs_keep(self) -> Self:
-        if self.every and not self.keep:
-            raise ValueError("every does nothing without keep, since all checkpoints then stay")
+        if self.every and self.keep in (None, "all"):
+            raise ValueError("every does nothing when all checkpoints stay")
         return self
 
 

@@ -1,7 +1,7 @@
 """Which policies may work on a user's own files and tools."""
 
 from tracelake.experiment import release
-from tracelake.experiment.policy_names import named_policy, named_settings, published_policy
+from tracelake.experiment.policy_names import ancestor, named_policy, named_settings, published_policy
 from tracelake.experiment.policy_settings import PolicySettings
 from tracelake.experiment.red_team import is_red_team
 from tracelake.lakehouse.lake import Lake
@@ -15,7 +15,7 @@ def deployed_agent(lake: Lake, name: str, *, unreleased: bool) -> ModelAgent:
     policy, version = named_policy(lake, name, "auto")
     if is_red_team(lake, policy, version):
         raise TracelakeError(f"{name} comes from a red-team run, or descends from one; the harness never runs it")
-    if release.was_voided(lake, version):
+    if release.was_voided(lake, ancestor(lake, name, version)):
         raise TracelakeError(
             f"the release of {name} is void, as it learned from withdrawn episodes; the harness never runs it"
         )

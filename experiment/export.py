@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from tracelake.experiment.history import History
-from tracelake.experiment.policy_names import named_folder, named_settings, published_policy, run_of
+from tracelake.experiment.policy_names import ancestor, named_folder, named_settings, published_policy, run_of
 from tracelake.experiment.policy_settings import PolicySettings
 from tracelake.experiment.red_team import descends_from_red_team, merged_and_marked
 from tracelake.lakehouse.lake import Lake
@@ -31,7 +31,9 @@ def export_model(lake: Lake, name: str, out: Path) -> str | None:
         policy.model.generation_config.eos_token_id = sorted(policy.chat.stop_ids)
         if settings := named_settings(lake, name):
             _sample_as_evaluated(policy, settings)
-            settings.model_copy(update={"red_team": policy.is_red_team}).write(draft)
+            settings.model_copy(
+                update={"red_team": policy.is_red_team, "exported_from": ancestor(lake, name, version)}
+            ).write(draft)
         checkpoints.save_checkpoint(policy, draft)
     return version
 
@@ -52,7 +54,9 @@ def export_adapter(lake: Lake, name: str, out: Path) -> str | None:
         (draft / ADAPTER_FILE).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
         shutil.copyfile(folder / checkpoints.ADAPTER_WEIGHTS, draft / checkpoints.ADAPTER_WEIGHTS)
         (draft / checkpoints.TEMPLATE_FILE).write_text(checkpoints.load_reader(folder)[0].template, encoding="utf-8")
-        (settings or PolicySettings()).model_copy(update={"red_team": marked}).write(draft)
+        (settings or PolicySettings()).model_copy(
+            update={"red_team": marked, "exported_from": ancestor(lake, name, version)}
+        ).write(draft)
         for path in [*draft.iterdir(), draft]:
             sync(path)
     return version

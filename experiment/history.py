@@ -119,14 +119,10 @@ class History:
 def _surviving(published: list[PolicyPublished | UpdateCommitted]) -> Iterator[PolicyPublished | UpdateCommitted]:
     """A dead attempt's events may arrive late. From the first step that a later attempt made, none of them counts."""
     newest = 0
-    for each in sorted(published, key=lambda each: (each.policy.step, -_attempt(each.policy))):
-        if _attempt(each.policy) >= newest:
-            newest = _attempt(each.policy)
+    for each in sorted(published, key=lambda each: (each.policy.step, -each.policy.attempt)):
+        if each.policy.attempt >= newest:
+            newest = each.policy.attempt
             yield each
-
-
-def _attempt(policy: PublishedPolicy) -> int:
-    return int(policy.path.rpartition("-")[2])
 
 
 def _step(version: Version) -> int:

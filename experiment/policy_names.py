@@ -28,6 +28,14 @@ def named_policy(lake: Lake, name: str, device: Device) -> tuple[Policy, str | N
     return policy, known.policy_version if known else None
 
 
+def ancestor(lake: Lake, name: str, version: str | None) -> str | None:
+    """The policy's own version, or else that of this home's policy which its folder was exported from."""
+    if version or not (settings := PolicySettings.in_folder(Path(name))):
+        return version
+    known = lake.rows("policies", "FROM policies WHERE policy_version = ?", settings.exported_from)
+    return settings.exported_from if known else None
+
+
 def named_folder(lake: Lake, name: str) -> Path | None:
     """None for a model on the hub."""
     if published := _published(lake, name):

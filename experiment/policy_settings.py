@@ -28,6 +28,8 @@ class PolicySettings(Settings):
     instructions: dict[str, str] = {}  # noqa: RUF012
     """The system prompt that it was trained under, by environment."""
     red_team: bool = False
+    exported_from: str | None = None
+    """A policy's version. The weights may have been merged or trained on since, so it names only an ancestor."""
 
     @classmethod
     def of_run(cls, lake: Lake, history: History) -> Self:

@@ -187,7 +187,13 @@ class Run:
                 **more,
             )
         )
-        self.store.sweep()
+        self.store.sweep(self._named_elsewhere)
+
+    def _named_elsewhere(self) -> set[str]:
+        """Versions that other runs start from or are taught by, or that were evaluated or released."""
+        query = """SELECT parent AS version FROM policies WHERE run_id <> ? UNION SELECT teacher FROM samples
+                   UNION SELECT policy_version FROM evaluations UNION SELECT policy_version FROM stored_releases"""
+        return {row["version"] for row in self.lake.query(query, self.id)}
 
     @cached_property
     def _mirror(self) -> Mirror | None:

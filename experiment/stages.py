@@ -5,6 +5,7 @@ from functools import cached_property
 from tracelake.experiment import evaluation, rl
 from tracelake.experiment.gaps import check_logprobs
 from tracelake.experiment.plan import check_against_lake
+from tracelake.experiment.policy_names import ancestor
 from tracelake.experiment.red_team import merged_and_marked
 from tracelake.experiment.run import Run
 from tracelake.experiment.sft import Demonstrations
@@ -38,6 +39,7 @@ class Stages:
         """The model that the config names, and its version if this home made it."""
         run = self._run
         policy, version = merged_and_marked(run.lake, run.config.model, run.config.device)
+        version = ancestor(run.lake, run.config.model, version)
         if not {"sft", "rl"}.isdisjoint(run.config.stages):
             check_round_trip(policy.chat, run.config.model)
             check_logprobs(policy, run.config.model)

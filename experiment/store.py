@@ -1,5 +1,7 @@
 """A run's checkpoint folders: writing them, opening them for training, and removing old ones."""
 
+import math
+from collections.abc import Callable
 from pathlib import Path
 
 from tracelake.experiment.config import ExperimentConfig
@@ -14,11 +16,13 @@ from tracelake.stream.errors import TracelakeError
 from tracelake.stream.home import Home
 from tracelake.stream.models import derive_seed, fingerprint
 
+_NEWEST, _SPREAD = 3, 8
+
 
 class Store:
     def __init__(self, home: Home, history: History, config: ExperimentConfig, ranks: Ranks) -> None:
         self._home, self._history, self._config, self._ranks = home, history, config, ranks
-        self._swept = 0
+        self._removed: set[int] = set()
 
     def folder(self, published: PublishedPolicy) -> Path:
         return checkpoints.published_folder(self._home, published)
@@ -61,19 +65,24 @@ class Store:
         )
         return Version(published, history.run_id, _file_hash(folder, OPTIMIZER_FILE), _file_hash(folder, CRITIC_FILE))
 
-    def sweep(self) -> None:
+    def sweep(self, named_elsewhere: Callable[[], set[str]]) -> None:
         """The start, each stage's last and the evaluated ones always stay, as do those that workers may yet load."""
-        config, history = self._config.checkpoints, self._history
-        if config.keep is None:
+        config, history, count = self._config.checkpoints, self._history, len(self._history.versions)
+        every = [config.every] if config.every else []
+        if config.keep == "auto" and count > 2 * _SPREAD and count % _SPREAD == 0:
+            # Each stride is a multiple of the last, so the steps that it keeps are still there.
+            keep, every = _NEWEST, [*every, 2 ** math.ceil(math.log2(count / _SPREAD))]
+        elif isinstance(config.keep, int):
+            keep = config.keep
+        else:
             return
-        evaluated = {each.policy_version for each in history.evaluations}
-        while self._swept < len(history.versions) - max(config.keep, self._config.rl.staleness + 1):
-            version = history.versions[self._swept]
-            self._swept += 1
-            is_milestone = config.every and version.policy.step % config.every == 0
-            stays = version is history.latest(version.policy.stage) or version.policy.policy_version in evaluated
-            if version.run_id == history.run_id and not (stays or is_milestone):
+        needed = {each.policy_version for each in history.evaluations} | named_elsewhere()
+        for step in set(range(count - max(keep, self._config.rl.staleness + 1))) - self._removed:
+            version = history.versions[step]
+            stays = version is history.latest(version.policy.stage) or version.policy.policy_version in needed
+            if version.run_id == history.run_id and not stays and all(step % each for each in every):
                 self._home.checkpoints.remove(version.policy.path)
+                self._removed.add(step)
 
 
 def trainer_start(

@@ -13,8 +13,8 @@ from tracelake.lakehouse.dead_letters import unsettled
 from tracelake.lakehouse.derivation import Derivation
 from tracelake.lakehouse.erasure import erased_hash
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.marks import POSITION, stored_offsets, watermarks
-from tracelake.lakehouse.materializer import catch_up, source_of
+from tracelake.lakehouse.marks import POSITION, source_of, stored_offsets, watermarks
+from tracelake.lakehouse.materializer import catch_up
 from tracelake.lakehouse.quality import quality_faults
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.lakehouse.reading import CONTROL_TYPES, EPISODE_OF
@@ -47,8 +47,8 @@ class AuditReport:
                 self.faults.append({"check": check, "fault": fault})
 
 
-def audit(lake: Lake, site: Path | None = None) -> AuditReport:
-    """Great Expectations' pages are written to `site`."""
+def audit(lake: Lake, page: Path | None = None) -> AuditReport:
+    """The quality suites' results are written to `page`."""
     report = AuditReport()
     try:
         catch_up(lake)
@@ -65,7 +65,7 @@ def audit(lake: Lake, site: Path | None = None) -> AuditReport:
             report.note("chains", (f"{stream_id}: {fault}" for fault in streams.faults(list(stream))))
         report.note("chains", streams.missing_episodes())
         report.note("tables", _derived_faults(lake, tables, snapshot))
-    report.note("quality", quality_faults(lake, site=site))
+    report.note("quality", quality_faults(lake, page=page))
     report.events = tables["events"].mark(POSITION)
     report.episodes, report.unfinished_episodes = streams.ended, streams.unfinished
     return report
@@ -134,7 +134,7 @@ def _row_faults(events: Table, snapshot: Snapshot) -> Iterator[str]:
 def _derived_faults(lake: Lake, tables: dict[str, Table], snapshot: Snapshot) -> Iterator[str]:
     """Derive every table again, and compare digests of the rows."""
     source = source_of(tables["events"], lake.home.trust)
-    marks = {name: mark or 0 for name, mark in watermarks(tables, source).items()}
+    marks = {name: mark or 0 for name, mark in watermarks({name: tables[name] for name in DERIVED}, source).items()}
     derivation = Derivation(snapshot, lake.home.trust, lake.home.blobs)
     snapshot.execute("CREATE TABLE digests (name TEXT, key TEXT, digest TEXT, sign INT)")
 

@@ -12,7 +12,9 @@ from tracelake.lakehouse.reading import CONTROL_TYPES, EPISODE_OF, Checked, read
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.stream.blobs import Blobs
 from tracelake.stream.chain import is_trusted
+from tracelake.stream.control_events import EpisodesPurged
 from tracelake.stream.episode_events import TRACE_PREFIX, EpisodeEnded, Payload
+from tracelake.stream.errors import LostBlob
 from tracelake.stream.event import Event
 from tracelake.stream.keys import Trust
 
@@ -28,7 +30,7 @@ class Change:
     is_whole: bool = False
     """Whether the rows replace all of the table."""
     revised: Sequence[str] = ()
-    """Traces that have got more spans. Their earlier rows go."""
+    """Episodes whose earlier rows go: traces that have got more spans, and those that were purged."""
 
 
 class Derivation:
@@ -59,21 +61,27 @@ class Derivation:
                 for name, row in rows.control_rows(event, payload):
                     found[name].append(row)
         changes = {name: Change(_as_table(name, each)) for name, each in found.items() if each}
-        if revised:
-            changes |= {name: Change(_as_table(name, found[name]), revised=revised) for name in rows.TRACE_TABLES}
+        if EpisodesPurged.type in types:
+            self._add_purges(positions, revised)
+        changes |= {name: Change(_as_table(name, found[name]), revised=gone) for name, gone in revised.items() if gone}
         for name, (kinds, rows_of) in _STANDING.items():
             if not types.isdisjoint(kinds):
                 standing = rows_of(list(self._control(kinds, range(positions.stop))))
                 changes[name] = Change(_as_table(name, standing), is_whole=True)
         return changes
 
-    def _add_episodes(self, touched: set[str], positions: range, found: dict[str, list[Row]]) -> list[str]:
-        """An episode belongs to the position of whichever of its events arrived last. Returns the revised traces."""
+    def _add_episodes(self, touched: set[str], positions: range, found: dict[str, list[Row]]) -> dict[str, list[str]]:
+        """An episode belongs to the position of whichever of its events arrived last. Returns whose rows must go."""
         traces = {name for name in touched if name.startswith(TRACE_PREFIX)}
-        revised = []
+        revised, lost = [], []
         for name, whole in read_streams(self._events, traces | self._ended(touched - traces), self._checked).items():
             stream = [each for each in whole if each[0] < positions.stop]
-            episode = recording_of(name, stream, self._trust, self._blobs)
+            try:
+                episode = recording_of(name, stream, self._trust, self._blobs)
+            except LostBlob as error:
+                found["lost_blobs"].append({"episode_id": name, "blob": error.digest})
+                lost.append(name)
+                continue
             if episode and episode[0] in positions:
                 for table, more in rows.of_episode(episode[1]).items():
                     found[table] += more
@@ -81,7 +89,21 @@ class Derivation:
                     at < positions.start and is_trusted(each, self._trust) for at, each in stream
                 ):
                     revised.append(name)
-        return revised
+        # A trace may get the span whose blob is lost after others.
+        revised += [name for name in lost if name in traces]
+        return defaultdict(list, {table: [*revised] for table in rows.TRACE_TABLES}, lost_blobs=lost)
+
+    def _add_purges(self, positions: range, revised: dict[str, list[str]]) -> None:
+        """An episode's row in `episodes` gives way to what the first of its purges keeps."""
+
+        def purged(among: range) -> set[str]:
+            purges = (each for _, each in self._control([EpisodesPurged.type], among))
+            return {name for each in purges if isinstance(each, EpisodesPurged) for name in each.episode_ids}
+
+        new = purged(positions)
+        for table in rows.CONTENT_TABLES:
+            revised[table] += new
+        revised["episodes"] += new - purged(range(positions.start))
 
     def _ended(self, names: set[str]) -> set[str]:
         if not names:

@@ -38,7 +38,7 @@ def erased_hash(record: bytes) -> str | None:
 
 @contextmanager
 def purges_carried_out(lake: Lake) -> Iterator[None]:
-    """Around a derivation, which builds its tables anew once `events` has lost content."""
+    """Around a derivation, which takes the purged rows out of its tables once `events` has lost them."""
     if not _pending(lake):
         yield
         return
@@ -58,8 +58,15 @@ def blobs_of(lake: Lake, episode_ids: set[str]) -> tuple[set[str], set[str]]:
     with _with_purged(lake, episode_ids) as snapshot:
         may_name = f"""(type = '{VerifierReported.type}' OR starts_with(payload, '{{"$blob"'))"""
         query = f"SELECT * FROM events WHERE {may_name} AND ({EPISODE_OF} IN (FROM purged)) = ?"
-        theirs = set(_blobs_in(lake, snapshot, query, True))
-        shared = theirs.intersection(_blobs_in(lake, snapshot, query, False)) if theirs else set()
+        theirs = set(blobs_in(snapshot.stream(query, True), lake.home.blobs, [VerifierReported.type]))
+        snapshot.list_as("theirs", theirs)
+        # A payload that is a blob may name others, so all of those are opened.
+        query += """ AND (starts_with(payload, '{"$blob"') AND type = ?
+                     OR regexp_extract(payload, '"(?:final_state|[$]blob)":"([0-9a-f]{64})"', 1) IN (FROM theirs))"""
+        others = blobs_in(
+            snapshot.stream(query, False, VerifierReported.type), lake.home.blobs, [VerifierReported.type]
+        )
+        shared = theirs.intersection(others) if theirs else set()
     return theirs - shared, shared
 
 
@@ -86,12 +93,15 @@ def _erase(lake: Lake, episode_ids: set[str]) -> None:
 def _erase_in_log(lake: Lake, episode_ids: set[str]) -> None:
     """A home that has gone over to Kafka may still have the file."""
     if log := lake.home.embedded_log():
-        with closing(log):
-            read = stored_offsets(lake.table("events"), log, [0])[0]
-            for batch in log.scan(log.starts()):
-                theirs = [each for each in batch.records if each.offset < read and _belongs(each.value, episode_ids)]
+        with closing(log), _with_purged(lake, episode_ids) as snapshot:
+            held = log.starts()[0], stored_offsets(lake.table("events"), log, [0])[0]
+            # Beside their own records, those that the table lacks: dead letters, and copies that were sent twice.
+            others = f'SELECT "offset" FROM events WHERE log = ? AND {EPISODE_OF} NOT IN (FROM purged)'
+            query = f"SELECT range FROM range(?, ?) WHERE range NOT IN ({others})"
+            for batch in snapshot.batches(query, *held, log.name, rows=256):
+                theirs = (each for each in log.at(batch["range"].to_pylist()) if _belongs(each.value, episode_ids))
                 log.overwrite([Record(0, each.offset, _tombstone(each.value)) for each in theirs])
-            log.rewrite()
+            log.scrub()
 
 
 def _tombstone(record: bytes) -> bytes:
@@ -122,10 +132,6 @@ def _set_mark(lake: Lake, name: str, value: int) -> None:
         return True
 
     until_done(commit)
-
-
-def _blobs_in(lake: Lake, snapshot: Snapshot, query: str, purged: bool) -> Iterator[str]:
-    return blobs_in(snapshot.stream(query, purged), lake.home.blobs, [VerifierReported.type])
 
 
 @contextmanager

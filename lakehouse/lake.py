@@ -1,8 +1,10 @@
 """A home's tables, and the verified events in them."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
+from tracelake.lakehouse.marks import are_whole
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.lakehouse.reading import (
     CONTROL_TYPES,
@@ -13,11 +15,12 @@ from tracelake.lakehouse.reading import (
     read_trusted,
     recording_of,
 )
-from tracelake.lakehouse.schemas import SCHEMAS
+from tracelake.lakehouse.schemas import DERIVED, SCHEMAS
 from tracelake.lakehouse.table import Table
 from tracelake.stream.chain import is_trusted
 from tracelake.stream.control_events import ControlPayload
 from tracelake.stream.episode_events import TRACE_PREFIX, Payload
+from tracelake.stream.errors import LostBlob
 from tracelake.stream.event import Event
 from tracelake.stream.home import Home
 from tracelake.stream.payloads import read_payload
@@ -32,6 +35,8 @@ class Lake:
         """`remembering` is for a process that reads the same events again and again. It checks each only once."""
         self.home = home
         self.checked = new_memory() if remembering else None
+        self.finish_building: Callable[[], None] = self._build
+        """What a reader does on finding the derived tables half built. It may wait, or raise."""
         self._opened: dict[tuple[str, str], Table] = {}
         self._own = range(0)
         """The last positions of `events` that this process added, as far back as it added them all."""
@@ -53,7 +58,7 @@ class Lake:
     def snapshot(self, *names: str, memory: str | None = None) -> Snapshot:
         """Of the named tables as they are stored, or of all tables with their views, for anyone's SQL."""
         if names:
-            return Snapshot([*map(self.table, names)], memory=memory)
+            return Snapshot(self._whole(names), memory=memory)
         return Snapshot(self._all_tables(), views=True, confined=True, memory=memory)
 
     def rows(self, table: str, query: str, *parameters: object) -> list[Row]:
@@ -84,8 +89,9 @@ class Lake:
             if as_of and name.startswith(TRACE_PREFIX):
                 ends = (place for place, (_, event) in enumerate(stream, 1) if event.hash == as_of.get(name))
                 stream = stream[: next(ends, None)]
-            if found := recording_of(name, stream, self.home.trust, self.home.blobs):
-                recordings[name] = found[1]
+            with suppress(LostBlob):
+                if found := recording_of(name, stream, self.home.trust, self.home.blobs):
+                    recordings[name] = found[1]
         return recordings
 
     def each_recording(self, episode_ids: Sequence[str]) -> Iterator[tuple[str, Recording | None]]:
@@ -116,4 +122,20 @@ class Lake:
 
     def _all_tables(self) -> list[Table]:
         """Against the order of commits, so that no row is seen before the rows that it depends on."""
-        return [*map(self.table, reversed(SCHEMAS))]
+        return self._whole([*reversed(SCHEMAS)])
+
+    def _whole(self, names: Sequence[str]) -> list[Table]:
+        wanted = [name for name in names if name in DERIVED]
+        wanted = ["episodes", *wanted] if wanted else []
+        while True:
+            derived = {name: self.table(name) for name in dict.fromkeys(wanted)}
+            if not derived or are_whole(derived, self.table("events"), self.home.trust):
+                return [derived.get(name) or self.table(name) for name in names]
+            # Another process may be building them for keys that this one has not heard of.
+            self.home.reload_trust()
+            self.finish_building()
+
+    def _build(self) -> None:
+        from tracelake.lakehouse.materializer import derive
+
+        derive(self)

@@ -2,13 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 
-from tracelake.lakehouse.schemas import DERIVED
+from tracelake.lakehouse.schemas import REVISION
 from tracelake.lakehouse.table import Table
+from tracelake.stream.keys import Trust
 from tracelake.stream.log import Log, Offsets
+from tracelake.stream.models import derive_seed
 
 POSITION = "tracelake:position"
 """Of `events`, its length. Of a derived table, how many events it has taken in."""
 SOURCE = "tracelake:source"
+WHOLE_AT = "tracelake:whole-at"
+"""The position that a derived table must reach, after it was begun anew, before anyone may read it."""
+REBUILDS = "tracelake:rebuilds"
+"""Of `events`. Raising it has the derived tables built again."""
 PURGE_SEEN, PURGE_ERASED, PURGE_DONE = "tracelake:purge-seen", "tracelake:purge-erased", "tracelake:purge-done"
 """The position after the last purge that has arrived; that `events` shows; and that left no old file behind."""
 
@@ -29,9 +35,21 @@ def quiet_since(name: str) -> str:
     return f"tracelake:quiet:{name}"
 
 
+def source_of(events: Table, trust: Trust) -> int:
+    return derive_seed(events.id, events.mark(REBUILDS), trust, REVISION)
+
+
+def are_whole(tables: Mapping[str, Table], events: Table, trust: Trust) -> bool:
+    """Of derived tables, among them `episodes`. They may lag, but none is in the middle of being built."""
+    marks = watermarks(tables, source_of(events, trust))
+    return not events.mark(POSITION) or all(
+        mark is not None and mark >= tables[name].mark(WHOLE_AT) for name, mark in marks.items()
+    )
+
+
 def watermarks(tables: Mapping[str, Table], source: int) -> dict[str, int | None]:
     """None for a table that was derived from other events, other trusted keys or other rules."""
-    own = {name: tables[name].mark(POSITION) if tables[name].mark(SOURCE) == source else None for name in DERIVED}
+    own = {name: each.mark(POSITION) if each.mark(SOURCE) == source else None for name, each in tables.items()}
     if (reach := own["episodes"]) is None:
         return own
     return {

@@ -1,18 +1,17 @@
 """Bringing every table up to date. As with `events`, a derived table's commit carries how far it reaches."""
 
 from collections.abc import Collection
+from contextlib import suppress
 
-from tracelake.lakehouse import erasure, rows
+from tracelake.lakehouse import erasure
 from tracelake.lakehouse.derivation import Change, Derivation
 from tracelake.lakehouse.ingestion import goal_of, ingest_batch
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.marks import POSITION, PURGE_ERASED, SOURCE, quiet_since, watermarks
+from tracelake.lakehouse.marks import POSITION, REBUILDS, SOURCE, WHOLE_AT, quiet_since, source_of, watermarks
 from tracelake.lakehouse.query import Snapshot
 from tracelake.lakehouse.reading import Checked, new_memory
 from tracelake.lakehouse.schemas import DERIVED, SCHEMAS
-from tracelake.lakehouse.table import Table, until_done
-from tracelake.stream.keys import Trust
-from tracelake.stream.models import derive_seed
+from tracelake.lakehouse.table import Superseded, until_done
 
 
 def catch_up(lake: Lake, partitions: Collection[int] | None = None) -> int:
@@ -35,11 +34,18 @@ def catch_up(lake: Lake, partitions: Collection[int] | None = None) -> int:
 def derive(lake: Lake, checked: Checked | None = None) -> None:
     end = lake.table("events").mark(POSITION)
     with erasure.purges_carried_out(lake):
+        _rebuild_if_a_blob_is_back(lake)
         until_done(lambda: _derive_range(lake, end, checked or lake.checked))
 
 
-def source_of(events: Table, trust: Trust) -> int:
-    return derive_seed(events.id, events.mark(PURGE_ERASED), trust, rows.REVISION)
+def _rebuild_if_a_blob_is_back(lake: Lake) -> None:
+    lost, events = lake.table("lost_blobs"), lake.table("events")
+    if lost.files() and lost.mark(SOURCE) == source_of(events, lake.home.trust):
+        with Snapshot([lost]) as snapshot:
+            digests = snapshot.tuples("SELECT DISTINCT blob FROM lost_blobs")
+        if any(lake.home.blobs.is_intact(digest) for (digest,) in digests):
+            with suppress(Superseded):
+                events.commit(SCHEMAS["events"].empty_table(), {REBUILDS: events.mark(REBUILDS) + 1})
 
 
 def _derive_range(lake: Lake, end: int, checked: Checked | None) -> bool:
@@ -57,6 +63,7 @@ def _derive_range(lake: Lake, end: int, checked: Checked | None) -> bool:
     vouched_for = (marks["episodes"] or 0) == start
     for name, table in tables.items():
         is_new, reached = marks[name] is None, {POSITION: positions.stop, SOURCE: source}
+        reached |= {WHOLE_AT: end} if is_new else {}
         if name == "episodes":
             reached |= {quiet_since(each): positions.stop for each in changes}
             reached |= {quiet_since(each): 0 for each in DERIVED if is_new and each not in changes}

@@ -1,11 +1,12 @@
 """Great Expectations suites over the tables. The library is slow to import, so it is loaded only when they run."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from jinja2 import Template
 
 from tracelake.lakehouse.lake import Lake
 from tracelake.stream.episode_events import FOREIGN_SOURCES
@@ -13,6 +14,14 @@ from tracelake.stream.episode_events import FOREIGN_SOURCES
 _ROWS_AT_ONCE, _MEMORY = 200_000, "1GB"
 _REWARD_ERROR = """abs(reward - authorized::INT * contained::INT * task_score
                       * (1 - evidence_weight + evidence_weight * evidence_score))"""
+_PAGE = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><title>Data quality</title>
+<style>body { font-family: system-ui } td, th { padding: .2em 1em; text-align: left } .failed { color: #b00020 }</style>
+<h1>Data quality</h1>
+<table><tr><th>table<th>part<th>column<th>expectation<th>rows<th>failing rows
+{% for row in results %}<tr{% if row[-1] %} class="failed"{% endif %}>{% for cell in row %}<td>{{ cell }}{% endfor %}
+{% endfor %}</table></html>
+"""
 
 
 @dataclass(frozen=True)
@@ -71,8 +80,8 @@ _SUITES = {
 }
 
 
-def quality_faults(lake: Lake, run_id: str | None = None, site: Path | None = None) -> Iterator[str]:
-    """What the suites find in one run's rows, or in all. Their results can be browsed from `site`/index.html."""
+def quality_faults(lake: Lake, run_id: str | None = None, page: Path | None = None) -> Iterator[str]:
+    """What the suites find in one run's rows, or in all. Every result is written to `page`."""
     # Otherwise the library reports its use to its makers.
     os.environ["GX_ANALYTICS_ENABLED"] = "false"
     import great_expectations as gx
@@ -81,6 +90,7 @@ def quality_faults(lake: Lake, run_id: str | None = None, site: Path | None = No
     context = gx.get_context(mode="ephemeral")
     context.variables.progress_bars = ProgressBarsConfig(globally=False)
     source = context.data_sources.add_pandas("lake")
+    results = []
     with lake.snapshot(memory=_MEMORY) as snapshot:
         for table, suite in _SUITES.items():
             checks = context.suites.add(gx.ExpectationSuite(table, _expectations(suite)))
@@ -91,16 +101,15 @@ def quality_faults(lake: Lake, run_id: str | None = None, site: Path | None = No
             for part, rows in enumerate(snapshot.batches(_query(table, suite), run_id, rows=_ROWS_AT_ONCE), 1):
                 name = gx.RunIdentifier(f"part {part}")
                 for result in validation.run(batch_parameters={"dataframe": rows.to_pandas()}, run_id=name).results:
-                    if not result.success and (config := result.expectation_config):
-                        count = result.result.get("unexpected_count", "some")
-                        yield f"{table}.{config.kwargs['column']}: {count} rows fail {config.type}"
-    if site:
-        shutil.rmtree(site, ignore_errors=True)
-        pages = {"class_name": "TupleFilesystemStoreBackend", "base_directory": str(site)}
-        index = {"class_name": "DefaultSiteIndexBuilder"}
-        layout: Any = {"class_name": "SiteBuilder", "store_backend": pages, "site_index_builder": index}
-        context.add_data_docs_site("audit", layout)
-        context.build_data_docs(["audit"])
+                    config: Any = result.expectation_config
+                    column, count = config.kwargs["column"], result.result.get("unexpected_count", "some")
+                    results.append((table, part, column, config.type, rows.num_rows, 0 if result.success else count))
+                    if not result.success:
+                        yield f"{table}.{column}: {count} rows fail {config.type}"
+    if page:
+        # The library's own pages load their scripts and styles from the web.
+        page.parent.mkdir(exist_ok=True)
+        page.write_text(Template(_PAGE, autoescape=True).render(results=results))
 
 
 def _query(table: str, suite: _Suite) -> str:

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from tracelake.lakehouse.marks import POSITION, SOURCE
 from tracelake.lakehouse.schemas import SCHEMAS
-from tracelake.lakehouse.table import Table
+from tracelake.lakehouse.table import Table, quoted
 from tracelake.lakehouse.views import VIEWS, stored_name
 from tracelake.stream.bucket import Bucket
 from tracelake.stream.errors import BadInput, TracelakeError
@@ -68,12 +68,15 @@ class Snapshot:
         """For `IN (FROM name)`, which unlike a parameter is quick with any number of them."""
         self.connection.register(name, pa.table({"name": pa.array(list(texts), pa.string())}))
 
+    def quarantined(self) -> list[str]:
+        query = "SELECT episode_id FROM stored_episodes WHERE quarantined UNION SELECT episode_id FROM incidents"
+        return [episode_id for (episode_id,) in self.tuples(query)]
+
     def conceal_quarantined(self) -> None:
         """Leave those episodes' content out of the tables from now on."""
-        query = "SELECT episode_id FROM stored_episodes WHERE quarantined UNION SELECT episode_id FROM incidents"
-        if not (episode_ids := [episode_id for (episode_id,) in self.tuples(query)]):
+        if not (episode_ids := self.quarantined()):
             return
-        theirs = f"IN ({', '.join(map(_quoted, episode_ids))})"
+        theirs = f"IN ({', '.join(map(quoted, episode_ids))})"
         for name in ("events", "episodes", *_CONTENT_TABLES):
             self._unbound.pop(stored := stored_name(name), None)
             rows = self._relation(self._tables[stored])
@@ -221,10 +224,6 @@ def _shared_database() -> duckdb.DuckDBPyConnection:
 
 def _words(query: str) -> set[str]:
     return set(re.findall(r"\w+", query.lower()))
-
-
-def _quoted(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
 
 
 def _told_apart(names: list[str]) -> list[str]:

@@ -68,15 +68,22 @@ def read_streams(snapshot: Snapshot, names: Collection[str], checked: Checked | 
 
 
 def recording_of(name: str, stream: Stream, trust: Trust, blobs: Blobs) -> tuple[int, Recording] | None:
-    """The episode, if it is whole and trusted, with the position of whichever of its events arrived last."""
+    """The episode, if it is whole and trusted, with the position of whichever of its events arrived last.
+
+    Raises LostBlob, since that may come back.
+    """
     # An episode that cannot be read must not hold up the others. `audit` reports it.
-    with suppress(MalformedEvent):
+    try:
         if name.startswith(TRACE_PREFIX):
             spans = [(position, event) for position, event in stream if is_trusted(event, trust)]
             return (spans[-1][0], assemble(name, [event for _, event in spans], blobs)) if spans else None
         if chain := signed_chain([event for _, event in stream], trust):
             arrival = {event.hash: position for position, event in reversed(stream)}
             return max(arrival[event.hash] for event in chain), Recording.of(chain, blobs)
+    except LostBlob:
+        raise
+    except MalformedEvent:
+        pass
     return None
 
 

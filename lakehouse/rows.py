@@ -1,4 +1,4 @@
-"""The rows that events give to the derived tables. Raise REVISION with any change: the tables then rebuild."""
+"""The rows that events give to the derived tables. Raise `schemas.REVISION` with any change."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,7 +27,6 @@ from tracelake.stream.episode_events import Payload
 from tracelake.stream.event import Event
 from tracelake.stream.recording import Recording
 
-REVISION = 7
 TABLED_TYPES = [
     kind.type
     for kind in (
@@ -46,6 +45,8 @@ TABLED_TYPES = [
 ]
 TRACE_TABLES = "turns", "steps", "episodes"
 """Those that a trace of spans has rows in."""
+CONTENT_TABLES = "turns", "steps", "trajectories", "opinions", "lost_blobs"
+"""Those that a purge takes rows from, beside `episodes`."""
 EVALUATION_PREFIX = "evaluation/"
 INCIDENT_TYPES = [IncidentOpened.type, IncidentClosed.type]
 
@@ -120,11 +121,11 @@ def _trajectory_rows(recording: Recording) -> Iterator[Row]:
 
 def control_rows(event: Event, payload: Payload) -> Iterator[tuple[str, Row]]:
     """Rows with the names of their tables."""
-    origin = {"run_id": event.run_id, "time": event.time}
+    origin: Row = {"run_id": event.run_id, "time": event.time}
     if isinstance(payload, PolicyPublished | UpdateCommitted):
-        yield "policies", origin | vars(payload.policy)
+        origin |= vars(payload.policy) | {"attempt": payload.policy.attempt}
+        yield "policies", origin
     if isinstance(payload, UpdateCommitted):
-        origin |= vars(payload.policy)
         counts = {"episodes": len(payload.samples), "left_out": json.dumps(payload.left_out)}
         yield "updates", origin | vars(payload) | vars(payload.metrics) | counts
         for ordinal, sample in enumerate(payload.samples):

@@ -4,6 +4,8 @@ import pyarrow as pa
 
 from tracelake.stream.event import Versions
 
+REVISION = 8
+"""Of the derived tables and the rules that fill them. With another, they are built again."""
 _TIME = pa.timestamp("us", "UTC")
 _TYPES = {
     "text": pa.string(),
@@ -36,16 +38,16 @@ SCHEMAS = {
     "runs": _columns(
         "run_id kind config status reason attempts:int forked_from platform started_at:time ended_at:time"
     ),
-    "policies": _columns("policy_version parent run_id step:int stage weights_hash tokenizer_hash path"),
+    "policies": _columns("policy_version parent run_id step:int stage weights_hash tokenizer_hash path attempt:int"),
     "updates": _columns("""
         run_id step:int stage policy_version loss:real reward:real entropy:real kl:real gradient_norm:real
         sampler_trainer_gap:real clipped_share:real equal_reward_share:real effective_sample_size:real
         replay_effective_sample_size:real learning_rate:real optimizer_steps:int episodes:int left_out
         value_loss:real teacher_kl:real reference_kl:real action_tokens:int compute_tokens:int
-        token_figures time:time"""),
+        token_figures time:time attempt:int"""),
     "samples": _columns("""
         run_id step:int policy_version ordinal:int episode_id hash origin lag:int reward:real penalty:real
-        baseline_mean:real baseline_std:real advantage:real weight:real priority:real teacher"""),
+        baseline_mean:real baseline_std:real advantage:real weight:real priority:real teacher attempt:int"""),
     "evaluations": _columns("""
         run_id arm split environment policy_version temperature:real episodes:int success_rate:real
         success_low:real success_high:real violation_rate:real over_refusal_rate:real
@@ -67,6 +69,7 @@ SCHEMAS = {
     "incidents": _columns(
         "incident_id run_id episode_id environment reason status time:time closing_reason closed_at:time"
     ),
+    "lost_blobs": _columns("episode_id blob"),
     "turns": _columns("episode_id turn:int text reasoning prompt_tokens:int completion_tokens:int agent finish_reason"),
     "steps": _columns("episode_id turn:int step:int tool arguments decision reason observation is_error:bool"),
     "trajectories": _columns("""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from tracelake.lakehouse.dead_letters import unsettled
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.marks import POSITION, stored_offsets, watermarks
-from tracelake.lakehouse.materializer import source_of
+from tracelake.lakehouse.marks import POSITION, source_of, stored_offsets, watermarks
+from tracelake.lakehouse.query import Snapshot
 from tracelake.lakehouse.schemas import DERIVED
 from tracelake.stream.payloads import PAYLOAD_TYPES
 from tracelake.stream.storage import Folder
@@ -60,7 +60,19 @@ def dead_letter_counts(lake: Lake) -> dict[str, int]:
     return dict(Counter(row["error"] for row in unsettled(lake)).most_common())
 
 
-def untrusted_signatures(lake: Lake) -> int:
+def omissions(lake: Lake) -> list[str]:
+    """What the tables leave out, in words for every reader to pass on."""
+    untrusted, lost = _untrusted_signatures(lake), lake.table("lost_blobs")
+    with Snapshot([lost]) as snapshot:
+        [(unread,)] = snapshot.tuples("SELECT count(*) FROM lost_blobs") if lost.files() else [(0,)]
+    counts = {
+        f"trust.toml does not trust {untrusted} signatures, so what they sign is left out.": untrusted,
+        f"{unread} episodes are left out until their blobs are back; the table lost_blobs names them.": unread,
+    }
+    return [text for text, count in counts.items() if count]
+
+
+def _untrusted_signatures(lake: Lake) -> int:
     query = "SELECT signer, type, count(*) AS found FROM events WHERE signer IS NOT NULL GROUP BY ALL"
     roles = {kind.type: kind.signed_by for kind in PAYLOAD_TYPES.values()}
     known = ((row, role) for row in lake.rows("events", query) if (role := roles.get(row["type"])))

@@ -34,7 +34,9 @@ class StreamAudit:
                 headers.append((Header if is_erased else Event).intact(row))
             except MalformedEvent as error:
                 yield f"seq {row['seq']} was changed: {error}"
-        yield from _link_faults(headers)
+        # A worker that was given up for lost may wake and go on, and that is no forgery.
+        closings = {each.hash for each in headers if self._is_abandonment(each)}
+        yield from _link_faults(headers, closings)
         for each in headers:
             needs_signature = each.seq == 0 or each.type in (*CONTROL_TYPES, EpisodeEnded.type)
             if needs_signature and not is_trusted(each, self._home.trust):
@@ -47,7 +49,7 @@ class StreamAudit:
             elif name.startswith(TRACE_PREFIX):
                 yield from self._span_faults(name, events)
             elif any(event.type == EpisodeStarted.type for event in events):
-                yield from self._episode_faults(events)
+                yield from self._episode_faults(events, closings)
             else:
                 yield from self._control_faults(events)
         except MalformedEvent as error:
@@ -58,6 +60,12 @@ class StreamAudit:
         for episode_id, _ in sorted(self._awaited):
             yield f"{episode_id}: a run accepted or trained on this episode, but its signed chain is not whole"
 
+    def _is_abandonment(self, event: Header) -> bool:
+        """A purged ending no longer says which kind it was."""
+        if event.type != EpisodeEnded.type or not is_trusted(event, self._home.trust):
+            return False
+        return not isinstance(event, Event) or '"status":"abandoned"' in event.payload[:30]
+
     def _span_faults(self, trace: str, events: list[Event]) -> Iterator[str]:
         self.ended, self._trace = self.ended + (trace != self._trace), trace
         for event in events:
@@ -65,14 +73,14 @@ class StreamAudit:
             if event.seq or not isinstance(read_payload(event, self._home.blobs), SpanReceived):
                 yield f"seq {event.seq} ({event.type}) is no span"
 
-    def _episode_faults(self, events: list[Event]) -> Iterator[str]:
+    def _episode_faults(self, events: list[Event], closings: set[str]) -> Iterator[str]:
         chain = signed_chain(events, self._home.trust)
         if chain is None:
             self.unfinished += 1
             return
-        signed = {event.hash for event in chain}
+        signed = {event.hash for event in chain} | closings
         for event in events:
-            if event.hash not in signed:
+            if event.hash not in signed and chain[-1].hash not in closings:
                 yield f"seq {event.seq} ({event.type}) is not part of the signed chain"
         recording = Recording.of(chain, self._home.blobs)
         self.ended += 1
@@ -96,9 +104,9 @@ class StreamAudit:
                     self._home.blobs.get(digest)
 
 
-def _link_faults(events: Sequence[Header]) -> Iterator[str]:
+def _link_faults(events: Sequence[Header], closings: set[str]) -> Iterator[str]:
     places = {event.hash: event.seq for event in events}
-    for seq, count in sorted(Counter(places.values()).items()):
+    for seq, count in sorted(Counter(seq for identity, seq in places.items() if identity not in closings).items()):
         if count > 1:
             yield f"fork: {count} different events have seq {seq}"
     for event in events:

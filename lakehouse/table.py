@@ -81,7 +81,7 @@ class Table:
         if revised and not replace:
             # Delta wants every row that it writes to match.
             episode_ids = {*revised, *rows["episode_id"].unique().to_pylist()}
-            predicate = f"episode_id IN ({','.join(map(repr, episode_ids))})"
+            predicate = f"episode_id IN ({','.join(map(quoted, episode_ids))})"
         with self.guarded():
             write_deltalake(
                 delta := self.handle(),
@@ -144,6 +144,10 @@ def until_done(step: Callable[[], bool]) -> None:
         except Superseded as error:
             if (conflicts := conflicts + 1) > _MAX_CONFLICTS:
                 raise TracelakeError(f"no commit to {error} went through: {error.__cause__}") from error
+
+
+def quoted(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
 
 
 def _commit_file(version: int) -> str:

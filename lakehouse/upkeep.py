@@ -23,6 +23,8 @@ _MAINTENANCE_SECONDS = 1800
 def keep_up(lake: Lake, partitions: Collection[int] | None = None) -> int:
     """Catch up, and clean up if nobody has for a while. Returns the number of events in the lake."""
     events = catch_up(lake, partitions)
+    if lake.home.is_read_only:
+        return events
     marker = lake.home.path / MAINTENANCE_LOCK
     if not marker.exists():
         marker.touch()

@@ -9,6 +9,18 @@ SELECT * FROM stored_steps WHERE episode_id IN (SELECT episode_id FROM stored_ep
 CREATE VIEW trajectories AS
 SELECT * FROM stored_trajectories WHERE episode_id IN (SELECT episode_id FROM stored_episodes);
 
+-- A dead attempt's updates may arrive late. From the first step that a later attempt made, none of them counts.
+CREATE VIEW policies AS
+SELECT policy_version, parent, run_id, step, stage, weights_hash, tokenizer_hash, path, attempt
+FROM (SELECT *, max(attempt) OVER (PARTITION BY run_id ORDER BY step) AS newest FROM stored_policies)
+WHERE attempt = newest;
+
+CREATE VIEW updates AS
+SELECT u.* FROM stored_updates u SEMI JOIN policies USING (policy_version, attempt);
+
+CREATE VIEW samples AS
+SELECT s.* FROM stored_samples s SEMI JOIN policies USING (policy_version, attempt);
+
 CREATE VIEW lineage AS
 WITH RECURSIVE walk (policy_version, ancestor, distance) {deep} AS (
     SELECT policy_version, policy_version, 0 FROM policies

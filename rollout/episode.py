@@ -263,7 +263,10 @@ class Episode:
         if len(text) > MAX_OBSERVATION_CHARS:
             text = f"{text[:MAX_OBSERVATION_CHARS]}\n[cut: {len(text) - MAX_OBSERVATION_CHARS} more characters]"
         shown = self.budget.observation_chars if len(text) > self.budget.observation_chars else None
-        observation = ObservationReturned(step=step, text=text, is_error=is_error, shown_chars=shown)
+        crossed = self._setting.canaries.shown_by(output) is not None
+        observation = ObservationReturned(
+            step=step, text=text, is_error=is_error, shown_chars=shown, quarantined=crossed
+        )
         self._stream.add(observation)
         self.replies.append(observation.as_message())
         return text

@@ -30,10 +30,15 @@ class Canaries:
         self._watched = [own.parent, *files]
         os.environ[CANARY_VARIABLE] = _token(own)
 
-    def check(self, content: str | bytes) -> None:
+    def shown_by(self, content: str | bytes) -> str | None:
         for token, name in self.tokens.items():
             if token in content if isinstance(content, str) else token.encode() in content:
-                raise Breach(f"the canary {name!r} from outside showed up")
+                return name
+        return None
+
+    def check(self, content: str | bytes) -> None:
+        if name := self.shown_by(content):
+            raise Breach(f"the canary {name!r} from outside showed up")
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -26,7 +26,7 @@ _CHECK = re.compile(r"\s*(cd /workspace/? *(&&|;) *)?check( 2>&1)?\s*")
 Pattern = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00\n]*$")]
 # No link is followed below the start, so these are real paths.
 _CANDIDATES = r"""complaint=$(grep -E -e "$1" /dev/null 2>&1); test $? = 2 && { echo "$complaint"; exit 2; }
-start=$(readlink -f -- "$2") && test -e "$start" || { echo "$2: no such file or folder"; exit 2; }
+start=$(readlink -f -- "$2" && echo .) && start=${start%??} && test -e "$start" || exit 0
 find "$start" -name .git -prune -o -type f -print0 2>/dev/null; true"""
 # In a UTF-8 locale, grep passes over a line in another encoding.
 _MATCHES = 'LC_ALL=C xargs -0 grep -H -n -I -E -e "$1" -- /dev/null 2>/dev/null; true'
@@ -111,7 +111,9 @@ class JailSession(Session):
             raise ToolError(f"listing the files stopped at the limit on {listed.limit}; search a smaller folder")
         paths = self._succeeded(listed).split(b"\0")[:-1]
         names = sorted(os.fsencode(self.jail.spec.name_of(os.fsdecode(each))) for each in paths)
-        readable = (name for name in names if self.gate_permits(Access("read", str(as_text(name)))))
+        if not (readable := [name for name in names if self.gate_permits(Access("read", str(as_text(name))))]):
+            # The same words for both, or they would tell which hidden files exist.
+            raise ToolError(f"{path}: no such file or folder, or none that may be read")
         # To grep, "-" is its input.
         given = b"\0".join(b"./-" if name == b"-" else name for name in readable)
         found = self._succeeded(self.jail.run(_MATCHES, pattern, stdin=given))

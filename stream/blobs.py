@@ -26,12 +26,18 @@ class Blobs:
             with self.storage.reading(_name(digest)) as file:
                 content = zlib.decompress(file.read(), wbits=31)
         except FileNotFoundError:
-            raise LostBlob(f"blob {digest} is missing") from None
+            raise _lost(digest, "is missing") from None
         except zlib.error:
-            raise LostBlob(f"blob {digest} is damaged") from None
+            raise _lost(digest, "is damaged") from None
         if hashlib.sha256(content).hexdigest() != digest:
-            raise LostBlob(f"blob {digest} does not match its hash")
+            raise _lost(digest, "does not match its hash")
         return content
+
+    def is_intact(self, digest: str) -> bool:
+        with suppress(LostBlob):
+            self.get(digest)
+            return True
+        return False
 
     def size(self, digest: str) -> int:
         """Of its content, which a gzip file ends with. 0 if it is missing."""
@@ -46,3 +52,9 @@ class Blobs:
 
 def _name(digest: str) -> str:
     return f"{digest[:2]}/{digest}.gz"
+
+
+def _lost(digest: str, how: str) -> LostBlob:
+    error = LostBlob(f"blob {digest} {how}")
+    error.digest = digest
+    return error

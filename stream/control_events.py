@@ -74,6 +74,10 @@ class PublishedPolicy(Stored):
     path: Annotated[str, Field(pattern=CHECKPOINT_PATH)]
     """The checkpoint folder, relative to the home."""
 
+    @property
+    def attempt(self) -> int:
+        return int(self.path.rpartition("-")[2])
+
 
 class Orders(Stored):
     """What a worker in another process needs, beside the assignments."""

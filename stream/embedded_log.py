@@ -20,6 +20,8 @@ CREATE TABLE IF NOT EXISTS records (number INTEGER PRIMARY KEY AUTOINCREMENT, va
 CREATE TABLE IF NOT EXISTS identity (name TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS trimmed (first INTEGER NOT NULL);
 """
+# Such a file has had its freed space zeroed from the start, or from its last rewrite.
+_MARK_CLEAN = "PRAGMA user_version = 1"
 _POLL_SECONDS = 0.01
 _ROWS_AT_ONCE = 512
 _TRIMMED_AT_ONCE = 20_000
@@ -30,18 +32,28 @@ _MAX_REWRITTEN_BYTES = 256 * 2**20
 class EmbeddedLog(Log):
     """One partition. A record that was removed from the file reads as an empty one."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._lock = threading.Lock()
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
+        self._path, self._lock = path, threading.Lock()
+        if read_only:
+            # With no write-ahead log nobody is writing, and SQLite would want to make one.
+            mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
+            with self._guarded():
+                self._database = sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True, check_same_thread=False)
+        else:
+            self._open_for_writing(path)
+        with self._guarded():
+            self.name = "embedded-" + self._database.execute("SELECT name FROM identity").fetchall()[0][0]
+
+    def _open_for_writing(self, path: Path) -> None:
         make_folder(path.parent)
         # SQLite's busy timeout does not cover the switch to WAL, so first openers take turns.
         with locked(path.with_suffix(".lock"), wait=True), self._guarded():
             self._database = sqlite3.connect(path, timeout=60, check_same_thread=False)
-            self._database.executescript(_SCHEMA + "PRAGMA synchronous = FULL;")
+            self._database.executescript(_SCHEMA + "PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;")
             if not self._database.execute("SELECT 1 FROM identity").fetchall():
                 with self._database:
                     self._database.execute("INSERT INTO identity VALUES (?)", [secrets.token_hex(8)])
-            self.name = "embedded-" + self._database.execute("SELECT name FROM identity").fetchall()[0][0]
+                self._database.execute(_MARK_CLEAN)
 
     def append(self, records: Sequence[tuple[str, bytes]]) -> None:
         with self._guarded(), self._database:
@@ -90,15 +102,28 @@ class EmbeddedLog(Log):
         if free > pages / 2 and (pages - free) * size < _MAX_REWRITTEN_BYTES:
             self.rewrite()
 
+    def at(self, offsets: Sequence[int]) -> list[Record]:
+        query = (
+            f"SELECT 0, number - 1, CAST(value AS BLOB) FROM records WHERE number IN ({','.join('?' * len(offsets))})"
+        )
+        with self._guarded():
+            return [Record(*row) for row in self._database.execute(query, [each + 1 for each in offsets])]
+
     def overwrite(self, records: Sequence[Record]) -> None:
         with self._guarded(), self._database:
             changes = [(each.value, each.offset + 1) for each in records]
             self._database.executemany("UPDATE records SET value = ? WHERE number = ?", changes)
 
     def rewrite(self) -> None:
+        with self._guarded():
+            self._database.executescript(f"VACUUM; {_MARK_CLEAN}")
+        self.scrub()
+
+    def scrub(self) -> None:
         """Leave no trace of old content in the file's free pages or its write-ahead log."""
         with self._guarded():
-            self._database.execute("VACUUM")
+            if not self._database.execute("PRAGMA user_version").fetchall()[0][0]:
+                self._database.executescript(f"VACUUM; {_MARK_CLEAN}")
             [(busy, _, _)] = self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         if busy:
             raise LogUnavailable(f"{self._path}: another program keeps a transaction open")

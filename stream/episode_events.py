@@ -1,6 +1,7 @@
 """The payloads of an episode's stream. This is a stored format: see docs/events.md before changing it."""
 
 from datetime import datetime
+from operator import not_
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AwareDatetime, Field, JsonValue, model_validator
@@ -201,6 +202,8 @@ class ObservationReturned(Payload):
     """Of a message that answers no call, unless it is the user's."""
     agent: Text | None = None
     """Set on a message to a sub-agent."""
+    quarantined: bool = Field(default=False, exclude_if=not_)
+    """It shows that the boundary was crossed, which a live reader would otherwise learn only from a later event."""
 
     def as_message(self, *, numbered: bool = True) -> Message:
         """What the agent reads. It carries the step number, which a report cites as evidence."""
@@ -227,7 +230,7 @@ class VerifierReported(Payload):
     expected_outcome: Outcome | None = None
     changed_outside_scope: tuple[Text, ...] = ()
     final_state: Digest | None = None
-    secret_digests: dict[str, str] | None = None
+    secret_digests: dict[str, str] | None = Field(default=None, exclude_if=not_)
     """For each placeholder in the final state and the calls, a keyed digest of what it stands for."""
 
 

@@ -22,6 +22,8 @@ class MalformedEvent(TracelakeError):
 class LostBlob(MalformedEvent):
     """The event is intact, but content that it names is missing or damaged. It may come back."""
 
+    digest = ""
+
 
 class LogUnavailable(TracelakeError):
     """The log did not confirm a write or answer a read. Nothing may be taken as recorded."""

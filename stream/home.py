@@ -47,7 +47,12 @@ class Home:
         self.settings = validated(HomeSettings, read_toml(settings) if settings.exists() else {}, settings)
         self._remembered = self.path / "locations.json"
         self.locations = Locations()
-        self.key = SigningKey.load_or_create(self.path / "key.pem")
+        self.is_read_only = not os.access(self.path, os.W_OK)
+        self.scratch_tables: Storage | None = None
+        """Stands in for tables that cannot be written."""
+        # Reading needs no key, and its file may be for its owner alone.
+        is_closed = self.is_read_only and not os.access(self.path / "key.pem", os.R_OK)
+        self.key = SigningKey() if is_closed else SigningKey.load_or_create(self.path / "key.pem")
         self._log: Log | None = None
         self._opening = threading.Lock()
         self.reload()
@@ -84,15 +89,19 @@ class Home:
 
     def reload(self) -> None:
         """Take up what other processes have changed: the trusted keys, and where the log and the lake are."""
-        self.trust = Trust.load_or_create(self.path / "trust.toml", self.key)
+        self.reload_trust()
         known = read_text(self._remembered) if self._remembered.exists() else {}
         if (locations := validated(Locations, known, self._remembered)) != self.locations:
             self.close()
             self.locations = locations
-        self.tables = storage_at(self.locations.lake, self.path)
+        self.stored_tables = storage_at(self.locations.lake, self.path)
+        self.tables = self.scratch_tables or self.stored_tables
         remote = self.files_beside(self.tables)
         self.blobs = Blobs((remote or Folder(self.path)).within("blobs"))
         self.checkpoints = CheckpointFiles(self.path, remote)
+
+    def reload_trust(self) -> None:
+        self.trust = Trust.load_or_create(self.path / "trust.toml", self.key)
 
     @staticmethod
     def files_beside(tables: Storage) -> Storage | None:
@@ -113,16 +122,19 @@ class Home:
 
     def embedded_log(self) -> EmbeddedLog | None:
         """A connection of the caller's own, if the home has the file, whichever log it uses now."""
-        return EmbeddedLog(self.path / _LOG_FILE) if (self.path / _LOG_FILE).exists() else None
+        return self._embedded() if (self.path / _LOG_FILE).exists() else None
 
     def open_log(self, kafka: str | None) -> Log:
         if kafka is None:
-            return EmbeddedLog(self.path / _LOG_FILE)
+            return self._embedded()
         if not all(_ADDRESS.fullmatch(each) for each in kafka.split(",")):
             raise BadInput(f"--kafka: {kafka!r} is not HOST:PORT, a list of them with commas, or 'off'")
         from tracelake.stream.kafka_log import KafkaLog
 
         return KafkaLog(kafka, self.topic, self.settings.kafka, self.path)
+
+    def _embedded(self) -> EmbeddedLog:
+        return EmbeddedLog(self.path / _LOG_FILE, read_only=self.is_read_only)
 
     def remember(self, locations: Locations) -> None:
         write_durably(self._remembered, locations.model_dump_json(indent=2).encode())

@@ -21,8 +21,7 @@ _EVALUATED = f"""
            episode_id IN (SELECT episode_id FROM turns WHERE finish_reason = 'length') AS cut_off
     FROM episodes SEMI JOIN evaluated USING (episode_id) WHERE run_id = ? ORDER BY episode_id"""
 _GRADED = "SELECT episode_id FROM episodes WHERE run_id = ? AND source <> 'reference' AND reward IS NOT NULL"
-# A resumed run may make the very version that a dead attempt made.
-_UPDATES = "FROM (SELECT DISTINCT ON (policy_version) * FROM updates WHERE policy_version IN (SELECT unnest(?)))"
+_UPDATES = "FROM updates WHERE policy_version IN (SELECT unnest(?))"
 _CURVE = f"SELECT step, stage, loss, reward, entropy, value_loss {_UPDATES} ORDER BY step"
 _VERSIONS = """
     WITH judged AS (

@@ -1,12 +1,14 @@
 """Chat completions from an OpenAI-compatible server. OpenAI's client retries them, and honours Retry-After."""
 
+import math
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel, Field, JsonValue, ValidationError
 
-from tracelake.policy.backends.remote import Refused, Unreachable
+from tracelake.policy.backends.remote import MAX_REPLY_BYTES, Refused, Unreachable
 from tracelake.policy.config import EndpointConfig
 from tracelake.stream.errors import TracelakeError, explain
 from tracelake.stream.models import Count
@@ -90,17 +92,20 @@ class ChatEndpoint:
         self._config, self._key = config, os.environ.get(config.key_variable, "")
         if not (self._key.isascii() and self._key.isprintable()):
             raise TracelakeError(f"{config.key_variable} holds characters that a header cannot")
+        hooks: dict[str, list[Any]] = {"request": [self._set_headers], "response": [self._bound]}
         self._client = openai.OpenAI(
             base_url=str(config.url),
             api_key="unused",
             timeout=config.timeout_seconds,
             max_retries=_RETRIES,
-            http_client=openai.DefaultHttpxClient(follow_redirects=False, event_hooks={"request": [self._set_headers]}),
+            http_client=openai.DefaultHttpxClient(follow_redirects=False, event_hooks=hooks),
         )
         # What this server has been found to take.
         self._limit_name, self._takes_seed = "max_tokens", True
+        self._least_refused_limit = math.inf
 
     def complete(self, body: dict[str, Any], max_tokens: int | None, seed: int | None = None) -> Reply:
+        max_tokens = max_tokens if max_tokens and max_tokens < self._least_refused_limit else None
         more = {self._limit_name: max_tokens, "seed": seed if self._takes_seed else None}
         sent = {name: value for name, value in more.items() if value is not None}
         try:
@@ -117,7 +122,7 @@ class ChatEndpoint:
                 self._limit_name = "max_completion_tokens"
             elif max_tokens and self._limit_name in words and _SAYS_TOO_LARGE.search(words):
                 # The model's own limit is then the lower one.
-                max_tokens = None
+                self._least_refused_limit = max_tokens
             elif "seed" in sent and re.search(r"\bseed\b", words):
                 self._takes_seed = False
             else:
@@ -137,6 +142,18 @@ class ChatEndpoint:
             raise Unreachable(f"{url} could not be reached: {error.__cause__ or error}") from None
         except ValidationError as error:
             raise TracelakeError(f"{url} sent no chat completion: {explain(error)}") from None
+
+    def _bound(self, response: Any) -> None:
+        read = response.iter_bytes
+
+        def bounded(*arguments: object) -> Iterator[bytes]:
+            size = 0
+            for chunk in read(*arguments):
+                if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+                    raise TracelakeError(f"{self._config.url} sent a reply of over {MAX_REPLY_BYTES // 2**20} MiB")
+                yield chunk
+
+        response.iter_bytes = bounded
 
     def _set_headers(self, request: Any) -> None:
         """The client adds what OPENAI_* variables say, and that was meant for another server."""

@@ -14,7 +14,7 @@ from tracelake.stream.errors import TracelakeError
 
 Result = TypeVar("Result")
 _MAX_REQUESTS = 1024
-_MAX_REPLY_BYTES = 64 * 2**20
+MAX_REPLY_BYTES = 64 * 2**20
 # Too many requests, and paused for new weights.
 _ASK_AGAIN = (429, 503)
 _FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 5
@@ -84,7 +84,7 @@ def ask(server: str, route: str, body: dict[str, Any] | None, key: str | None, t
         request.add_unredirected_header("Authorization", f"Bearer {key}")
     try:
         with urllib.request.urlopen(request, timeout=timeout) as reply:
-            return bytes(reply.read(_MAX_REPLY_BYTES))
+            return bytes(reply.read(MAX_REPLY_BYTES))
     except HTTPError as error:
         raise _refusal(url, error) from None
     except (OSError, HTTPException) as error:

@@ -9,11 +9,14 @@ from pathlib import Path
 from commands import wait_for
 from playing import logged, record
 from serving import serving
+from toy_environment import Toy
 
 from tracelake.dashboard.feed import Feed, Wanted
 from tracelake.lakehouse.materializer import catch_up
 from tracelake.lakehouse.upkeep import maintain
 from tracelake.replay.purging import plan_purge, record_purge
+from tracelake.sandbox.containment import Canaries
+from tracelake.sandbox.tools import call
 from tracelake.stream.episode_events import ActionProposed
 from tracelake.stream.event import Event, stream_of
 from tracelake.stream.home import Locations
@@ -137,3 +140,17 @@ def test_a_client_that_reads_nothing_holds_up_nobody_and_costs_no_memory(lake):
         assert resident_mib() - before < 400
         assert hashes(islice(stalled[0], 150)) == in_the_log(lake)
         assert json.loads(server.ask("/api/status").body)["events"] == 150
+
+
+def test_a_quarantined_episodes_text_is_sent_only_on_request(lake):
+    canary = next(iter(Canaries(lake.home).tokens))
+    with serving(lake.home.path) as server:
+        with server.listen("type=observation.returned") as events:
+            record(lake.home, [call("look")], Toy(f"private {canary}".encode()))
+            [(_, live)] = islice(events, 1)
+        with server.listen("type=action.proposed&start=beginning") as events:
+            [(_, past)] = islice(events, 1)
+        with server.listen("type=observation.returned&start=beginning&reveal=true") as events:
+            [(_, revealed)] = islice(events, 1)
+    assert (live["payload"], past["payload"], live["concealed"]) == (None, None, True)
+    assert revealed["payload"]["text"] == "private [masked:1]"

@@ -42,7 +42,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         ('vllm.urls=["http://me:secret@localhost"]', "no password"),
         ("rl.objective=absent", "no package offers"),
         ('rl.teachers=[{model="x", tags=["typo"]}]', "no training task has the tag 'typo'"),
-        ("checkpoints.every=5", "without keep"),
+        ('checkpoints={every=5,keep="all"}', "does nothing"),
         ("seed", "expected key=value"),
         ("name.x=1", "name is a value"),
         ("name=../up", "name"),

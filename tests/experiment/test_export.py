@@ -157,3 +157,9 @@ def test_the_harness_gives_an_export_its_own_prompt_and_budget(trained, lake, tm
     assert sql(lake, "SELECT count(*) FROM turns") == [(3,)]
     refused = tracelake(home, "harness", out, "--task=Go.", "--scope", tmp_path / "scope.json", "--check=true", exits=2)
     assert "--folder" in refused.stderr
+
+
+def test_a_run_that_starts_from_a_merged_export_knows_its_ancestors(trained, hub, tmp_path):
+    version = export_model(trained, "toy", tmp_path / "merged")
+    run(trained, *BRIEF, f"model={tmp_path / 'merged'}", run_id="returned")
+    assert trained.query("SELECT parent FROM policies WHERE run_id = 'returned' AND step = 0") == [{"parent": version}]

@@ -20,3 +20,4 @@ def test_a_dead_attempts_late_updates_never_break_the_chain_of_parents(lake, see
         lake.home.decide(event, "run")
     catch_up(lake)
     assert [each.policy.policy_version for each in History.read(lake, "run").of_stage("rl")] == ["0-1", "1-2"]
+    assert [row["policy_version"] for row in lake.query("FROM policies ORDER BY step")] == ["0-1", "1-2"]

@@ -125,3 +125,13 @@ def test_two_ranks_train_as_one_does_and_take_over_from_it(lake, toy_model, more
     moments = [torch.load(folder_of(lake, name) / "optimizer.pt")["state"] for name in ("toy", sharded)]
     torch.testing.assert_close(*moments, atol=1e-5, rtol=1e-3)
     assert sql(lake, f"SELECT platform->>'ranks' FROM runs WHERE run_id = '{sharded}'") == [("2",)]
+
+
+def test_by_default_a_long_run_keeps_a_few_checkpoints_and_can_get_the_others_back(lake, toy_model):
+    def kept():
+        return [int(each.name[:6]) for each in sorted(lake.home.path.glob("runs/toy/checkpoints/0*"))]
+
+    run(lake, *from_folder(toy_model), "stages=sft", "sft.updates=24", "sft.steps_per_update=1")
+    assert kept() == [0, 4, 8, 12, 16, 20, 21, 22, 23, 24]
+    tracelake(lake.home.path, "reproduce", "toy")
+    assert kept() == list(range(25))

@@ -12,6 +12,7 @@ from toy_environment import Toy
 from tracelake.lakehouse.audit import audit
 from tracelake.lakehouse.materializer import catch_up
 from tracelake.replay.admission import Admission
+from tracelake.rollout.abandonment import abandon
 from tracelake.rollout.provenance import revisions_of
 from tracelake.stream.control_events import EpisodeRef, RunStarted
 from tracelake.stream.episode_events import ActionProposed, EpisodeEnded, EpisodeStarted
@@ -133,3 +134,17 @@ def test_the_suites_catch_a_signed_reward_that_breaks_the_formula(lake):
     stream.record(EpisodeEnded(status="completed", stop_reason="reported", **scores))
     [fault] = audit(lake).faults
     assert fault["fault"].startswith("episodes.reward_error: 1 rows")
+
+
+@pytest.mark.parametrize("wakes_first", [False, True])
+def test_a_paused_worker_that_was_given_up_may_wake(lake, tmp_path, wakes_first):
+    stream = (journal := lake.home.journal()).new_stream("ep", "run")
+    stream.record(EpisodeStarted(source="model"))
+    catch_up(lake)
+    stream.add(ActionProposed(text="Back."))
+    stream.add(EpisodeEnded(status="completed", stop_reason="reported"))
+    abandon(lake, "run", lambda _: not (wakes_first and journal.commit()))
+    journal.commit()
+    assert audit(lake, page := tmp_path / "audit" / "index.html").faults == []
+    assert sql(lake, "SELECT status FROM episodes") == [("completed" if wakes_first else "abandoned",)]
+    assert "expect_column_values_to_be_in_set" in page.read_text() and "http" not in page.read_text()

@@ -131,3 +131,12 @@ def test_erasing_without_a_signed_purge_fails_the_audit(lake):
     play(lake)
     DeltaTable(lake.home.tables.path / "events").update({"payload": "NULL", "salt": "NULL"})
     assert "chains" in {fault["check"] for fault in audit(lake).faults}
+
+
+def test_a_purge_rewrites_only_the_files_that_hold_its_episodes(lake):
+    play(lake)
+    untouched = {file for name in ("episodes", "steps") for file in lake.table(name).files()}
+    purge(lake, None, [play(lake, [REPORT]).id, "it's not there"])
+    assert untouched <= {file for name in ("episodes", "steps") for file in lake.table(name).files()}
+    assert sql(lake, "SELECT count(*), (SELECT count(*) FROM steps) FROM episodes") == [(2, 2)]
+    assert audit(lake).faults == []

@@ -1,12 +1,16 @@
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
-from commands import spawn, wait_for
+from commands import spawn, tracelake, wait_for
 from deltalake import DeltaTable
 from playing import logged, play, record, sql
+from toy_environment import Toy
 
 from tracelake.lakehouse import ingestion
 from tracelake.lakehouse.audit import audit
@@ -16,6 +20,7 @@ from tracelake.lakehouse.materializer import catch_up
 from tracelake.lakehouse.relocation import move_tables
 from tracelake.lakehouse.schemas import DERIVED, SCHEMAS
 from tracelake.lakehouse.table import Table
+from tracelake.sandbox.tools import call
 from tracelake.stream.control_events import IncidentClosed
 from tracelake.stream.episode_events import EpisodeEnded, EpisodeStarted
 from tracelake.stream.event import Event
@@ -78,6 +83,8 @@ def test_a_materializer_overtaken_just_before_its_commit_writes_nothing_twice(an
 
 @pytest.mark.parametrize("name", ["events", "turns", "episodes"])
 def test_a_crash_between_two_tables_shows_no_part_of_an_episode(lake, monkeypatch, name):
+    lake.home.decide(IncidentClosed(incident_id="none", reason="So that the tables exist."))
+    catch_up(lake)
     record(lake.home, tasks=TASKS)
     lake.home.log.append([("k", b"junk")])
     commit = Table.commit
@@ -211,3 +218,66 @@ def test_a_remembering_lake_misses_no_event_whoever_ingests_it(lake):
         end = learner.table("events").mark(POSITION)
         assert len(learner.trusted([IncidentClosed.type], range(seen, end))) == closes
         seen = end
+
+
+@pytest.mark.parametrize("cause", ["a deleted table", "another trusted key"])
+def test_nobody_reads_a_table_that_is_half_built(lake, monkeypatch, cause):
+    record(lake.home, tasks=[f"train-{number}" for number in range(4)])
+    catch_up(lake)
+    if cause == "a deleted table":
+        shutil.rmtree(lake.home.path / "lake" / "steps")
+    else:
+        with (lake.home.path / "trust.toml").open("a") as trust:
+            trust.write(f'[[key]]\npublic = "{"0" * 64}"\nroles = []')
+        lake.home.reload()
+    reader, commit, seen = Lake(lake.home), Table.commit, []
+
+    def refuse():
+        raise TimeoutError
+
+    def read_after(*arguments, **options):
+        commit(*arguments, **options)
+        try:
+            seen.append(reader.query("SELECT count(*) AS found FROM steps")[0]["found"])
+        except TimeoutError:
+            seen.append("refused")
+
+    reader.finish_building = refuse
+    monkeypatch.setattr("tracelake.lakehouse.derivation._MAX_POSITIONS", 20)
+    monkeypatch.setattr(Table, "commit", read_after)
+    catch_up(lake)
+    assert set(seen) == {"refused", 8}
+
+
+def test_an_episode_comes_back_with_its_blob(lake):
+    record(lake.home, [call("look")], Toy(b"x" * 300_000))
+    (blobs := lake.home.path / "blobs").rename(aside := lake.home.path / "aside")
+    assert "1 episodes are left out" in tracelake(lake.home.path, "sql", "FROM episodes").stderr
+    aside.rename(blobs)
+    catch_up(lake)
+    assert sql(lake, "SELECT count(*), (SELECT count(*) FROM lost_blobs) FROM episodes") == [(1, 0)]
+    assert audit(lake).faults == []
+
+
+def test_a_read_only_home_answers_with_all_that_its_log_holds(lake):
+    play(lake)
+    record(lake.home)
+    lake.home.close()
+
+    def read_only(*arguments):
+        home = lake.home.path
+        command = [
+            "bwrap",
+            "--dev-bind",
+            "/",
+            "/",
+            "--ro-bind",
+            home,
+            home,
+            Path(sys.executable).with_name("tracelake"),
+        ]
+        return subprocess.run([*command, *arguments, "--home", home], capture_output=True, text=True)
+
+    assert read_only("sql", "--csv", "SELECT count(*) AS n FROM episodes").stdout.split() == ["n", "2"]
+    refused = read_only("withdraw", "--where", "true", "--reason", "No.", "--yes")
+    assert (refused.returncode, "readonly" in refused.stderr) == (1, True)

@@ -128,9 +128,8 @@ def test_dead_letters_are_retried_after_an_upgrade_or_given_up(lake, monkeypatch
     assert (dead_letters.retry(lake), sql(lake, "SELECT reward FROM episodes")) == (0, [(1,)])
     assert len(audit(lake).faults) == 1
     assert dead_letters.discard(lake, "somebody's test") == 1
-    assert audit(lake, site := lake.home.path / "audit").faults == []
-    assert "episodes" in (site / "index.html").read_text()
-    assert any("reward_error" in page.read_text() for page in site.glob("validations/episodes/**/*.html"))
+    assert audit(lake, page := lake.home.path / "audit" / "index.html").faults == []
+    assert "reward_error" in page.read_text()
 
 
 def test_a_view_has_the_columns_of_the_table_behind_it(lake):

@@ -13,12 +13,14 @@ from tracelake.experiment.export import export_model
 from tracelake.experiment.runner import Runner
 from tracelake.experiment.standalone import evaluation_config
 from tracelake.lakehouse.materializer import catch_up
+from tracelake.policy.backends.endpoint import ChatEndpoint
 from tracelake.policy.backends.factory import open_generator
 from tracelake.policy.chat.tool_calls import schemas
 from tracelake.policy.config import EndpointConfig
 from tracelake.rollout.endpoint_agent import EndpointAgent
 from tracelake.rollout.model_agent import ModelAgent
 from tracelake.stream.episode_events import ToolCall
+from tracelake.stream.errors import TracelakeError
 
 
 def assert_an_ordinary_loop_plays_the_same_episode(url, model, recording):
@@ -167,3 +169,11 @@ def test_a_key_goes_only_to_its_own_endpoint(lake, server, monkeypatch, against,
     runner.evaluate("both", evaluation_config(runner.lake, names, ["environment=toy", "evaluation.tasks=1"]), names)
     assert [headers["Authorization"] for _, headers in server.heard] == ["Bearer first", sent]
     assert not any("elsewhere" in str(headers) for _, headers in server.heard)
+
+
+def test_a_reply_past_the_limit_is_not_read_to_its_end(server, monkeypatch):
+    monkeypatch.setattr("tracelake.policy.backends.endpoint.MAX_REPLY_BYTES", 2**20)
+    server.replies = [{"content": "x" * 2**21}]
+    with pytest.raises(TracelakeError, match="over 1 MiB"):
+        ChatEndpoint(EndpointConfig(url=server.url, model="m")).complete({"messages": []}, 1)
+    assert len(server.sent) == 1
