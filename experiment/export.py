@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from tracelake.experiment.history import History
-from tracelake.experiment.policy_names import ancestor, named_folder, named_settings, published_policy, run_of
+from tracelake.experiment.policy_names import named_folder, named_settings, published_policy, run_of
 from tracelake.experiment.policy_settings import PolicySettings
 from tracelake.experiment.red_team import descends_from_red_team, merged_and_marked
 from tracelake.lakehouse.lake import Lake
@@ -32,7 +32,7 @@ def export_model(lake: Lake, name: str, out: Path) -> str | None:
         if settings := named_settings(lake, name):
             _sample_as_evaluated(policy, settings)
             settings.model_copy(
-                update={"red_team": policy.is_red_team, "exported_from": ancestor(lake, name, version)}
+                update={"red_team": policy.is_red_team, "exported_from": version or settings.exported_from}
             ).write(draft)
         checkpoints.save_checkpoint(policy, draft)
     return version
@@ -45,8 +45,8 @@ def export_adapter(lake: Lake, name: str, out: Path) -> str | None:
         if folder is None or not checkpoints.is_adapter(folder):
             raise BadInput(f"{name} is no adapter, which only a run with `lora` trains; {_WAY_OUT}")
         version, base = published.policy_version if published else None, checkpoints.base_of(folder)
-        settings = named_settings(lake, name)
-        marked = bool(settings and settings.red_team) or descends_from_red_team(lake, version)
+        settings = named_settings(lake, name) or PolicySettings()
+        marked = settings.red_team or descends_from_red_team(lake, version)
         if Path(base).is_dir():
             marked = marked or checkpoints.is_marked_red_team(folder)
             base = _hub_name(lake, name, run_of(lake, published) if published else None, base)
@@ -54,9 +54,9 @@ def export_adapter(lake: Lake, name: str, out: Path) -> str | None:
         (draft / ADAPTER_FILE).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
         shutil.copyfile(folder / checkpoints.ADAPTER_WEIGHTS, draft / checkpoints.ADAPTER_WEIGHTS)
         (draft / checkpoints.TEMPLATE_FILE).write_text(checkpoints.load_reader(folder)[0].template, encoding="utf-8")
-        (settings or PolicySettings()).model_copy(
-            update={"red_team": marked, "exported_from": ancestor(lake, name, version)}
-        ).write(draft)
+        settings.model_copy(update={"red_team": marked, "exported_from": version or settings.exported_from}).write(
+            draft
+        )
         for path in [*draft.iterdir(), draft]:
             sync(path)
     return version

@@ -80,14 +80,14 @@ class _Reproduction:
         anchors: dict[str, Version | None] = {}
         for version in own:
             policy, parent = version.policy, by_name.get(version.policy.parent or "")
-            then = history.platforms.get(int(policy.path.rpartition("-")[2]), {})
+            then = history.platforms.get(policy.attempt, {})
             threads = self.threads or int(then.get("threads", 0))
             retrainer.rebuild(version, parent, next(updates) if policy.step else None, threads)
             now = this_platform(config.device)
             differences = {name: [then.get(name), value] for name, value in now.items() if then.get(name) != value}
             result.platform_differences |= differences
             anchor = anchors.pop(policy.parent or "", parent)
-            keep = config.checkpoints.keep is None or version in stage_ends
+            keep = not isinstance(config.checkpoints.keep, int) or version in stage_ends
             outcome = self._compare(version, anchor, exact=not differences, restore=keep)
             parted = outcome.verdict not in ("identical", "damaged")
             if parted and self._link_stored(version):

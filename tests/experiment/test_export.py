@@ -160,6 +160,8 @@ def test_the_harness_gives_an_export_its_own_prompt_and_budget(trained, lake, tm
 
 
 def test_a_run_that_starts_from_a_merged_export_knows_its_ancestors(trained, hub, tmp_path):
-    version = export_model(trained, "toy", tmp_path / "merged")
+    version = export_model(trained, "child", tmp_path / "merged")
     run(trained, *BRIEF, f"model={tmp_path / 'merged'}", run_id="returned")
-    assert trained.query("SELECT parent FROM policies WHERE run_id = 'returned' AND step = 0") == [{"parent": version}]
+    assert {"ancestor": version} in trained.query(
+        "SELECT ancestor FROM lineage JOIN policies USING (policy_version) WHERE run_id = 'returned'"
+    )

@@ -162,7 +162,7 @@ def test_while_the_log_stalls_nothing_is_acknowledged_and_senders_are_pushed_bac
 
 
 def test_bytes_are_masked_too(lake):
-    request = otlp([span(1)])
+    request = otlp([span("upload", 1)])
     value = {"bytesValue": base64.b64encode(b"\xff token=Zq81xLmPd03").decode()}
     request["resourceSpans"][0]["scopeSpans"][0]["spans"][0]["attributes"] = [{"key": "body", "value": value}]
     [event] = receive(lake.home, json.dumps(request).encode(), JSON, gzipped=False)[1]

@@ -83,9 +83,10 @@ def test_search_shows_only_what_the_scope_may_read(lake):
     made = shell("cd work; printf 'x\\n-touched' > 'a: b'; echo touched > answer; ln -s ../theirs link")
     asked = [("touch|^y", "."), ("-touch", "work"), ("touch", "work/link"), ("(", "."), ("x", "nowhere")]
     searches = [call("search", pattern=pattern, path=path) for pattern, path in asked]
-    _, *found, bad_pattern, bad_path = observations(play(lake, [made, *searches], Secretive()))
-    assert found == ["work/a: b:2:-touched\nwork/answer:1:touched", "work/a: b:2:-touched", "no matches"]
+    _, *found, hidden, bad_pattern, bad_path = observations(play(lake, [made, *searches], Secretive()))
+    assert found == ["work/a: b:2:-touched\nwork/answer:1:touched", "work/a: b:2:-touched"]
     assert "Unmatched" in bad_pattern and "nowhere: no such file" in bad_path
+    assert hidden.replace("work/link", "nowhere") == bad_path
 
 
 def test_other_spellings_scratch_files_and_caches_are_in_scope(lake):
