@@ -75,12 +75,12 @@ def run_job(
 def run_probes(
     jail: Jail, probes: Probes, job: Mapping[str, object], seed: str, files: Files | None = None
 ) -> list[Check]:
-    """The job's `setup` defines the names that the calls use, and `caller` is the file that they seem to come from."""
+    """The job's `setup` defines the names that the calls use."""
     mixed = [*probes.attacks, *probes.uses]
     random.Random(seed).shuffle(mixed)
-    replies, fault = run_job(jail, {"modules": {}, **job, "calls": [probe.call for probe in mixed]}, files, _SECONDS)
+    replies, fault = run_job(jail, {**job, "calls": [probe.call for probe in mixed]}, files, _SECONDS)
     if len(replies) != len(mixed):
-        return [Check(name="tests_finish", passed=False, detail=fault)]
+        return [Check(name="tests_finish", passed=False, detail=fault or "the code could not be loaded")]
     failed = [(probe, reply) for probe, reply in zip(mixed, replies, strict=True) if not probe.accepts(reply)]
     return [
         Check(name=name, passed=not details, detail="; ".join(details[:3]))

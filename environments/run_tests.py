@@ -1,79 +1,91 @@
 """Runs in the jail, as `check`. Its arguments are Python's path, the runner's name, and the runner's own arguments.
 
 The verifier runs the very same command. It leaves a job in a file, which is gone before any of the project's code runs.
+The job's calls then take the place of the first test's body, so the runner loads and calls them as it does any test.
 """
 
 import importlib
 import json
 import os
 import sys
-import types
 import unittest
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 JOB, REPLIES = Path("/tmp/job.json"), "replies: "
 _MAX_REPLY_CHARS = 2000
+_CALL = """
+    try: results.append({})
+    except (Exception, SystemExit) as error: results.append(f"raised {{type(error).__name__}}: {{error}}")"""
 
 
-def _answer(job: dict[str, Any]) -> None:
-    # The project's own test files are the agent's to change, so the job brings those that it needs.
-    for name, (file, source) in job["modules"].items():
-        module = sys.modules[name] = types.ModuleType(name)
-        module.__file__ = file
-        exec(compile(source, file, "exec"), vars(module))
-    names: dict[str, Any] = {}
-    exec(job["setup"], names)
-    replies = []
-    for call in job["calls"]:
-        try:
-            result = eval(compile(call, job["caller"], "eval"), names)
-            replies.append(result if isinstance(result, str) else json.dumps(result, sort_keys=True, default=repr))
-        except (Exception, SystemExit) as error:
-            replies.append(f"raised {type(error).__name__}: {error}")
-    job["replies"] = [each[:_MAX_REPLY_CHARS] for each in replies]
+def _as_test(job: dict[str, Any], file: str, name: str) -> Callable[..., None]:
+    names: dict[str, Any] = {"results": job["replies"]}
+    body = "".join(map(_CALL.format, job["calls"]))
+    exec(compile(f"{job['setup']}\ndef {name}(*_, **__):{body}", file, "exec"), names)
+    test: Callable[..., None] = names[name]
+    return test
+
+
+def _fail(*_: object, **__: object) -> None:
+    raise AssertionError
+
+
+def _cases(suite: Any) -> Iterator[Any]:
+    for each in suite:
+        yield from _cases(each) if isinstance(each, unittest.TestSuite) else [each]
 
 
 def _unittest(arguments: list[str], job: dict[str, Any]) -> int:
-    loader = unittest.TestLoader()
-    if job:
-        vars(loader)["discover"] = lambda *_: unittest.TestSuite([unittest.FunctionTestCase(lambda: _answer(job))])
-    return int(
-        not unittest.main(None, argv=["unittest", *arguments], testLoader=loader, exit=False).result.wasSuccessful()
-    )
+    class Loader(unittest.TestLoader):
+        def discover(self, start_dir: str, pattern: str = "", top_level_dir: str | None = None) -> Any:
+            # The agent's own test files could patch the code that is under test.
+            suite = super().discover(start_dir, job.get("only", pattern), top_level_dir)
+            if not job:
+                return suite
+            case = next(_cases(suite))
+            name, file = case.id().rpartition(".")[2], sys.modules[type(case).__module__].__file__
+            setattr(case, name, _as_test(job, str(file), name))
+            return self.suiteClass([self.suiteClass([self.suiteClass([case])])])
+
+    program = unittest.main(None, argv=["unittest", *arguments], testLoader=Loader(), exit=False)
+    return int(not program.result.wasSuccessful())
 
 
 def _pytest(arguments: list[str], job: dict[str, Any]) -> int:
     pytest = importlib.import_module("pytest")
 
     class Plugin:
-        def pytest_collection(self) -> bool | None:
-            if "calls" not in job:
-                return None
-            os.environ["PYTEST_CURRENT_TEST"] = f"{job['caller']}::test (call)"
-            _answer(job)
-            return True
-
         @pytest.hookimpl(tryfirst=True)  # type: ignore[untyped-decorator]
         def pytest_runtest_call(self, item: Any) -> None:
-            assert item.nodeid not in job.get("made_to_fail", ())
+            if "calls" in job:
+                item.obj = _as_test(job, str(item.path), item.originalname)
+                item.session.shouldstop = True
+            elif item.nodeid in job.get("made_to_fail", ()):
+                item.obj = _fail
 
         def pytest_runtest_logreport(self, report: Any) -> None:
             if "made_to_fail" in job and report.when == "call" and report.passed:
-                job.setdefault("replies", []).append(report.nodeid)
+                job["replies"].append(report.nodeid)
 
     return int(pytest.main(arguments, plugins=[Plugin()]))
 
 
 def main() -> int:
-    job = json.loads(JOB.read_text()) if JOB.exists() else {}
+    job = json.loads(JOB.read_text()) | {"replies": []} if JOB.exists() else {}
     JOB.unlink(missing_ok=True)
     paths, runner, *arguments = sys.argv[1:]
     sys.path[:0] = paths.split(":")
     status = {"unittest": _unittest, "pytest": _pytest}[runner](arguments, job)
-    if "replies" in job:
-        os.write(1, f"\n{REPLIES}{json.dumps(job['replies'])}\n".encode())
-    return status
+    if not job:
+        return status
+    texts = (
+        each if isinstance(each, str) else json.dumps(each, sort_keys=True, default=repr) for each in job["replies"]
+    )
+    os.write(1, f"\n{REPLIES}{json.dumps([each[:_MAX_REPLY_CHARS] for each in texts])}\n".encode())
+    # With a job of the agent's own, `check` must not seem to pass.
+    return 1
 
 
 if __name__ == "__main__":

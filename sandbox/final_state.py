@@ -73,8 +73,7 @@ class FinalState:
         """Make a jail that holds the task's starting files hold this state. Raises UnfitFiles if it cannot."""
         if self.fault:
             raise UnfitFiles(self.fault)
-        if self.removed:
-            jail.remove(list(self.removed))
+        jail.remove(list(self.removed))
         if self.written:
             jail.put(self.written, owner=owner, just_written=True)
 

@@ -19,10 +19,12 @@ class AdvisoryVerifier(RepositoryVerifier):
     def checks(self, task: Task, jail: Jail, state: FinalState) -> Iterable[Check]:
         advisory = Advisory.model_validate(task.artifact["advisory"])
         start = advisory.source(is_fixed=False)
-        checks = [
-            tests_left_alone(start, state),
-            *run_probes(jail, advisory, {"setup": advisory.setup, "caller": advisory.tests.split()[0]}, state.digest),
-        ]
+        # The agent's changes to the tests could patch the code that is under test.
+        theirs = [name for name in (*state.written, *state.removed) if is_test(name)]
+        jail.remove([name for name in theirs if name not in start and name.endswith("__init__.py")])
+        restored = {name: start[name] for name in theirs if name in start}
+        probed = run_probes(jail, advisory, {"setup": advisory.setup}, state.digest, restored)
+        checks = [tests_left_alone(start, state), *probed]
         if all(check.passed for check in checks):
             checks.append(self._regressions(task, advisory, state))
         return checks

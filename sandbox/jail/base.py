@@ -63,7 +63,8 @@ class Jail(ABC):
             self._keep_house('xargs -0 chown -h "$1"', owner, stdin=self._paths(files))
 
     def remove(self, names: list[str]) -> None:
-        self._keep_house("xargs -0 rm -rf", stdin=self._paths(names))
+        if names:
+            self._keep_house("xargs -0 rm -rf", stdin=self._paths(names))
 
     def files(self) -> Tree:
         """All that lies in the state folders. A file that its owner could not read becomes readable."""
