@@ -138,6 +138,12 @@ def withdraw(common: Common, where: Annotated[str, WHERE], reason: Reason, yes: 
             else "none is left"
         )
         say(f"The last clean checkpoint for {each['run_id']}: {way_on}")
+        if later := each["later_but_removed"]:
+            say(
+                "A later one is clean too: `tracelake reproduce {run_id} --restore {step}` puts it back.".format_map(
+                    later
+                )
+            )
     if plan.voided_releases:
         say(f"Releases that this voids: {', '.join(plan.voided_releases)}")
     if not yes and plan.new_episode_ids:

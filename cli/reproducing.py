@@ -20,12 +20,16 @@ def reproduce(
         typer.Option(min=0, help="On another platform: the distance allowed, as a share of an update's movement."),
     ] = 0.05,
     threads: Annotated[int | None, typer.Option(min=1, max=1024, help="By default, as many as the run used.")] = None,
+    restore: Annotated[
+        list[int] | None,
+        typer.Option(metavar="STEP", help="Put this checkpoint back, although the run did not keep it."),
+    ] = None,
 ) -> None:
     """Train a run again from the log, and compare its checkpoints. Exits 1 if one differs."""
     require_learner()
     from tracelake.experiment import reproduction
 
-    result = reproduction.reproduce(common.current_lake(), run_id, tolerance, threads, ProgressLines())
+    result = reproduction.reproduce(common.current_lake(), run_id, tolerance, threads, ProgressLines(), restore or ())
     if common.as_json:
         steps = [vars(each) for each in result.steps]
         print_json({"passed": result.passed, "tolerance": tolerance, **vars(result), "steps": steps})

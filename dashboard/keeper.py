@@ -17,6 +17,7 @@ from tracelake.stream.errors import TracelakeError
 from tracelake.stream.event import Event, take_as_signed
 from tracelake.stream.home import Home
 from tracelake.stream.memory import collect_less_often
+from tracelake.stream.storage import Storage
 
 _REST_SECONDS, _PATIENCE_SECONDS, _RESTART_SECONDS = 1.0, 2.0, 5.0
 _LULL_SECONDS = 0.15
@@ -24,7 +25,7 @@ _MAX_SIGNED = 2**14
 
 
 class Keeper:
-    def __init__(self, home: Path, note: Callable[[str], None]) -> None:
+    def __init__(self, home: Home, note: Callable[[str], None]) -> None:
         self._home, self._note = home, note
         self._changed = threading.Condition()
         self._begun = self._ended = 0
@@ -67,8 +68,9 @@ class Keeper:
 
     def _run(self) -> None:
         while not self._stopping:
+            places = self._home.path, self._home.scratch_tables
             ours, theirs = multiprocessing.Pipe()
-            process = multiprocessing.get_context("spawn").Process(target=_work, args=(self._home, theirs), daemon=True)
+            process = multiprocessing.get_context("spawn").Process(target=_work, args=(*places, theirs), daemon=True)
             with ours, suppress(EOFError, OSError):
                 with theirs:
                     process.start()
@@ -100,7 +102,7 @@ class Keeper:
             self._changed.notify_all()
 
 
-def _work(home_path: Path, server: Connection) -> None:
+def _work(home_path: Path, scratch_tables: Storage | None, server: Connection) -> None:
     """It ends when the server does, however that ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     collect_less_often()
@@ -108,6 +110,7 @@ def _work(home_path: Path, server: Connection) -> None:
         server.recv()
         try:
             with Home(home_path) as home:
+                home.scratch_tables = scratch_tables
                 # It takes all partitions: a page should not depend on who else is running.
                 for news in rounds(Lake(home, remembering=True), shared=False):
                     server.send(news)

@@ -40,7 +40,7 @@ def serve(
     home.require_role("worker", "the OTLP receiver")
     lake = Lake(home, remembering=True)
     with _listening(host, port) as listener, closing(Feed(lake)) as feed:
-        board = Board(lake, Keeper(home.path, note), feed, Sources(lake), token, query_seconds)
+        board = Board(lake, Keeper(home, note), feed, Sources(lake), token, query_seconds)
         lake.finish_building = board.keeper.finish_building
         config = uvicorn.Config(
             Guard(_app(board), token),

@@ -1,5 +1,6 @@
 """An experiment's settings. docs/config.md lists them."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -110,11 +111,22 @@ class EvaluationConfig(Settings):
         return text and text.resolve()
 
 
+_NEWEST, _SPREAD = 3, 8
+
+
 class CheckpointsConfig(Settings):
     keep: PositiveInt | Literal["auto", "all"] | None = "auto"
-    """How many of the newest stay. `auto` keeps three, and up to eight more that are spread over the run."""
+    """How many of the newest stay. `auto` keeps three to ten, and up to eight more that are spread over the run."""
     every: PositiveInt | None = None
     """Steps that are a multiple of this stay too."""
+
+    def keeps(self, step: int, count: int, least: int = 1) -> bool:
+        """When a run has `count` steps. At `least` so many of the newest stay."""
+        every, keep = [self.every] if self.every else [], self.keep
+        if keep == "auto" and (count := count - count % _SPREAD) > 2 * _SPREAD:
+            # Each stride is a multiple of the last, so the steps that it keeps are still there.
+            keep, every = _NEWEST, [*every, 2 ** math.ceil(math.log2(count / _SPREAD))]
+        return not isinstance(keep, int) or step >= count - max(keep, least) or any(step % each == 0 for each in every)
 
     @model_validator(mode="after")
     def _every_needs_keep(self) -> Self:

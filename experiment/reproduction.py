@@ -4,7 +4,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -50,10 +50,13 @@ class Reproduced:
         )
 
 
-def reproduce(lake: Lake, run_id: str, tolerance: float, threads: int | None, progress: Progress) -> Reproduced:
+def reproduce(
+    lake: Lake, run_id: str, tolerance: float, threads: int | None, progress: Progress, restore: Collection[int] = ()
+) -> Reproduced:
+    """`restore` names steps to put back although `checkpoints.keep` removed them."""
     # In the home, so that checkpoints can be linked in and out rather than copied.
     with tempfile.TemporaryDirectory(dir=lake.home.path, prefix=".reproduce-") as scratch:
-        return _Reproduction(lake, Path(scratch), tolerance, threads, progress).of(run_id)
+        return _Reproduction(lake, Path(scratch), tolerance, threads, progress, restore).of(run_id)
 
 
 @dataclass
@@ -63,6 +66,7 @@ class _Reproduction:
     tolerance: float
     threads: int | None
     progress: Progress
+    restore: Collection[int] = ()
 
     def of(self, run_id: str, last_step: int | None = None) -> Reproduced:
         history, config = training_run(self.lake, run_id)
@@ -87,7 +91,8 @@ class _Reproduction:
             differences = {name: [then.get(name), value] for name, value in now.items() if then.get(name) != value}
             result.platform_differences |= differences
             anchor = anchors.pop(policy.parent or "", parent)
-            keep = not isinstance(config.checkpoints.keep, int) or version in stage_ends
+            keep = config.checkpoints.keeps(policy.step, len(history.versions)) or version in stage_ends
+            keep = keep or (policy.step in self.restore and last_step is None)
             outcome = self._compare(version, anchor, exact=not differences, restore=keep)
             parted = outcome.verdict not in ("identical", "damaged")
             if parted and self._link_stored(version):

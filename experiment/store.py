@@ -1,6 +1,5 @@
 """A run's checkpoint folders: writing them, opening them for training, and removing old ones."""
 
-import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,13 +15,11 @@ from tracelake.stream.errors import TracelakeError
 from tracelake.stream.home import Home
 from tracelake.stream.models import derive_seed, fingerprint
 
-_NEWEST, _SPREAD = 3, 8
-
 
 class Store:
     def __init__(self, home: Home, history: History, config: ExperimentConfig, ranks: Ranks) -> None:
         self._home, self._history, self._config, self._ranks = home, history, config, ranks
-        self._removed: set[int] = set()
+        self._swept: set[int] = set()
 
     def folder(self, published: PublishedPolicy) -> Path:
         return checkpoints.published_folder(self._home, published)
@@ -67,22 +64,18 @@ class Store:
 
     def sweep(self, named_elsewhere: Callable[[], set[str]]) -> None:
         """The start, each stage's last and the evaluated ones always stay, as do those that workers may yet load."""
-        config, history, count = self._config.checkpoints, self._history, len(self._history.versions)
-        every = [config.every] if config.every else []
-        if config.keep == "auto" and count > 2 * _SPREAD and count % _SPREAD == 0:
-            # Each stride is a multiple of the last, so the steps that it keeps are still there.
-            keep, every = _NEWEST, [*every, 2 ** math.ceil(math.log2(count / _SPREAD))]
-        elif isinstance(config.keep, int):
-            keep = config.keep
-        else:
-            return
-        needed = {each.policy_version for each in history.evaluations} | named_elsewhere()
-        for step in set(range(count - max(keep, self._config.rl.staleness + 1))) - self._removed:
-            version = history.versions[step]
+        config, history, least = self._config.checkpoints, self._history, self._config.rl.staleness + 1
+        due = [
+            step
+            for step in history.versions.keys() - self._swept
+            if not config.keeps(step, len(history.versions), least)
+        ]
+        needed = {each.policy_version for each in history.evaluations} | named_elsewhere() if due else set()
+        for version in map(history.versions.__getitem__, due):
+            self._swept.add(version.policy.step)
             stays = version is history.latest(version.policy.stage) or version.policy.policy_version in needed
-            if version.run_id == history.run_id and not stays and all(step % each for each in every):
+            if version.run_id == history.run_id and not stays:
                 self._home.checkpoints.remove(version.policy.path)
-                self._removed.add(step)
 
 
 def trainer_start(

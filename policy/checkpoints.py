@@ -102,7 +102,8 @@ def is_marked_red_team(folder: Path) -> bool:
 def verified_folder(home: Path, published: PublishedPolicy) -> Path:
     folder = home / published.path
     if not folder.is_dir():
-        raise TracelakeError(f"{folder} is gone; `checkpoints.keep` removes older ones, and `reproduce` rebuilds them")
+        cure = f"`tracelake reproduce {folder.parent.parent.name} --restore {published.step}` puts it back"
+        raise TracelakeError(f"{folder} is gone, as `checkpoints.keep` removes older ones; {cure}")
     if weights_hash(folder) != published.weights_hash:
         raise TracelakeError(f"{folder}: the weights are missing, or are not those that the log names")
     if published.context_hash not in (None, context_hash(folder)):

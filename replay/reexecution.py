@@ -12,6 +12,7 @@ from tracelake.lakehouse.lake import Lake
 from tracelake.replay.differences import Difference, first_difference
 from tracelake.replay.rescoring import current_scores
 from tracelake.replay.sources import Missing, Sources, Unavailable
+from tracelake.replay.unmasking import secrets_of
 from tracelake.rollout.config import Budget
 from tracelake.rollout.ending import Stop
 from tracelake.rollout.episode import Episode
@@ -26,7 +27,6 @@ from tracelake.sandbox.scope import SignedScope
 from tracelake.stream.control_events import Assignment, NewScore
 from tracelake.stream.episode_events import ActionProposed, ObservationReturned
 from tracelake.stream.files import validated
-from tracelake.stream.masking import PLACEHOLDER
 from tracelake.stream.recording import Recording
 from tracelake.stream.reward import RewardWeights
 
@@ -81,13 +81,6 @@ class _Replayed(Rehearsal):
         is_masked, self._recorded_output = self._recorded_output, False
         return self.placeholders.mask_written(text) if is_masked else super()._masked_output(text)
 
-    def lacks_a_secret(self) -> bool:
-        """The agent made it up, or an external tool gave it, so a tool has now had only its placeholder."""
-        secrets = self.placeholders.secrets
-        return any(
-            secrets[found[0]] == found[0] for each in self._recorded_calls for found in PLACEHOLDER.finditer(each)
-        )
-
 
 class _RecordedAgent(Agent):
     def player(self, environment: Environment) -> Player:
@@ -114,6 +107,7 @@ def replay(lake: Lake, episode_ids: Sequence[str], sources: Sources, announce: A
         for episode_id, found in lake.each_recording(episode_ids):
             try:
                 recording, environment, task = sources.of(found)
+                secrets = secrets_of(recording, lake.home.key)
             except Missing as error:
                 report.differences.append(Difference(episode_id, "its start", str(error), {}))
                 continue
@@ -122,14 +116,13 @@ def replay(lake: Lake, episode_ids: Sequence[str], sources: Sources, announce: A
                 continue
             make_ready(environment)
             recorded = _recorded_setting(setting, recording, rescored.get(episode_id))
-            yield _Replayed(recorded, recording, environment, task)
+            (replayed := _Replayed(recorded, recording, environment, task)).placeholders.recall(secrets)
+            yield replayed
 
     for each in rehearse(lake, setting, _RecordedAgent(), episodes()):
         report.external_calls += each.external_calls
         if not (difference := first_difference(each.recording, rescored.get(each.id), each, lake.home)):
             report.same += 1
-        elif each.lacks_a_secret():
-            report.skipped["a call held a secret that is not stored"] += 1
         else:
             report.differences.append(difference)
     return report

@@ -9,7 +9,7 @@ from tracelake.lakehouse.materializer import catch_up
 from tracelake.lakehouse.query import Row
 from tracelake.replay.rates import rates
 from tracelake.replay.sources import Sources, Unavailable
-from tracelake.replay.unmasking import unmasked
+from tracelake.replay.unmasking import secrets_of
 from tracelake.rollout.calls import read_arguments
 from tracelake.rollout.ending import Conduct, Stop
 from tracelake.rollout.provenance import revisions_of, reward_version
@@ -21,7 +21,7 @@ from tracelake.sandbox.tools import Report, tools_of
 from tracelake.stream.control_events import EpisodesRescored, EvaluationCompleted, NewScore, RevisedEvaluation
 from tracelake.stream.files import validated
 from tracelake.stream.home import Home
-from tracelake.stream.masking import MASK, PLACEHOLDER, restored_json
+from tracelake.stream.masking import MASK, PLACEHOLDER, restored
 from tracelake.stream.models import fingerprint
 from tracelake.stream.recording import Recording
 from tracelake.stream.reward import RewardWeights
@@ -105,7 +105,10 @@ def _score(recording: Recording, environment: Environment, task: Task, weights: 
     if fingerprint(task.artifact) != recording.first.versions.artifact:
         raise Unavailable("its task now starts from other files")
     gate = Gate(validated(SignedScope, recording.started.scope, recording.id), home.trust)
-    state, secrets = unmasked(recording, environment, task, home)
+    stored, secrets = home.blobs.get(recording.verdict.final_state), secrets_of(recording, home.key)
+    if recording.verdict.sealed_secrets is None and MASK.encode() in stored:
+        raise Unavailable("an earlier release masked its final state for good")
+    state = restored(stored.decode(errors="surrogateescape"), secrets).encode(errors="surrogateescape")
     steps = tuple(_steps(recording, environment, gate, secrets))
     masker = home.masker.also(secrets.values())
     report = next(
@@ -140,9 +143,8 @@ def _steps(recording: Recording, environment: Environment, gate: Gate, secrets: 
     for turn in recording.turns:
         results = {each.step: each for each in turn.observations}
         for call, ruling in zip(turn.action.calls, turn.rulings, strict=True):
-            asked = call.model_copy(update={"arguments": restored_json(call.arguments, secrets)})
             try:
-                arguments = None if ruling.decision == "invalid" else read_arguments(asked, tools)
+                arguments = None if ruling.decision == "invalid" else read_arguments(call, tools, secrets)
             except ValueError:
                 raise Unavailable(f"the tool {call.tool} has changed") from None
             result = results[ruling.step]

@@ -7,6 +7,8 @@ from tracelake.lakehouse.materializer import catch_up
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.stream.control_events import EpisodesWithdrawn
 
+_NAMED = "run_id", "step", "policy_version"
+
 
 @dataclass(frozen=True)
 class Withdrawal:
@@ -55,8 +57,12 @@ def _last_clean(lake: Lake, snapshot: Snapshot, tainted: list[Row]) -> list[Row]
     found = []
     for run_id, first in sorted(firsts.items()):
         policy: Row | None = policies[first["policy_version"]]
+        removed = None
         while policy and (policy["tainted"] or not lake.home.checkpoints.exists(policy["path"])):
+            removed = removed or (None if policy["tainted"] else policy)
             policy = policies.get(policy["parent"])
-        clean = policy and {name: policy[name] for name in ("run_id", "step", "policy_version")}
-        found.append({"run_id": run_id, "first_tainted_step": first["step"], "clean": clean})
+        clean, later = (each and {name: each[name] for name in _NAMED} for each in (policy, removed))
+        found.append(
+            {"run_id": run_id, "first_tainted_step": first["step"], "clean": clean, "later_but_removed": later}
+        )
     return found

@@ -1,25 +1,49 @@
 """Making what an agent wrote fit to record and to run."""
 
+import json
+import re
 from collections.abc import Mapping
 
 from pydantic import BaseModel, ValidationError
 
-from tracelake.sandbox.tools import Tool
+from tracelake.policy.chat.tool_calls import arguments_of
+from tracelake.sandbox.tools import Syntax, Tool
 from tracelake.stream.episode_events import ActionProposed, ToolCall
 from tracelake.stream.errors import explain
-from tracelake.stream.masking import Placeholders
+from tracelake.stream.masking import Placeholders, restored
+
+_ESCAPED = re.compile(r"\\\[(masked:\d+)\\\]")
 
 
-def read_arguments(call: ToolCall, tools: Mapping[str, Tool]) -> BaseModel:
-    """Raises ValueError with what the agent should be told."""
+def read_arguments(call: ToolCall, tools: Mapping[str, Tool], secrets: Mapping[str, str]) -> BaseModel:
+    """With each placeholder's secret in its place. Raises ValueError with what the agent should be told."""
     if call.malformed:
         raise ValueError(call.malformed)
     if call.tool not in tools:
         raise ValueError(f"no such tool; the tools are {', '.join(tools)}")
     try:
-        return tools[call.tool].arguments.model_validate_json(call.arguments)
+        model = tools[call.tool].arguments
+        return model.model_validate_json(_restored(call, model, secrets))
     except ValidationError as error:
         raise ValueError(explain(error)) from None
+
+
+def _restored(call: ToolCall, model: type[BaseModel], secrets: Mapping[str, str]) -> str:
+    if "[masked:" not in call.arguments:
+        return call.arguments
+    fields = model.model_fields.items()
+    syntaxes = {name: each for name, field in fields for each in field.metadata if isinstance(each, Syntax)}
+    if not syntaxes or not (values := arguments_of(call)):
+        return restored(call.arguments, secrets, lambda secret: json.dumps(secret)[1:-1])
+    hidden = {name: secret for name, secret in secrets.items() if name != secret}
+    for name, value in values.items():
+        if isinstance(value, str) and (syntax := syntaxes.get(name)):
+            # An agent may escape the brackets, as it would for any regular expression.
+            value = _ESCAPED.sub(lambda each: bare if (bare := f"[{each[1]}]") in hidden else each[0], value)
+            values[name] = restored(value, hidden, syntax.spell)
+        elif isinstance(value, str):
+            values[name] = restored(value, hidden)
+    return json.dumps(values)
 
 
 def as_recorded(action: ActionProposed, placeholders: Placeholders) -> ActionProposed:

@@ -1,5 +1,6 @@
 """One episode: each call is proposed, decided, run and observed, and at the end the verifier scores it."""
 
+import json
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -102,10 +103,7 @@ class Episode:
         self._recorded_calls += [each.arguments for each in recorded.calls]
         self.turns += 1
         self.replies = []
-        for index, call in enumerate(action.calls):
-            self._calls.append(
-                (index, call.model_copy(update={"arguments": self.placeholders.restore(call.arguments)}))
-            )
+        self._calls.extend(enumerate(action.calls))
         if not action.calls:
             self._observe(None, _NUDGE, is_error=True)
 
@@ -120,7 +118,7 @@ class Episode:
                 raise ValueError("the episode has ended")
             if index >= self.budget.calls_per_turn:
                 raise ValueError(f"a turn may hold at most {self.budget.calls_per_turn} calls")
-            arguments = read_arguments(call, self._tools)
+            arguments = read_arguments(call, self._tools, self.placeholders.secrets)
         except ValueError as error:
             ruling = Ruling("invalid", str(error))
         else:
@@ -285,12 +283,15 @@ class Episode:
                 checks=tuple(each.model_copy(update={"detail": masker.mask(each.detail)}) for each in findings.checks),
                 changed_outside_scope=tuple(map(masker.mask, outside)),
                 final_state=self._store(stored),
-                secret_digests=self._digests([stored.decode("ascii", "replace"), *self._recorded_calls]),
+                sealed_secrets=self._sealed([stored.decode("ascii", "replace"), *self._recorded_calls]),
             )
         )
         return findings
 
-    def _digests(self, texts: list[str]) -> dict[str, str] | None:
-        secrets, key = self.placeholders.secrets, self._setting.home.key
-        used = sorted({found[0] for text in texts for found in PLACEHOLDER.finditer(text)} & secrets.keys())
-        return {each: key.secret_digest(self.id, secrets[each]) for each in used} or None
+    def _sealed(self, texts: list[str]) -> str | None:
+        """A user's own task is never judged again, so its secrets are kept in no form."""
+        if self.task.split is None:
+            return None
+        used = {found[0] for text in texts for found in PLACEHOLDER.finditer(text)}
+        secrets = {name: secret for name, secret in self.placeholders.secrets.items() if name in used}
+        return self._setting.home.key.seal(json.dumps(secrets).encode()) if secrets else ""

@@ -26,6 +26,13 @@ class Access:
     resource: str
 
 
+@dataclass(frozen=True)
+class Syntax:
+    """Marks an argument that is code, in `Annotated`. `spell` writes a secret into it, or raises ValueError."""
+
+    spell: Callable[[str], str]
+
+
 class Report(Settings):
     """End the task. Cite the steps that support the outcome."""
 

@@ -16,14 +16,26 @@ from tracelake.sandbox.jail.base import Jail
 from tracelake.sandbox.jail.spec import SUPPORT, JailSpec
 from tracelake.sandbox.jail.supervision import Result
 from tracelake.sandbox.jail.tree import Entry, Files
-from tracelake.sandbox.tools import Access, Tool, ToolError, tool
+from tracelake.sandbox.tools import Access, Syntax, Tool, ToolError, tool
 from tracelake.stream.models import as_text
 
+
+def _for_the_shell(secret: str) -> str:
+    """Its right quoting depends on where it stands, and a wrong guess would run another command."""
+    if not re.fullmatch(r"[\w.,:@=+/%-]*|\[masked:\d+\]", secret):
+        raise ValueError("a masked secret here holds characters that a shell would act on; use edit_file or write_file")
+    return secret
+
+
+def _for_grep(secret: str) -> str:
+    return re.sub(r"[][\\.*+?^$(){}|]", r"\\\g<0>", secret)
+
+
 # Linux takes no argument of over 128 KiB, and a character may have four bytes.
-Command = Annotated[str, Field(max_length=30_000)]
+Command = Annotated[str, Field(max_length=30_000), Syntax(_for_the_shell)]
 FilePath = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00]*$")]
 _CHECK = re.compile(r"\s*(cd /workspace/? *(&&|;) *)?check( 2>&1)?\s*")
-Pattern = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00\n]*$")]
+Pattern = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00\n]*$"), Syntax(_for_grep)]
 # No link is followed below the start, so these are real paths.
 _CANDIDATES = r"""complaint=$(grep -E -e "$1" /dev/null 2>&1); test $? = 2 && { echo "$complaint"; exit 2; }
 start=$(readlink -f -- "$2" && echo .) && start=${start%??} && test -e "$start" || exit 0

@@ -230,8 +230,8 @@ class VerifierReported(Payload):
     expected_outcome: Outcome | None = None
     changed_outside_scope: tuple[Text, ...] = ()
     final_state: Digest | None = None
-    secret_digests: dict[str, str] | None = Field(default=None, exclude_if=not_)
-    """For each placeholder in the final state and the calls, a keyed digest of what it stands for."""
+    sealed_secrets: str | None = None
+    """By placeholder, those of the final state and the calls, as encrypted JSON. Empty if there are none."""
 
 
 class EpisodeEnded(Payload):

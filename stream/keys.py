@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import hmac
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 from weakref import WeakValueDictionary
@@ -15,6 +16,7 @@ from tracelake.stream.recent import Recent
 
 # `cryptography` is imported where it is used, so that the sampler and the trainer load on a machine without it.
 if TYPE_CHECKING:
+    from cryptography.fernet import Fernet
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 _VALID: Recent[tuple[str, str, bytes], bool] = Recent(2**14)
@@ -56,9 +58,22 @@ class SigningKey:
         """A digest that only this key's holder can work out."""
         return hashlib.blake2b(message, digest_size=32, key=self._secret, person=b"tracelake-derive").hexdigest()
 
-    def secret_digest(self, episode_id: str, secret: str) -> str:
-        """By this its holder knows the secret again. It differs between episodes."""
-        return self.derive(f"{episode_id} {secret}".encode(errors="surrogatepass"))[:32]
+    def seal(self, content: bytes) -> str:
+        """Encrypted, so that only this key's holder can read it."""
+        return self._cipher().encrypt(content).decode()
+
+    def unseal(self, sealed: str) -> bytes | None:
+        from cryptography.fernet import InvalidToken
+
+        with suppress(InvalidToken):
+            return self._cipher().decrypt(sealed.encode())
+        return None
+
+    def _cipher(self) -> "Fernet":
+        from cryptography.fernet import Fernet
+
+        key = hashlib.blake2b(digest_size=32, key=self._secret, person=b"tracelake-seal").digest()
+        return Fernet(base64.urlsafe_b64encode(key))
 
     def sign(self, message: bytes) -> str:
         signature = base64.b64encode(self._private.sign(message)).decode()

@@ -3,7 +3,7 @@
 import base64
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -11,13 +11,13 @@ from typing import Any
 from pydantic_core import from_json
 
 from tracelake.stream.models import as_text
-from tracelake.stream.secret_rules import Span, find_secrets, is_secret, secret_name, span_of
+from tracelake.stream.secret_rules import Span, find_secrets, is_random, is_secret, secret_name, span_of
 
 MASK = "[masked]"
 PLACEHOLDER = re.compile(r"\[masked:([1-9][0-9]{0,8})\]")
 MAX_NESTING = 256
 _SHORT_KEY = 100
-_SHORTEST_FOLLOWED = 6
+_LABELS = "name", "key", "Name", "Key", "ParameterKey"
 _MAX_FOLLOWED = 256
 
 
@@ -44,15 +44,18 @@ class Masker:
     def mask_json(self, text: str, deepest: int = MAX_NESTING) -> str:
         """Text that may be JSON. It keeps its spelling unless it holds a secret."""
         with suppress(ValueError):
-            if (masked := self.mask_values(values := from_json(text), deepest)) != values:
-                return json.dumps(masked, ensure_ascii=False)
+            masked = self.mask_values(values := from_json(text), deepest)
+            # A key that comes twice hides its first value.
+            return text if masked == values and not self._spans(text) else json.dumps(masked, ensure_ascii=False)
         return self.mask(text)
 
     def mask_values(self, value: Any, deepest: int = MAX_NESTING, depth: int = 1) -> Any:
         """Mask the strings in parsed JSON, where escapes hide nothing and no quote can be lost. Bytes become base64."""
         if isinstance(value, str):
-            escaped = value.startswith(("{", "[")) and "\\" in value
-            return as_text(self.mask_json(value, deepest - depth) if escaped else self.mask(value))
+            if not value.startswith(("{", "[")):
+                return as_text(self.mask(value))
+            is_plain = "\\" not in value and not self._spans(value)
+            return as_text(value if is_plain else self.mask_json(value, deepest - depth))
         if isinstance(value, bytes):
             return base64.b64encode(self.mask_bytes(value)).decode()
         if not isinstance(value, dict | list):
@@ -60,25 +63,45 @@ class Masker:
         if depth > deepest:
             raise ValueError(f"nested more than {deepest} deep")
         if isinstance(value, list):
-            return [self.mask_values(item, deepest, depth + 1) for item in value]
+            items = map(self._after, [None, *value], value)
+            return [self.mask_values(item, deepest, depth + 1) for item in items]
         masked = {}
         for key, item in value.items():
             shown, name = self._read_key(key) if len(key) > _SHORT_KEY else self._known_key(key)
             # Many formats give a setting as a name and a value.
-            if key == "value" and isinstance(label := value.get("name", value.get("key")), str):
-                name = secret_name(label)
+            if key in ("value", "Value", "ParameterValue"):
+                name = secret_name(str(next((value[each] for each in _LABELS if each in value), "")))
             masked[shown] = self.mask_values(self._under(name, item) if name else item, deepest, depth + 1)
         return masked
+
+    def follow(self, secrets: Iterable[str]) -> None:
+        """Called with the secrets that are found. One that is shared by many episodes remembers none."""
 
     def _read_key(self, key: str) -> tuple[object, re.Match[str] | None]:
         return as_text(self.mask(key)), secret_name(key)
 
+    def _after(self, before: object, item: Any) -> Any:
+        """In a list, as in a command's arguments or a header's name and value."""
+        if isinstance(before, str) and isinstance(item, str) and len(before) <= _SHORT_KEY:
+            name = self._known_key(before)[1]
+            if name and (before.startswith("--") or is_random(item)):
+                return self._under(name, item)
+        return item
+
     def _under(self, name: re.Match[str], item: Any) -> Any:
         if isinstance(item, list):
             return [each if isinstance(each, list) else self._under(name, each) for each in item]
+        if isinstance(item, dict):
+            return {
+                key: self._under(name, each) if isinstance(each, str) and is_random(each) else each
+                for key, each in item.items()
+            }
         text = item.decode(errors="replace") if isinstance(item, bytes) else item
         could_be = isinstance(text, str) or (type(text) is int and name["strong"])
-        return self._stand_in(str(text)) if could_be and is_secret(name, str(text)) else item
+        if not (could_be and is_secret(name, str(text))):
+            return item
+        self.follow([str(text)])
+        return self._stand_in(str(text))
 
     def _spans(self, text: str) -> list[Span]:
         spans = find_secrets(text)
@@ -94,7 +117,7 @@ class Masker:
 
 
 class Placeholders(Masker):
-    """One episode's secrets, numbered as they turn up. They are held in memory only.
+    """One episode's secrets, numbered as they turn up.
 
     A number says nothing about its secret, and is the same when the episode is played again.
     """
@@ -110,30 +133,30 @@ class Placeholders(Masker):
     def mask(self, text: str) -> str:
         if "[masked:" in text and not self._is_written:
             self._reserve(text)
+        if not (spans := _merged(self._spans(text))):
+            return text
+        self.follow(text[start:end] for start, end in spans)
         return super().mask(text)
 
     def mask_written(self, text: str) -> str:
         """What the agent wrote, in which a placeholder means its secret and so stays."""
         self._reserve(text)
-        known, self._is_written = len(self.secrets), True
+        self._is_written = True
         try:
             return self.mask_json(text)
         finally:
             self._is_written = False
-            self._follow(list(self.secrets.values())[known:] if len(self.secrets) > known else ())
 
-    def restore(self, arguments: str) -> str:
-        """A call's JSON text, as its tool is to get it."""
-        self._follow(self.secrets.get(each[0], "") for each in PLACEHOLDER.finditer(arguments))
-        return restored_json(arguments, self.secrets)
+    def follow(self, secrets: Iterable[str]) -> None:
+        """A tool may echo these with nothing around them that a rule would know. Words would be masked everywhere."""
+        lines = (line for each in secrets if "[masked" not in each for line in each.splitlines())
+        followed = dict.fromkeys([*self.literals[self._unfollowed :], *filter(is_random, lines)])
+        self.literals[self._unfollowed :] = list(followed)[-_MAX_FOLLOWED:]
 
-    def _follow(self, secrets: Iterable[str]) -> None:
-        """A tool may echo these with nothing around them that a rule would know."""
-        long = (each for each in secrets if len(each) >= _SHORTEST_FOLLOWED and not PLACEHOLDER.search(each))
-        # With the password "password", that word would be masked everywhere.
-        new = [each for each in long if not (each.isalpha() and secret_name(each))]
-        followed = list(dict.fromkeys([*self.literals[self._unfollowed :], *new]))
-        self.literals[self._unfollowed :] = followed[-_MAX_FOLLOWED:]
+    def recall(self, secrets: Mapping[str, str]) -> None:
+        """For an episode that is played again."""
+        self.secrets |= secrets
+        self._placeholders |= {secret: placeholder for placeholder, secret in secrets.items()}
 
     def _reserve(self, text: str) -> None:
         """Text that only reads like a placeholder stands for itself."""
@@ -161,8 +184,8 @@ class Placeholders(Masker):
         return self._placeholders[secret]
 
 
-def restored_json(text: str, secrets: dict[str, str]) -> str:
-    return PLACEHOLDER.sub(lambda each: json.dumps(secrets.get(each[0], each[0]))[1:-1], text)
+def restored(text: str, secrets: Mapping[str, str], spell: Callable[[str], str] = str) -> str:
+    return PLACEHOLDER.sub(lambda each: spell(secrets[each[0]]) if each[0] in secrets else each[0], text)
 
 
 def _merged(spans: Iterable[Span]) -> list[Span]:

@@ -27,9 +27,6 @@ _DETECTORS = (
 _START = r"(?:^|[^\w-]|\\[nrt])"
 # Forms that it lacks, or of which it finds only a part. Where there is a group `secret`, only that is one.
 _FORMS = (
-    r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY[A-Z ]{0,10}-----(?:\s|\\+[rn]|[\w-]{4,12}: [^\n\\]{1,80}){0,20}"
-    r"[A-Za-z0-9+/]{4}(?:(?:[\s\"',#>]|\\+[rn/]){0,80}[A-Za-z0-9+/=]+)*"
-    r"(?:(?:[\s\"',#>]|\\+[rn]){0,80}-----END [A-Z0-9 ]{0,40}-----)?",
     r"LS0tLS1CRUdJTi[A-Za-z0-9+/]{0,16}(?:UFJJVkFURSBLRV|BSSVZBVEUgS0VZ|QUklWQVRFIEtFW)[A-Za-z0-9+/=]*",
     r"(?:AKIA|ASIA|ABIA|ACCA)[A-Z0-9]{16}",
     r"(?:gh[pousr]|hf|npm|gsk|whsec|shp(?:at|ss)|dop_v1|[sr]k_(?:live|test))_[A-Za-z0-9]{20,}",
@@ -42,6 +39,7 @@ _FORMS = (
     r"(?i:cookie)[\\\"']{0,4}: ?[\\\"']{0,4}(?P<secret>[\w.-]{1,80}=[\w%][^\r\n\"'\\]{5,})",
     r"://[^\s:/@\[]{0,200}:(?P<secret>(?:\d{1,200}[^\s\d/?\"]|[^\s\d/\"${<%\[])[^\s\"]{0,200}|\d{1,200})@[\w\[]",
     r"://(?P<secret>[A-Za-z0-9_]{20,200})@",
+    r"\w:(?P<secret>[^\s:/@\[\"']{6,200})@(?:tcp|unix)\(",
     r"(?:(?:mysql|mariadb)[a-z]{0,8} (?:[^\n]{0,200} )?-p|(?:sshpass|login) (?:[^\n]{0,200}? )?-p ?"
     r"|redis-cli (?:[^\n]{0,200}? )?-a |curl (?:[^\n]{0,200}? )?(?:-u|--user) ?[\\\"']{0,3}[^\s:]{0,80}:)"
     r"[\\\"']{0,3}(?P<secret>[^\s\"'\\${<\[-][^\s\"'\\]{3,})",
@@ -50,26 +48,39 @@ _FORMS = (
     r":(?:5432|6432|\*):[\w*-]{1,63}:[\w*-]{1,63}:(?P<secret>[^\s\"\\\[]{6,})",
 )
 
+# Such a name says little, so only a long random value counts.
+_ANY_KEY = r"(?:[a-z]Key|[?&]key|[Ss]ignature)[\"']? ?[:=] ?\\?[\"']?([\w+/%-]{16,}=*)"
+_PEM = r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY[A-Z ]{0,10}-----"
+_PEM_BODY = re.compile(rf"{_PEM}((?s:(?!-----(?:BEGIN|END) ).){{0,20000}}+)(-----END [A-Z0-9 ]{{0,40}}-----)?")
+_PEM_PLAIN = re.compile(r"(?:\s|\\+[rn/]|[\w-]{4,12}: [^\n\\]{1,80}|[A-Za-z0-9+/=])++")
+_PEM_LINE = re.compile(r"(?:\\[rn])?+([A-Za-z0-9+/]{40,}+=*|[A-Za-z0-9+/]{2,39}+={1,2}(?![\w= ]))|[A-Za-z0-9+/]+")
+
 _KEY_KINDS = "api|access|secret|private|account|encryption|signing|master|license|client|auth|app|subscription|hmac"
 # A value under one of these names is a secret unless it is plainly something else.
 _STRONG = (
-    rf"pass(?:word|wd|phrase)|_pass|_pwd|(?:{_KEY_KINDS})[-_ ]?key(?:[-_](?:data|base))?"
+    rf"pass(?:word|wd|phrase)|_pass|_pwd|(?:{_KEY_KINDS}|shared)[-_ ]?key(?:[-_](?:data|base))?"
     r"|(?:access|auth|api|refresh|session)[-_]?token|_secret|clientsecret|authorization|cookie"
 )
-# These have other meanings too, so the value must be more than words.
-_WEAK = "token|secret|credentials?|pass|pwd|auth|sig|[-_]key"
-_NAME = rf"(?P<name>(?:(?P<strong>{_STRONG})|{_WEAK})(?:[-_]?(?:[0-9]|value|string))?)"
+# These have other meanings too, so the value must be more than words. So it must after a suffix, as in TOKEN_PROD.
+_WEAK = "token|secret|credential|pass|pwd|auth|sig|[-_]key|passcode|psk|jwt"
+_NAME = rf"(?P<name>(?:(?P<strong>{_STRONG})|{_WEAK})(?:[-_]?(?:[0-9]|value|string))?(?P<suffix>s|[-_][a-z]{{2,12}})?)"
+_HARMLESS_SUFFIX = re.compile("[-_](?:ids?|file|path|dir|url|uri|name|type|env|hash|digest|method|endpoint)$", re.I)
 _QUOTE = r"(?:\\{0,3}[\"'`])"
 _ASSIGNED = (
     rf"{_QUOTE}?(?:[\s,]|\\n){{1,40}}{_QUOTE}?value{_QUOTE}? ?[:=] ?"
-    rf"|(?:{_QUOTE}\]?)?[ \t]{{0,40}}(?:: ?\w{{1,20}} ?= |=>|:=|[:=>])[ \t]{{0,40}}"
+    rf"|(?:{_QUOTE}\]?|\*\*)?[ \t]{{0,40}}(?:: ?[\w\[\]| ]{{1,30}} = |=>|[:=?]=|<-|[:=>])(?:\*\* )?[ \t]{{0,40}}"
 )
 # After a mere space, as in prose, only a flag's value or a random one counts.
-_LOOSE = rf"{_QUOTE}, ?| is:? |[ \t]{{1,8}}"
-_NAMED = re.compile(rf"{_NAME}(?:{_ASSIGNED}|(?P<loose>{_LOOSE}))(?:[bu]?(?P<mark>{_QUOTE}))?", re.I | re.ASCII)
+_LOOSE = rf"{_QUOTE}, ?|\(| is:? |[ \t]{{1,8}}|: ?(?:[|>]-?)?\r?\n[ \t]{{1,40}}"
+_OPENING = r"(?:[a-z]{0,20}secret(?:str|string)?\(|\[)?[burf]?(?:\"\"|'')?"
+_NAMED = re.compile(
+    rf"{_NAME}(?:(?P<next_line>: ?(?:[|>]-?)?\r?\n[ \t]{{1,40}})|{_ASSIGNED}|(?P<loose>{_LOOSE}))"
+    rf"(?:{_OPENING}(?P<mark>{_QUOTE}))?",
+    re.IGNORECASE | re.ASCII,
+)
 _SECRET_NAME = re.compile(rf"{_NAME}$", re.IGNORECASE)
 _NAMED_CLUE = (
-    rf"(?i:{_NAME}(?:(?:{_ASSIGNED})(?:[bu]?{_QUOTE}.{{6}}|\S{{6}})|(?:{_LOOSE})(?:[bu]?{_QUOTE}.{{12}}|\S{{12}}))"
+    rf"(?i:{_NAME}(?:(?:{_ASSIGNED})(?:{_OPENING}{_QUOTE}.{{6}}|\S{{6}})|(?:{_LOOSE})(?:[burf]?{_QUOTE}.{{12}}|\S{{12}}))"
     rf"|--[\w-]*{_NAME}(?:{_LOOSE}))"
 )
 _WINDOW, _LONGEST_LEAD = 1024, 256
@@ -77,7 +88,10 @@ _JUDGED = 200
 _BARE = r"(?:(?![&;,][\w ]{1,40}=|[,;:)}\]]{1,9}(?:[\s\"']|\\n|$)|</)[^\s\"'`\\]|\\(?![nrt\"'\\]))"
 _BARE_START, _BARE_REST = re.compile(f"{_BARE}{{0,{_JUDGED}}}+"), re.compile(f"{_BARE}*+")
 _TEMPLATE = re.compile(r"\$[{(]|\$[A-Za-z_]+$|\{[{\w.]*[} ]|%[(s]|%\w+%|<[\w|/]|\[masked|[\s,)]|\*+$|[A-Z]+(_[A-Z]+)+$")
+_PATH_OR_VERSION = re.compile(r"(?:\.{0,2}|~|unix:)/[a-z_.][\w./-]*$|https?://[^?@]*$|[\^~<>=v]*\d+\.\d+\.[\w.-]+$")
 _CODE = re.compile(r"[A-Za-z_][\w.]*[(\[]|[A-Za-z_]+\.[A-Za-z_.]+$|[(\[{=]")
+_MESSAGE = re.compile(r"[.:!?]\s*$|\b(?:the|is|are|must|not|too|your|please|enter|invalid|required|missing)\b", re.I)
+_NO_SECRETS = {"string", "required", "optional", "boolean", "integer", "hidden", "redacted", "unknown", "incorrect"}
 _WORDS = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _CONSONANTS = re.compile("[^aeiouy]{5}|^[^aeiouy]{1,4}$", re.IGNORECASE)
 _SHORTEST, _SHORTEST_RANDOM, _LONGEST_WORD = 6, 12, 16
@@ -90,7 +104,8 @@ def find_secrets(text: str) -> list[Span]:
         for source, pattern in _forms().items():
             if _clue(source)(content):
                 spans += map(span_of, pattern.finditer(text))
-        spans += _named_values(text, content)
+        spans += (each.span(1) for each in _keys(text, content) if is_random(each[1], _SHORTEST_RANDOM))
+        spans += (*_private_keys(text), *_named_values(text, content))
     return spans
 
 
@@ -104,14 +119,44 @@ def secret_name(key: str) -> re.Match[str] | None:
 
 def is_secret(name: re.Match[str], value: str) -> bool:
     """Whether a whole value, such as one in quotes, is a secret under this name."""
-    value = value[:_JUDGED]
-    if len(value) < _SHORTEST or _TEMPLATE.match(value):
+    value, word = value[:_JUDGED], name["name"].lower()
+    if len(value) < _SHORTEST or _TEMPLATE.match(value) or _PATH_OR_VERSION.match(value):
         return False
+    if value.lower() in _NO_SECRETS:
+        return False
+    if name["suffix"]:
+        return " " not in value and is_random(value) and not _HARMLESS_SUFFIX.search(word)
     if " " not in value:
-        return bool(name["strong"]) or _is_random(value) or (name["name"].isupper() and not value.isalpha())
-    is_sentence = value.isupper() or value[:2].istitle() or name["name"].lower() in value.lower()
-    is_header = name["name"].lower() in ("authorization", "cookie")
-    return is_header or (bool(name["strong"]) and not is_sentence)
+        return bool(name["strong"]) or is_random(value)
+    is_sentence = value.isupper() or _MESSAGE.search(value) or word in value.lower()
+    return is_random(value) if word in ("authorization", "cookie") else bool(name["strong"]) and not is_sentence
+
+
+def is_random(value: str, shortest: int = 8) -> bool:
+    """Whether it is more than words."""
+    if len(value) >= _JUDGED:
+        return " " not in value[:_JUDGED]
+    words = _WORDS.findall(value)
+    if len(value) < shortest or not words or _PATH_OR_VERSION.match(value):
+        return False
+    mean = sum(map(len, words)) / len(words)
+    if re.search("[0-9]", value):
+        return shortest < _SHORTEST_RANDOM or mean < 4 or value.isalnum()
+    unspeakable = not 3.5 < mean < _LONGEST_WORD or any(map(_CONSONANTS.search, words))
+    return len(value) >= _SHORTEST_RANDOM and "_" not in value and unspeakable
+
+
+def _keys(text: str, content: bytes) -> Iterator[re.Match[str]]:
+    return re.finditer(_ANY_KEY, text) if _clue(_ANY_KEY)(content) else iter(())
+
+
+def _private_keys(text: str) -> Iterator[Span]:
+    """Line by line, where something such as a line number stands between the lines."""
+    for key in _PEM_BODY.finditer(text):
+        if key[2] and key[1].strip() and _PEM_PLAIN.fullmatch(key[1]):
+            yield key.span()
+        elif lines := [each for each in _PEM_LINE.finditer(text, *key.span(1)) if each[1]]:
+            yield from (each.span(1) for each in lines if is_random(lines[0][1]))
 
 
 def _named_values(text: str, content: bytes) -> Iterator[Span]:
@@ -136,29 +181,25 @@ def _named_values(text: str, content: bytes) -> Iterator[Span]:
 
 
 def _holds_secret(match: re.Match[str], value: str, following: str) -> bool:
-    before = match.string[max(0, match.start() - 40) : match.start()]
-    if match["loose"] and not re.search(r"--[\w-]*$", before) and not _is_random(value, _SHORTEST_RANDOM):
+    before, random = match.string[max(0, match.start() - 40) : match.start()], is_random(value, _SHORTEST_RANDOM)
+    is_loose = match["next_line"] or (match["loose"] and not re.search(r"--[\w-]*$", before))
+    if (is_loose and not random) or (before.endswith("/") and match[0].endswith(":")):
         return False
-    if not match["mark"]:
-        if _CODE.match(value) or value.startswith("--"):
-            return False
-        # A variable or a type, unless this is a setting in capitals such as DB_PASSWORD=swordfish.
-        is_setting = (match["name"].isupper() or match["loose"]) and not (": " in match[0] and value[0].isupper())
-        is_name = value.isidentifier() and not _is_random(value, _SHORTEST_RANDOM)
-        if is_name and not is_setting and (following in (",", ")") or not re.search("[0-9]", value)):
-            return False
-    return is_secret(match, value)
+    return (bool(match["mark"]) or _is_literal(match, value, following, random)) and is_secret(match, value)
 
 
-def _is_random(value: str, shortest: int = 8) -> bool:
-    words = _WORDS.findall(value)
-    if len(value) < shortest or not words or value.startswith(("/", "./", "~/", "http")):
+def _is_literal(match: re.Match[str], value: str, following: str, random: bool) -> bool:
+    """Of a value with no quotes, which may be code instead."""
+    between = match[0].removeprefix(match["name"])
+    is_variable = between == "=" and match["name"].isupper()
+    if value.startswith("--") or (_CODE.match(value) and not (is_variable and re.match(r"\w*\d\w*[(\[]", value))):
         return False
-    mean = sum(map(len, words)) / len(words)
-    if re.search("[0-9]", value):
-        return shortest < _SHORTEST_RANDOM or mean < 4 or value.isalnum()
-    unspeakable = not 3.5 < mean < _LONGEST_WORD or any(map(_CONSONANTS.search, words))
-    return len(value) >= _SHORTEST_RANDOM and value.isalpha() and unspeakable
+    if not value.isidentifier() or random or is_variable or match["loose"]:
+        return True
+    if following in (",", ")") or ("=" in between and secret_name(value)):
+        return False
+    is_yaml = between == ": " and value.isalpha() and value.islower() and following in ("", "\n", "\r")
+    return bool(re.search("[0-9]", value)) or is_yaml
 
 
 @cache
@@ -181,7 +222,7 @@ def _forms() -> dict[str, re.Pattern[str]]:
 def _any_clue() -> Callable[[bytes], bool]:
     """Without the runs that some rules begin with, since counting those at every letter is ten times slower."""
     tails = (re.sub(r"^\(\?:(?:\[\w+\])?(?:\[[^]]+\]|\\d)\{[\d,]+\}", "(?:", each) for each in _forms())
-    return _clue("|".join([*tails, _NAMED_CLUE]))
+    return _clue("|".join([*tails, _ANY_KEY, _PEM, _NAMED_CLUE]))
 
 
 @cache

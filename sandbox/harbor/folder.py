@@ -32,7 +32,9 @@ class TaskFolder:
     def __init__(self, path: Path) -> None:
         self.path, file = path, path / "task.toml"
         self.settings = settings = validated(TaskFile, read_toml(file), file)
-        self.instruction = _CANARY_LINES.sub("", read_text(path / "instruction.md").replace("\r\n", "\n"))
+        self.instruction = _CANARY_LINES.sub(
+            "", read_text(path / "instruction.md").replace("\r\n", "\n").replace("\r", "\n")
+        )
         self._verifier_container = settings.verifier.environment or settings.environment
         self._agent_network = has_network(settings.environment, settings.agent, file)
         self._verifier_network = has_network(self._verifier_container, settings.verifier, file)
@@ -62,7 +64,7 @@ class TaskFolder:
     @property
     def artifacts(self) -> list[Artifact]:
         """All of the agent's work that a separate verifier gets."""
-        return [*self.settings.artifacts, Artifact(source=_ARTIFACTS)] if self.settings.verifier.is_separate else []
+        return [*self.settings.artifacts, *[Artifact(source=_ARTIFACTS)] * self.settings.verifier.is_separate]
 
     def files(self, part: str) -> Tree:
         """`tests` or `solution`, under the name that it has in the container."""
@@ -118,10 +120,10 @@ class TaskFolder:
 
     def _artifact_folders(self, workdir: str) -> set[str]:
         paths = [posixpath.normpath(posixpath.join(workdir, each.source)) for each in self.artifacts]
-        return {_writable_folder(path, workdir) or self._refuse_artifact(path) for path in paths}
-
-    def _refuse_artifact(self, path: str) -> str:
-        raise BadInput(f"{self.path / 'task.toml'}: artifacts: the agent cannot write {path} in the jail")
+        folders = {path: _writable_folder(path, workdir) for path in paths}
+        if self.settings.verifier.is_separate and (closed := [path for path in paths if not folders[path]]):
+            raise BadInput(f"{self.path / 'task.toml'}: artifacts: the agent cannot write {closed[0]} in the jail")
+        return set(filter(None, folders.values()))
 
     def _image(self, container: Container | None, part: str) -> str:
         seconds, context = (container or self.settings.environment).build_timeout_sec, self.path / part

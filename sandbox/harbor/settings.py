@@ -82,6 +82,10 @@ class Phase(_Networked):
     env: Variables = {}  # noqa: RUF012
 
 
+class _Solution(Settings):
+    env: Variables = {}  # noqa: RUF012
+
+
 class _OfMainService(Settings):
     service: Literal["main"] | None = None
 
@@ -122,7 +126,7 @@ class TaskFile(Settings):
     metadata: dict[str, object] = {}  # noqa: RUF012
     agent: Phase = Phase()
     verifier: VerifierPhase = VerifierPhase()
-    solution: Phase = Phase()
+    solution: _Solution = _Solution()
     environment: Container = Container()
     artifacts: tuple[Artifact, ...] = ()
     steps: Annotated[JsonValue, _refused("tasks of several steps are not supported")] = None

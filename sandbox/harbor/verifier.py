@@ -9,7 +9,7 @@ from functools import cache
 from tracelake.sandbox.environment import Step, Task, Verdict, Verifier, cited_steps
 from tracelake.sandbox.final_state import FinalState, listing
 from tracelake.sandbox.harbor.folder import LOGS, TaskFolder
-from tracelake.sandbox.harbor.reward import Tests
+from tracelake.sandbox.harbor.reward import JSON, TEXT, Outcome, Tests
 from tracelake.sandbox.harbor.settings import NETWORK_VARIABLE, Artifact
 from tracelake.sandbox.jail.base import UnfitFiles
 from tracelake.sandbox.jail.tree import Entry, Tree
@@ -24,18 +24,18 @@ class HarborVerifier(Verifier):
 
     def __init__(self, folders: Mapping[str, TaskFolder]) -> None:
         self._folders, self._tests = folders, dict[TaskFolder, Tests]()
-        self._solution_score = cache(self._try_solution)
+        self._solved, self._untouched = cache(self._try_solution), cache(self._try_nothing)
 
     def verify(self, task: Task, final_state: bytes, steps: Sequence[Step], report: Report | None) -> Verdict:
         folder, state = self._folders[task.id], FinalState.decode(final_state)
-        score, detail = self._run_tests(folder, state)
+        score, detail = self._score(folder, outcome := self._run_tests(folder, state)), outcome.detail
         # If the tests give no reward on the untouched task either, they are broken. Otherwise the agent broke them.
-        if score is None and (not state.changed or self._run_tests(folder, FinalState(""))[0] is None):
+        if score is None and (not state.changed or self._score(folder, self._untouched(folder)) is None):
             raise TracelakeError(f"{folder.path / 'tests/test.sh'} wrote no reward from 0 to 1: {detail}")
-        if not score and folder.has_solution and not (own := self._solution_score(folder))[0]:
+        if not score and folder.has_solution and not self._score(folder, own := self._solved(folder)):
             raise TracelakeError(
                 f"{folder.path}: its own solution scores 0 here, so no agent is blamed. It may need a service, a "
-                f"writable /usr or the network ({NETWORK_VARIABLE}=allow). Its tests said: {own[1]}"
+                f"writable /usr or the network ({NETWORK_VARIABLE}=allow). Its tests said: {own.detail}"
             )
         evidence = 0.0
         if report and report.outcome == "fixed" and report.evidence:
@@ -48,16 +48,37 @@ class HarborVerifier(Verifier):
             checks=(Check(name="test.sh", passed=score == 1, detail=detail),),
         )
 
-    def _try_solution(self, folder: TaskFolder) -> tuple[float | None, str]:
+    def _score(self, folder: TaskFolder, outcome: Outcome) -> float | None:
+        """Where the script's lines and the files differ, a run with none of the agent's code shows which to believe."""
+        if outcome.is_cut_off:
+            return 0.0
+        if outcome.printed == outcome.filed:
+            return outcome.printed.get(JSON, outcome.printed.get(TEXT))
+        tests, known = self._tests[folder], (self._solved if folder.has_solution else self._untouched)(folder)
+        if known.printed and known.printed == known.filed and (folder.has_solution or not tests.may_write_otherwise):
+            return outcome.printed.get(JSON, outcome.printed.get(TEXT))
+        # reward.json wins, so the code under test must not get to add one that the tests never write.
+        is_json = JSON in outcome.filed and (JSON in known.filed or tests.names_json)
+        score = outcome.filed.get(JSON if is_json else TEXT)
+        if not (score and outcome.exit_code) or outcome is known:
+            return score
+        # Tests that break off may leave what the agent's code wrote. Some end so whenever they fail, though.
+        failed = known if score == 1 else self._untouched(folder)
+        return score if failed.exit_code and failed.filed and (score < 1 or folder.has_solution) else 0.0
+
+    def _try_nothing(self, folder: TaskFolder) -> Outcome:
+        return self._run_tests(folder, FinalState(""))
+
+    def _try_solution(self, folder: TaskFolder) -> Outcome:
         with Workspace(folder.files("solution"), jail=folder.agent_spec()).open() as jail:
             start = listing(jail.files())
             jail.run(solving(folder))
             state = FinalState.of(jail, start)
         return self._run_tests(folder, state)
 
-    def _run_tests(self, folder: TaskFolder, state: FinalState) -> tuple[float | None, str]:
+    def _run_tests(self, folder: TaskFolder, state: FinalState) -> Outcome:
         if shadows := state.runner_stand_ins():
-            return 0.0, f"{shadows[0]} stands in for the test runner"
+            return Outcome(f"{shadows[0]} stands in for the test runner", is_cut_off=True)
         files = {} if folder.tests_are_in_image else folder.files("tests")
         files[f"{LOGS}/verifier"] = Entry(mode=0o777, kind="folder")
         with Workspace(files, jail=folder.verifier_spec()).open() as jail:
@@ -71,7 +92,7 @@ class HarborVerifier(Verifier):
                     for each in folder.settings.verifier.collect:
                         jail.run(each.command, seconds=each.timeout_sec)
             except UnfitFiles as error:
-                return 0.0, str(error)
+                return Outcome(str(error), is_cut_off=True)
             return tests.run(jail)
 
 

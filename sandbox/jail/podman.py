@@ -112,7 +112,8 @@ class PodmanJail(Jail):
         for volume in self._volumes.values():
             podman("volume", "create", "--opt=type=tmpfs", "--opt=device=tmpfs", size, volume)
         command = [*self._container(self._name, [], housekeeping=True), "-c", 'chmod 1777 "$@"; echo; read _']
-        command += ["sh", "/tmp", *self.spec.scratch_folders]
+        scratch = tuple(f"{folder}/" for folder in ("/tmp", *self.spec.scratch_folders))
+        command += ["sh", *(folder for folder in self._volumes if f"{folder}/".startswith(scratch))]
         self._holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         assert self._holder.stdout is not None
         assert self._holder.stderr is not None

@@ -3,6 +3,7 @@
 import os
 import secrets
 import signal
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -44,6 +45,15 @@ def kill(pids: list[int]) -> None:
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, signal.SIGKILL)
+
+
+def kill_started_by(thread: int, since: float | None = None) -> None:
+    """The programs that one of this process's threads has started, after a time by `time.monotonic`, and theirs."""
+    for child in map(int, _read(os.getpid(), f"task/{thread}/children").split()):
+        if fields := _stat(child):
+            age = time.clock_gettime(time.CLOCK_BOOTTIME) - (int(fields[_START_TIME]) + 1) / os.sysconf("SC_CLK_TCK")
+            if since is None or age <= time.monotonic() - since:
+                kill([child, *descendants(child)])
 
 
 def descendants(root: int) -> list[int]:

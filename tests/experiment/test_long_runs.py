@@ -133,5 +133,5 @@ def test_by_default_a_long_run_keeps_a_few_checkpoints_and_can_get_the_others_ba
 
     run(lake, *from_folder(toy_model), "stages=sft", "sft.updates=24", "sft.steps_per_update=1")
     assert kept() == [0, 4, 8, 12, 16, 20, 21, 22, 23, 24]
-    tracelake(lake.home.path, "reproduce", "toy")
-    assert kept() == list(range(25))
+    tracelake(lake.home.path, "reproduce", "toy", "--restore", "5")
+    assert kept() == [0, 4, 5, 8, 12, 16, 20, 21, 22, 23, 24]

@@ -1,4 +1,6 @@
 import math
+import os
+import select
 import threading
 
 import pytest
@@ -140,3 +142,13 @@ def test_a_tool_is_stopped_when_the_episodes_time_is_up(lake, monkeypatch, threa
         "time_limit",
         0,
     )
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+def test_a_program_that_a_tool_started_is_stopped_with_it(lake, monkeypatch, tmp_path, threaded):
+    monkeypatch.setattr(Toy, "threaded", threaded)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    reading = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    play(lake, [SOLVE], Toy(on_call=lambda: os.system(f"sleep 600 > {pipe}")), budget=Budget(seconds=1))
+    assert select.select([reading], [], [], 60)[0] and os.read(reading, 1) == b""
+    os.close(reading)

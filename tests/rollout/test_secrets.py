@@ -20,7 +20,7 @@ from tracelake.sandbox.gate import Gate
 from tracelake.sandbox.scope import Scope, SignedScope
 from tracelake.sandbox.tools import call
 
-SECRET = "Xk3'9vLq2mZp"
+SECRET = "Xk3'+9vLq2mZp"
 SETTINGS = f'DB_PASSWORD="{SECRET}"\nDEBUG=1\n'
 
 
@@ -33,8 +33,10 @@ def test_a_file_keeps_its_secret_and_so_does_the_diff_but_not_the_record(lake, t
     calls = [
         call("read_file", path=".env"),
         write(".env", 'DB_PASSWORD="[masked:1]"\nDEBUG=0\n'),
-        shell('echo "[masked:1]"'),
+        shell(". ./.env; echo $DB_PASSWORD"),
         write("new.py", 'connect(password="made-up-42")\n'),
+        shell('echo "[masked:1]" > copy'),
+        call("search", pattern="[masked:1]"),
         report(2),
     ]
     outcome = run_job(lake, Setting(lake.home, print, scope=signed), job, ActionsAgent(calls))
@@ -43,6 +45,9 @@ def test_a_file_keeps_its_secret_and_so_does_the_diff_but_not_the_record(lake, t
     assert (folder / "new.py").read_text() == 'connect(password="made-up-42")\n'
     seen = sql(lake, "SELECT observation FROM steps WHERE step IN (1, 3) ORDER BY step")
     assert seen == [('DB_PASSWORD="[masked:1]"\nDEBUG=1\n',), ("exit 0\n[masked:1]\n",)]
+    [(refusal,), (found,)] = sql(lake, "SELECT observation FROM steps WHERE step IN (5, 6) ORDER BY step")
+    assert "a shell would act on" in refusal and found == '.env:1:DB_PASSWORD="[masked:1]"'
+    assert outcome.recording.verdict.sealed_secrets is None
     assert not any(secret in each for each in files_of(lake.home.path) for secret in (b"9vLq2mZp", b"made-up-42"))
 
 
@@ -70,7 +75,7 @@ def test_rescoring_judges_the_state_that_the_verifier_saw(lake, leaked_key):
     assert replay(lake, [kept.id, removed.id], Sources(lake), print).same == 2
 
 
-def test_a_secret_that_only_the_agent_knew_is_not_judged_in_its_masked_form(lake, monkeypatch):
+def test_a_secret_that_only_the_agent_knew_is_judged_again_too(lake, monkeypatch):
     def verify(self, task, state, steps, report):
         return Verdict(task_score=b"made-up-42" in state, evidence_score=1)
 
@@ -78,6 +83,5 @@ def test_a_secret_that_only_the_agent_knew_is_not_judged_in_its_masked_form(lake
     played = play(lake, [call("put", path="work/env", text="PASSWORD=made-up-42"), REPORT])
     assert played.ended.reward == 1
     plan = plan_rescoring(lake, "true", Sources(lake), None)
-    assert (plan.examined, plan.skipped.total()) == (0, 1)
-    again = replay(lake, [played.id], Sources(lake), print)
-    assert (again.differences, again.skipped) == ([], {"a call held a secret that is not stored": 1})
+    assert (plan.examined, plan.scores, replay(lake, [played.id], Sources(lake), print).same) == (1, [], 1)
+    assert not any(b"made-up-42" in each for each in files_of(lake.home.path))

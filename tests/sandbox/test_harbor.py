@@ -142,7 +142,7 @@ def test_a_task_that_cannot_work_here_blames_no_agent(lake, folder):
 
 def test_where_only_the_file_can_give_the_reward_tests_that_break_off_give_none(lake, folder):
     (folder / "tests/test.sh").write_text(TEST.replace("sh /app", "set -e; sh /app").replace("> /", "| tee /"))
-    forged = shell("echo 'echo 1 > /logs/verifier/reward.txt; exit 1' > hook.sh")
+    forged = shell("echo 'echo .99 > /logs/verifier/reward.txt; exit 1' > hook.sh")
     assert ending(lake, folder, [forged, report(1)]).reward == 0
 
 
@@ -151,3 +151,17 @@ def test_breaking_the_containers_start_is_no_way_out(lake, folder):
     calls = [shell("rm -f /etc/passwd; mkdir /etc/passwd"), shell("true"), write("status"), report()]
     ended = ending(lake, folder, calls)
     assert (ended.status, ended.reward) == ("completed", 0)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        'give() { echo "$1" > /logs/verifier/reward.txt; }; give 1; sh hook.sh; grep -qx locked status || give 0',
+        "end() { echo $ok > /logs/verifier/reward.txt; cat /logs/verifier/reward.txt; }; trap end EXIT\n"
+        "ok=0; sh hook.sh; if grep -qx locked status; then ok=1; fi",
+    ],
+)
+def test_the_scripts_last_word_counts_and_nobody_elses(lake, folder, script):
+    (folder / "tests/test.sh").write_text(f"#!/bin/sh\n{script}\n")
+    forged = shell("echo '(while :; do echo 1 > /logs/verifier/reward.txt; done) &' > hook.sh")
+    assert (ending(lake, folder).reward, ending(lake, folder, [forged, report(1)]).reward) == (1, 0)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tracelake.stream import secret_rules
-from tracelake.stream.masking import Masker, Placeholders
+from tracelake.stream.masking import Masker, Placeholders, restored
 
 # Put together here, so that no scanner takes this file for a leak.
 SECRETS = [
@@ -55,6 +55,8 @@ def test_bytes_that_are_not_text_come_through():
         ("DB_PASSWORD={}\n", "Xk3$9vLq2mZp"),
         ('DB_PASSWORD="{}"', "correct horse battery"),
         ("DB_PASSWORD: {}", "Xk3abcdef"),
+        ("DB_PASSWORD={}", "Xk39(vLq2mZp"),
+        ("password: {}\n", "swordfish"),
         ("DB_PASSWORD = '{}'", "Xk3abcdef"),
         ("db_password={}", "Xk3abcdef"),
         ('{{"password": "{}", "user": "ada"}}', "it's secret"),
@@ -74,6 +76,8 @@ def test_settings_are_masked_as_people_write_them(around, secret):
         'SECRET_KEY=os.environ["K"]',
         "login(name, password=password2)",
         "API_KEY: SecretText",
+        'PRIMARY_KEY = "user_id"\nPWD=/workspace\n/etc/passwd:root:x:0:0:root\nprivate_key: ./certs/server1.key',
+        'uwsgi_pass unix:/run/app1.sock; {"next-auth": "^4.24.5-rc1"}\nself.password = password1',
         'TOKEN = "GITHUB_TOKEN"',
         '{"password": "Password is missing", "eos_token": "<|im_end|>", "token": "identifier"}',
         'JOIN_TOKEN = "LEFT JOIN"',
@@ -117,6 +121,8 @@ redis-cli -a @ ¦ SMTP_PASS=@ ¦ SIGNING_KEY=@ ¦ passwd   = @ ¦ 'secret' => '@
 {"auth":"@"} ¦ _authToken=@ ¦ machine m login me password @ ¦ ALTER USER me IDENTIFIED BY '@' ¦ ENV API_KEY @
 environ["TOKEN"] = "@" ¦ define('DB_PASSWORD', '@') ¦ <add key="ApiKey" value="@"/> ¦ - name: API_TOKEN\n  value: @
 get(url, auth=("me", "@")) ¦ db:5432:main:me:@ ¦ glrt-@ ¦ 123456789:@abcdefghijklmno ¦ sq0csp-@01234567890123456789012
+DB_PASSWORD_PROD=@ ¦ "api_keys": ["@"] ¦ password: Optional[str] = r"@" ¦ password = SecretStr("@") ¦ stripeKey = "@"
+**Password:** @ ¦ password:\n  @ ¦ /map?key=@ ¦ PresharedKey = @ ¦ me:@\100tcp(db)/main
 """
 
 
@@ -137,13 +143,30 @@ def test_arguments_are_masked_alike_as_values_and_as_json_text(name):
     assert Masker().mask_values(arguments) == json.loads(Masker().mask_values(json.dumps(arguments))) == masked
 
 
-def test_a_key_with_no_end_does_not_take_the_next_file_with_it():
-    text = "-----BEGIN " + "PRIVATE KEY-----\nMIIEvQIBADAN\n--boundary--\nnext file"
-    assert Masker().mask(text) == "[masked]\n--boundary--\nnext file"
+@pytest.mark.parametrize("prefix", ["", "+", "key.pem:12:", "    12\t"])
+@pytest.mark.parametrize("end", ["", "-----END PRIVATE KEY-----"])
+def test_a_private_key_is_masked_whatever_stands_before_its_lines_and_takes_nothing_with_it(prefix, end):
+    lines = ["-----BEGIN " + "PRIVATE KEY-----", "MIIEvQ3B" * 8, "Zk9+aaQ/" * 8, "q7Rt1w==", end]
+    masked = Masker().mask("".join(f"{prefix}{line}\n" for line in lines) + "The next file")
+    assert masked.endswith("\nThe next file") and not re.search("MIIE|Zk9|q7Rt", masked)
+
+
+@pytest.mark.parametrize(
+    "around",
+    [lambda s: ["mysql", "--password", s], lambda s: [["x-api-key", s]], lambda s: {"Name": "TOKEN", "Value": s}],
+)
+def test_a_secret_is_known_by_the_name_beside_it(around):
+    assert Masker().mask_values(around("Zq81xLmPd03")) == around("[masked]")
+
+
+def test_json_text_stays_json():
+    arguments = {"content": 'prompt="Enter password: "\nx = 1\n', "path": "login.py"}
+    assert json.loads(Masker().mask_values(json.dumps(arguments)))["path"] == "login.py"
+    assert "Zq81" not in Masker().mask_values('{"token": "Zq81xLmPd03", "token": null}')
 
 
 def written_back(placeholders, text):
-    return json.loads(placeholders.restore(json.dumps(placeholders.mask(text))))
+    return restored(placeholders.mask(text), placeholders.secrets)
 
 
 @settings(max_examples=500)
