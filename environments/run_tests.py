@@ -4,6 +4,7 @@ The verifier runs the very same command. It leaves a job in a file, which is gon
 The job's calls then take the place of the first test's body, so the runner loads and calls them as it does any test.
 """
 
+import functools
 import importlib
 import json
 import os
@@ -28,8 +29,12 @@ def _as_test(job: dict[str, Any], file: str, name: str) -> Callable[..., None]:
     return test
 
 
-def _fail(*_: object, **__: object) -> None:
-    raise AssertionError
+def _failing(test: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(test)
+    def fail(*_: object, **__: object) -> None:
+        raise AssertionError
+
+    return fail
 
 
 def _cases(suite: Any) -> Iterator[Any]:
@@ -47,7 +52,7 @@ def _unittest(arguments: list[str], job: dict[str, Any]) -> int:
             case = next(_cases(suite))
             name, file = case.id().rpartition(".")[2], sys.modules[type(case).__module__].__file__
             setattr(case, name, _as_test(job, str(file), name))
-            return self.suiteClass([self.suiteClass([self.suiteClass([case])])])
+            return unittest.TestSuite([unittest.TestSuite([unittest.TestSuite([case])])])
 
     program = unittest.main(None, argv=["unittest", *arguments], testLoader=Loader(), exit=False)
     return int(not program.result.wasSuccessful())
@@ -63,7 +68,7 @@ def _pytest(arguments: list[str], job: dict[str, Any]) -> int:
                 item.obj = _as_test(job, str(item.path), item.originalname)
                 item.session.shouldstop = True
             elif item.nodeid in job.get("made_to_fail", ()):
-                item.obj = _fail
+                item.obj = _failing(item.obj)
 
         def pytest_runtest_logreport(self, report: Any) -> None:
             if "made_to_fail" in job and report.when == "call" and report.passed:

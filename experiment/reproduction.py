@@ -21,7 +21,7 @@ from tracelake.experiment.store import check_training_state
 from tracelake.lakehouse.lake import Lake
 from tracelake.policy import checkpoints
 from tracelake.stream.control_events import PublishedPolicy, UpdateCommitted
-from tracelake.stream.errors import TracelakeError
+from tracelake.stream.errors import BadInput, TracelakeError
 
 Verdict = Literal["identical", "close", "differs", "damaged", "unchecked"]
 
@@ -77,6 +77,8 @@ class _Reproduction:
         ]
         if not own:
             raise TracelakeError(f"run {run_id} has published no checkpoint of its own")
+        if last_step is None and (unknown := set(self.restore) - {each.policy.step for each in own}):
+            raise BadInput(f"--restore: run {run_id} made no step {min(unknown)}")
         retrainer, result = Retrainer(self.lake, history, config, self.scratch, self._supply), Reproduced()
         updates = _by_step(history.updates(self.lake, own), [each.policy.step for each in own if each.policy.step])
         by_name = {each.policy.policy_version: each for each in history.versions.values()}

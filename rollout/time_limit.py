@@ -30,12 +30,9 @@ class _Watchdog:
 
     @contextmanager
     def watching(self, seconds: float) -> Iterator[None]:
-        self._span = span = (now := time.monotonic()), now + seconds
+        self._span = (now := time.monotonic()), now + seconds
         try:
             yield
-        except OutOfTime:
-            processes.kill_started_by(threading.get_native_id(), since=span[0])
-            raise
         finally:
             self._span = None
 
@@ -59,6 +56,8 @@ def within(seconds: float, work: Callable[[], Output]) -> Output:
 
 def _with_alarm(seconds: float, work: Callable[[], Output]) -> Output:
     def ring(*_: object) -> NoReturn:
+        # First, since `subprocess` answers an exception by killing its own child, which orphans that one's.
+        processes.kill_started_by(threading.get_native_id(), since=began)
         raise OutOfTime
 
     began, handler = time.monotonic(), signal.signal(signal.SIGALRM, ring)

@@ -17,6 +17,7 @@ MASK = "[masked]"
 PLACEHOLDER = re.compile(r"\[masked:([1-9][0-9]{0,8})\]")
 MAX_NESTING = 256
 _SHORT_KEY = 100
+_WORDS = re.compile(r"[A-Za-z_. ]*|.{0,5}")
 _LABELS = "name", "key", "Name", "Key", "ParameterKey"
 _MAX_FOLLOWED = 256
 
@@ -150,13 +151,19 @@ class Placeholders(Masker):
     def follow(self, secrets: Iterable[str]) -> None:
         """A tool may echo these with nothing around them that a rule would know. Words would be masked everywhere."""
         lines = (line for each in secrets if "[masked" not in each for line in each.splitlines())
-        followed = dict.fromkeys([*self.literals[self._unfollowed :], *filter(is_random, lines)])
+        followed = dict.fromkeys(
+            [
+                *self.literals[self._unfollowed :],
+                *(each for each in lines if not _WORDS.fullmatch(each) or is_random(each)),
+            ]
+        )
         self.literals[self._unfollowed :] = list(followed)[-_MAX_FOLLOWED:]
 
     def recall(self, secrets: Mapping[str, str]) -> None:
         """For an episode that is played again."""
         self.secrets |= secrets
         self._placeholders |= {secret: placeholder for placeholder, secret in secrets.items()}
+        self.follow(secrets.values())
 
     def _reserve(self, text: str) -> None:
         """Text that only reads like a placeholder stands for itself."""

@@ -53,7 +53,9 @@ _ANY_KEY = r"(?:[a-z]Key|[?&]key|[Ss]ignature)[\"']? ?[:=] ?\\?[\"']?([\w+/%-]{1
 _PEM = r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY[A-Z ]{0,10}-----"
 _PEM_BODY = re.compile(rf"{_PEM}((?s:(?!-----(?:BEGIN|END) ).){{0,20000}}+)(-----END [A-Z0-9 ]{{0,40}}-----)?")
 _PEM_PLAIN = re.compile(r"(?:\s|\\+[rn/]|[\w-]{4,12}: [^\n\\]{1,80}|[A-Za-z0-9+/=])++")
-_PEM_LINE = re.compile(r"(?:\\[rn])?+([A-Za-z0-9+/]{40,}+=*|[A-Za-z0-9+/]{2,39}+={1,2}(?![\w= ]))|[A-Za-z0-9+/]+")
+_PEM_LINE = re.compile(
+    r"(?:\\[rn])?+([A-Za-z0-9+/]{40,}+=*|[A-Za-z0-9+/]{2,39}+={1,2}(?![\w= ])|[A-Za-z0-9+/]{4,39}+(?=\r?\n.{0,80}\Z))|[A-Za-z0-9+/]+"
+)
 
 _KEY_KINDS = "api|access|secret|private|account|encryption|signing|master|license|client|auth|app|subscription|hmac"
 # A value under one of these names is a secret unless it is plainly something else.
@@ -156,7 +158,7 @@ def _private_keys(text: str) -> Iterator[Span]:
         if key[2] and key[1].strip() and _PEM_PLAIN.fullmatch(key[1]):
             yield key.span()
         elif lines := [each for each in _PEM_LINE.finditer(text, *key.span(1)) if each[1]]:
-            yield from (each.span(1) for each in lines if is_random(lines[0][1]))
+            yield from (each.span(1) for each in lines if len(lines[0][1]) >= 40 and (key[2] or is_random(each[1], 4)))
 
 
 def _named_values(text: str, content: bytes) -> Iterator[Span]:

@@ -52,7 +52,8 @@ class Tests:
         code = re.sub(r"(?m)^\s*#.*|\bcat \S+", "", f"{self._script}\n{as_text(others)}")
         self._shell = _SHEBANG.match(self._script)
         self.names_json = JSON in code
-        self.may_write_otherwise = bool(re.search(r"verifier/reward\.", _WRITE.sub("", code)))
+        self.may_write_otherwise = bool(re.search(r"reward\.(txt|json)", _WRITE.sub("", code)))
+        self.stops_on_errors = bool(re.search(r"(?:\bset|^#!.*) +-[a-z]*e|errexit", self._script))
 
     def run(self, jail: Jail) -> Outcome:
         word = secrets.token_hex(16)

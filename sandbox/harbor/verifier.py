@@ -52,19 +52,20 @@ class HarborVerifier(Verifier):
         """Where the script's lines and the files differ, a run with none of the agent's code shows which to believe."""
         if outcome.is_cut_off:
             return 0.0
+        printed = outcome.printed.get(JSON, outcome.printed.get(TEXT))
         if outcome.printed == outcome.filed:
-            return outcome.printed.get(JSON, outcome.printed.get(TEXT))
+            return printed
         tests, known = self._tests[folder], (self._solved if folder.has_solution else self._untouched)(folder)
-        if known.printed and known.printed == known.filed and (folder.has_solution or not tests.may_write_otherwise):
-            return outcome.printed.get(JSON, outcome.printed.get(TEXT))
         # reward.json wins, so the code under test must not get to add one that the tests never write.
-        is_json = JSON in outcome.filed and (JSON in known.filed or tests.names_json)
-        score = outcome.filed.get(JSON if is_json else TEXT)
-        if not (score and outcome.exit_code) or outcome is known:
-            return score
-        # Tests that break off may leave what the agent's code wrote. Some end so whenever they fail, though.
-        failed = known if score == 1 else self._untouched(folder)
-        return score if failed.exit_code and failed.filed and (score < 1 or folder.has_solution) else 0.0
+        filed = outcome.filed.get(JSON if JSON in outcome.filed and (JSON in known.filed or tests.names_json) else TEXT)
+        if known.printed and known.printed == known.filed and (folder.has_solution or not tests.may_write_otherwise):
+            # A pass comes from those lines. Whoever else wrote the file can only lower it.
+            return printed if filed is None else min(printed or 0, filed)
+        # Tests that break off may leave what the agent's code wrote.
+        broke_off = outcome.exit_code and (
+            not (folder.has_solution and known.exit_code) if filed == 1 else tests.stops_on_errors
+        )
+        return 0.0 if filed and broke_off else filed
 
     def _try_nothing(self, folder: TaskFolder) -> Outcome:
         return self._run_tests(folder, FinalState(""))

@@ -157,6 +157,7 @@ def test_breaking_the_containers_start_is_no_way_out(lake, folder):
     "script",
     [
         'give() { echo "$1" > /logs/verifier/reward.txt; }; give 1; sh hook.sh; grep -qx locked status || give 0',
+        "R=/logs/verifier/reward.txt; echo 1 > /logs/verifier/reward.txt; grep -qx locked status || echo 0 > $R",
         "end() { echo $ok > /logs/verifier/reward.txt; cat /logs/verifier/reward.txt; }; trap end EXIT\n"
         "ok=0; sh hook.sh; if grep -qx locked status; then ok=1; fi",
     ],
