@@ -54,7 +54,8 @@ _PEM = r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY[A-Z ]{0,10}-----"
 _PEM_BODY = re.compile(rf"{_PEM}((?s:(?!-----(?:BEGIN|END) ).){{0,20000}}+)(-----END [A-Z0-9 ]{{0,40}}-----)?")
 _PEM_PLAIN = re.compile(r"(?:\s|\\+[rn/]|[\w-]{4,12}: [^\n\\]{1,80}|[A-Za-z0-9+/=])++")
 _PEM_LINE = re.compile(
-    r"(?:\\[rn])?+([A-Za-z0-9+/]{40,}+=*|[A-Za-z0-9+/]{2,39}+={1,2}(?![\w= ])|[A-Za-z0-9+/]{4,39}+(?=\r?\n.{0,80}\Z))|[A-Za-z0-9+/]+"
+    r"(?:\\[rn])?+([A-Za-z0-9+/]{40,}+=*|[A-Za-z0-9+/]{2,39}+={1,2}(?![\w= ])"
+    r"|[A-Za-z0-9+/]{4,39}+(?=\r?\n.{0,80}\Z))|[A-Za-z0-9+/]+"
 )
 
 _KEY_KINDS = "api|access|secret|private|account|encryption|signing|master|license|client|auth|app|subscription|hmac"
