@@ -16,7 +16,7 @@ from tracelake.stream.errors import BadInput
 
 def named_policy(lake: Lake, name: str, device: Device) -> tuple[Policy, str | None]:
     """The policy, and its version if this home made it. The lake must be up to date."""
-    if published := _published(lake, name):
+    if published := _stored(lake, name):
         return checkpoints.load_published(lake.home, published, device), published.policy_version
     if not Path(name).is_dir():
         return Policy.load(name, device), None
@@ -38,7 +38,7 @@ def ancestor(lake: Lake, name: str, version: str | None) -> str | None:
 
 def named_folder(lake: Lake, name: str) -> Path | None:
     """None for a model on the hub."""
-    if published := _published(lake, name):
+    if published := _stored(lake, name):
         return checkpoints.published_folder(lake.home, published, for_sampling)
     return Path(name) if Path(name).is_dir() else None
 
@@ -70,6 +70,14 @@ def published_policy(lake: Lake, name: str) -> PublishedPolicy | None:
 def as_signed(lake: Lake, row: Row) -> PublishedPolicy:
     """For a row of `policies`."""
     return History.read(lake, row["run_id"]).versions[row["step"]].policy
+
+
+def _stored(lake: Lake, name: str) -> PublishedPolicy | None:
+    from tracelake.experiment.reproduction import bring_back
+
+    if (published := _published(lake, name)) and not lake.home.checkpoints.exists(published.path):
+        bring_back(lake, run_of(lake, published).versions[published.step], lambda *_, **__: None)
+    return published
 
 
 def _published(lake: Lake, name: str) -> PublishedPolicy | None:

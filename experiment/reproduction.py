@@ -54,9 +54,26 @@ def reproduce(
     lake: Lake, run_id: str, tolerance: float, threads: int | None, progress: Progress, restore: Collection[int] = ()
 ) -> Reproduced:
     """`restore` names steps to put back although `checkpoints.keep` removed them."""
+    if unknown := set(restore) - {
+        step for step, each in training_run(lake, run_id)[0].versions.items() if each.run_id == run_id
+    }:
+        raise BadInput(f"--restore: run {run_id} made no step {min(unknown)}")
+    wanted = [(run_id, step) for step in restore]
     # In the home, so that checkpoints can be linked in and out rather than copied.
     with tempfile.TemporaryDirectory(dir=lake.home.path, prefix=".reproduce-") as scratch:
-        return _Reproduction(lake, Path(scratch), tolerance, threads, progress, restore).of(run_id)
+        return _Reproduction(lake, Path(scratch), tolerance, threads, progress, wanted).of(run_id)
+
+
+def bring_back(lake: Lake, version: Version, progress: Progress) -> None:
+    """Rebuild a checkpoint that its run removed by default, so that any step can still be named."""
+    step = version.policy.step
+    if not lake.home.checkpoints.exists(version.policy.path):
+        history, config = training_run(lake, version.run_id)
+        if config.checkpoints.keep == "auto" and not config.checkpoints.keeps(step, len(history.versions)):
+            threads = torch.get_num_threads()
+            with tempfile.TemporaryDirectory(dir=lake.home.path, prefix=".reproduce-") as scratch:
+                _Reproduction(lake, Path(scratch), 0, None, progress, [(version.run_id, step)]).of(version.run_id, step)
+            torch.set_num_threads(threads)
 
 
 @dataclass
@@ -66,7 +83,7 @@ class _Reproduction:
     tolerance: float
     threads: int | None
     progress: Progress
-    restore: Collection[int] = ()
+    restore: Collection[tuple[str, int]]
 
     def of(self, run_id: str, last_step: int | None = None) -> Reproduced:
         history, config = training_run(self.lake, run_id)
@@ -77,8 +94,6 @@ class _Reproduction:
         ]
         if not own:
             raise TracelakeError(f"run {run_id} has published no checkpoint of its own")
-        if last_step is None and (unknown := set(self.restore) - {each.policy.step for each in own}):
-            raise BadInput(f"--restore: run {run_id} made no step {min(unknown)}")
         retrainer, result = Retrainer(self.lake, history, config, self.scratch, self._supply), Reproduced()
         updates = _by_step(history.updates(self.lake, own), [each.policy.step for each in own if each.policy.step])
         by_name = {each.policy.policy_version: each for each in history.versions.values()}
@@ -94,7 +109,7 @@ class _Reproduction:
             result.platform_differences |= differences
             anchor = anchors.pop(policy.parent or "", parent)
             keep = config.checkpoints.keeps(policy.step, len(history.versions)) or version in stage_ends
-            keep = keep or (policy.step in self.restore and last_step is None)
+            keep = keep or (run_id, policy.step) in self.restore
             outcome = self._compare(version, anchor, exact=not differences, restore=keep)
             parted = outcome.verdict not in ("identical", "damaged")
             if parted and self._link_stored(version):

@@ -13,6 +13,7 @@ from tracelake.experiment.config_files import overridden
 from tracelake.experiment.history import History, training_run
 from tracelake.experiment.machine import this_platform
 from tracelake.experiment.plan import plan
+from tracelake.experiment.reproduction import bring_back
 from tracelake.experiment.run import Progress, Run
 from tracelake.experiment.stages import Stages
 from tracelake.experiment.store import check_training_state
@@ -105,6 +106,7 @@ class Runner:
         """A new run that goes on from an earlier step of another, which stays as it is."""
         history = History(run_id)
         history.inherit(History.read(self.lake, origin.run_id), origin.step)
+        bring_back(self.lake, history.versions[origin.step], self.progress)
         with self._opened(config, history) as (run, stages):
             run.store.folder(history.versions[origin.step].policy)
             check_training_state(self.lake.home.path, history.versions[origin.step])

@@ -135,3 +135,6 @@ def test_by_default_a_long_run_keeps_a_few_checkpoints_and_can_get_the_others_ba
     assert kept() == [0, 4, 8, 12, 16, 20, 21, 22, 23, 24]
     tracelake(lake.home.path, "reproduce", "toy", "--restore", "5")
     assert kept() == [0, 4, 5, 8, 12, 16, 20, 21, 22, 23, 24]
+    tracelake(lake.home.path, "eval", "toy:2", "--tasks=1")
+    fork(lake, 19)
+    assert weights(lake, "fork") == weights(lake)[20:]

@@ -9,7 +9,7 @@ from tracelake.sandbox.jail.tree import Entry
 from tracelake.sandbox.scope import Scope
 from tracelake.sandbox.tools import call, tool
 from tracelake.sandbox.workspace import JailSession
-from tracelake.stream.masking import Masker
+from tracelake.stream.masking import Masker, Placeholders, restored
 
 SOLVE = write("work/answer")
 
@@ -171,7 +171,10 @@ def test_a_secret_in_a_changed_file_is_masked_in_the_stored_state(lake):
 @given(st.dictionaries(st.text(min_size=1), st.builds(Entry, st.binary(), st.integers(0, 0o777))), st.lists(st.text()))
 def test_any_state_survives_its_encoding(written, removed):
     state = FinalState("0" * 24, tuple(written), tuple(removed), written)
-    assert FinalState.decode(Masker().mask_bytes(state.encode())) == state
+    stored = (placeholders := Placeholders(Masker())).mask_bytes(state.encode())
+    assert len(FinalState.decode(stored).removed) == len(removed)
+    whole = restored(stored.decode(errors="surrogateescape"), placeholders.secrets)
+    assert FinalState.decode(whole.encode(errors="surrogateescape")) == state
 
 
 def test_a_crash_hides_no_change_outside_the_scope(lake, monkeypatch):
