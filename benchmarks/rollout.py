@@ -3,9 +3,10 @@
 `pilot` is the pilot's policy on training tasks, in groups of 8 at temperature 1. `random` is the base model on random
 digits, in groups of 4, with 4 turns of 32 tokens. Ours is a whole worker: chat template, gate, tools, verifier and a
 durable log, and for `pilot` the real jails, nginx and sshd. The peers only generate, with the adapter merged and
-without log-probs. They get the prompt ids that ours recorded, and sample as many tokens in each turn. All use one
-dtype and two threads, and each side is warmed up on other tasks. `ratio` is the lowest for `pilot`, against the fastest
-peer at each size. llama.cpp comes from conda-forge. vLLM has no CPU package, so `--vllm` names a build of your own.
+without log-probs. They get the prompt ids that ours recorded, and sample as many tokens in each turn. All use two
+threads and one dtype, except that llama.cpp gets float32, where it is fastest, and each side is warmed up on other
+tasks. `ratio` is the lowest for `pilot`, against the fastest peer at each size. llama.cpp comes from conda-forge. vLLM
+has no CPU package, so `--vllm` names a build of your own.
 """
 
 import functools

@@ -1,11 +1,11 @@
-"""Writes a SmolLM2 folder as one GGUF file, in the dtype that it has. It runs in an environment with `gguf`."""
+"""Writes a SmolLM2 folder as one GGUF file, in float32. It runs in an environment with `gguf`."""
 
 import json
 import sys
 from pathlib import Path
 
 import gguf
-import ml_dtypes
+import ml_dtypes  # noqa: F401  It lets NumPy read bfloat16.
 import numpy as np
 from safetensors.numpy import load_file
 
@@ -37,10 +37,7 @@ for name, weight in load_file(folder / "model.safetensors").items():
         # llama.cpp rotates neighbours, where Transformers rotates the two halves of a head.
         weight = weight.reshape(count, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
     renamed = names.get_name(name, try_suffixes=(".weight",))
-    if weight.ndim == 2 and weight.dtype == ml_dtypes.bfloat16:
-        writer.add_tensor(renamed, weight.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType.BF16)
-    else:
-        writer.add_tensor(renamed, weight.astype(np.float32))
+    writer.add_tensor(renamed, weight.astype(np.float32))
 writer.write_header_to_file()
 writer.write_kv_data_to_file()
 writer.write_tensors_to_file()
