@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACKAGES := $(patsubst %/py.typed,%,$(wildcard */py.typed))
+PACKAGES := $(filter-out tracelake,$(patsubst %/py.typed,%,$(wildcard */py.typed)))
 NEWEST_RUN := SELECT arg_max(run_id, started_at) FROM runs WHERE run_id LIKE 'quickstart-%'
 # Without bytecode, every process that the tests start would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -28,10 +28,10 @@ pytest: install system
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	mkdir -p build/typed/tracelake
+	rm -rf build/typed && mkdir -p build/typed/tracelake && cp -p tracelake/__init__.py build/typed/tracelake
 	for package in $(PACKAGES); do ln -sfn ../../../$$package build/typed/tracelake/$$package; done
 	MYPYPATH=build/typed $(BIN)/mypy --strict -p tracelake
-	$(BIN)/lint-imports
+	PYTHONSAFEPATH=1 PYTHONPATH=build/typed $(BIN)/lint-imports
 
 install: .venv/installed
 

@@ -13,14 +13,14 @@ from pathlib import Path
 
 from support import common
 
-from tracelake.lakehouse.ingestion import ingest
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer import derive
+from tracelake.lakehouse.materializer.events_to_tables import derive
+from tracelake.lakehouse.materializer.log_to_events import ingest
 from tracelake.policy.tuning import tune_process
+from tracelake.rollout.agents.scripted import ReferenceAgent
 from tracelake.rollout.config import Budget
-from tracelake.rollout.scripted import ReferenceAgent
-from tracelake.rollout.setting import Setting
-from tracelake.rollout.worker import Worker
+from tracelake.rollout.context import Setting
+from tracelake.rollout.scheduler import Worker
 from tracelake.sandbox.registry import load_environment
 from tracelake.stream.control_events import Assignment
 from tracelake.stream.home import Home

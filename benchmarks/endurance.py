@@ -12,7 +12,7 @@ from pathlib import Path
 
 from support import common
 
-from tracelake.experiment.config_files import load_config
+from tracelake.training.config_files import load_config
 
 WINDOW = 100
 

@@ -21,11 +21,11 @@ from pathlib import Path
 from deltalake import DeltaTable
 from support import common, fault_actors
 
-from tracelake.lakehouse.audit import audit
+from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer import catch_up
-from tracelake.stream.broker import Broker
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.stream.home import Home, Locations
+from tracelake.stream.log.broker import Broker
 
 WEIGHTS = {
     "kill_writer": 22,
@@ -204,7 +204,7 @@ if __name__ == "__main__":
     if SMALL_DISK not in os.environ:
         mount = ["--size", str(DISK_BYTES), "--tmpfs", "/mnt", "--setenv", SMALL_DISK, "/mnt"]
         os.execvp("bwrap", ["bwrap", "--die-with-parent", "--dev-bind", "/", "/", *mount, sys.executable, *sys.argv])
-    PROCESSES.set_forkserver_preload(["__main__", "tracelake.stream.kafka_log"])
+    PROCESSES.set_forkserver_preload(["__main__", "tracelake.stream.log.kafka"])
     each = chosen.faults // len(chosen.logs)
     figures = {log: weather(log, each, chosen.seed, chosen.offset_check != "off") for log in chosen.logs}
     once, acknowledged = (sum(side[name] for side in figures.values()) for name in ("once", "acknowledged"))

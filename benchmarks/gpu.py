@@ -34,7 +34,7 @@ from tracelake.policy.backends.base import Request
 from tracelake.policy.backends.local import LocalGenerator
 from tracelake.policy.config import LoraConfig
 from tracelake.policy.model import Policy
-from tracelake.stream.recording import Segment
+from tracelake.stream.episode_record import Segment
 
 GROUP = 8
 SHAPE = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")

@@ -21,11 +21,11 @@ from urllib.parse import quote, urlsplit
 from query import fill
 from support import agent_steps, common, our_store
 
+from tracelake.core.process import collect_less_often
 from tracelake.ingest import Recorder
 from tracelake.lakehouse.lake import Lake
-from tracelake.stream.broker import Broker
 from tracelake.stream.home import Locations
-from tracelake.stream.memory import collect_less_often
+from tracelake.stream.log.broker import Broker
 
 RATE, CLIENTS, LIMIT_MS = 200, 10, 250
 

@@ -21,9 +21,9 @@ from pathlib import Path
 from scipy.stats import t as student
 from support import common
 
-from tracelake.experiment.config_files import load_config
 from tracelake.lakehouse.lake import Lake
 from tracelake.stream.home import Home
+from tracelake.training.config_files import load_config
 
 ARMS = {
     "sao": ["rl.method=sao"],

@@ -11,16 +11,17 @@ from collections import Counter
 
 from support import common
 
-from tracelake.experiment import rl
-from tracelake.experiment.config_files import load_config
-from tracelake.lakehouse import ingestion, materializer
 from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.materializer import events_to_tables as materializer
+from tracelake.lakehouse.materializer import log_to_events as ingestion
 from tracelake.rollout import provenance
 from tracelake.sandbox.gate import Gate
 from tracelake.sandbox.scope import SignedScope
 from tracelake.stream.blobs import Blobs
 from tracelake.stream.journal import Journal, Stream
 from tracelake.stream.watch import Watch
+from tracelake.training.config_files import load_config
+from tracelake.training.stages import rl
 
 ENTRY_POINTS = {
     "log": [(Stream, "add"), (Journal, "commit"), (Blobs, "put"), (Watch, "news"), (provenance, "versions_of")],

@@ -13,12 +13,12 @@ import time
 import duckdb
 from support import agent_steps, common
 
+from tracelake.core.process import collect_less_often
+from tracelake.ingest.messages import scored
 from tracelake.ingest.transcript import Call, Transcript
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer import catch_up
-from tracelake.lakehouse.upkeep import maintain
-from tracelake.stream.memory import collect_less_often
-from tracelake.stream.messages import scored
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.lakehouse.upkeep.maintenance import maintain
 
 QUERIES = {
     "events by type": "SELECT type, count(*) FROM events GROUP BY 1 ORDER BY 1",

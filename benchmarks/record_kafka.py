@@ -5,7 +5,7 @@ from pathlib import Path
 
 from record import compare, ours
 
-from tracelake.stream.broker import Broker
+from tracelake.stream.log.broker import Broker
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, Broker(Path(folder), 0) as broker:

@@ -20,19 +20,19 @@ from support import common, model_servers
 from support.generate_peer import Script, generate_turns
 from support.lookup_text import KEY_DIGITS, digits
 
-from tracelake.experiment.config_files import load_config
-from tracelake.lakehouse.ingestion import ingest
+from tracelake.lakehouse.materializer.log_to_events import ingest
 from tracelake.policy.backends.factory import open_generator
 from tracelake.policy.checkpoints import load_checkpoint
 from tracelake.policy.model import Policy, device_named, load_model, resolve_dtype
 from tracelake.policy.tuning import tune_process
+from tracelake.rollout.agents.model import ModelAgent
 from tracelake.rollout.config import Budget
-from tracelake.rollout.model_agent import ModelAgent
-from tracelake.rollout.setting import Setting
-from tracelake.rollout.worker import Worker
+from tracelake.rollout.context import Setting
+from tracelake.rollout.scheduler import Worker
 from tracelake.sandbox.registry import load_environment
 from tracelake.sandbox.tools import call
 from tracelake.stream.control_events import Assignment
+from tracelake.training.config_files import load_config
 
 PILOT = load_config("pilot")
 ADAPTER = Path(__file__).parents[1] / "examples" / "pilot" / "rl"

@@ -16,14 +16,14 @@ from pathlib import Path
 from pyarrow import parquet
 from support import common, peers
 
-from tracelake.experiment.bundle import open_bundle
 from tracelake.ingest.importing import import_paths
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer import catch_up
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.views import VIEWS, spark_script
-from tracelake.replay.purging import plan_purge, record_purge
+from tracelake.replay.corrections.purging import plan_purge, record_purge
 from tracelake.stream.home import Home
+from tracelake.training.bundle import open_bundle
 
 SPARK, DELTA = "pyspark==4.2.0", "io.delta:delta-spark_4.2_2.13:4.4.1"
 POM = """<project><modelVersion>4.0.0</modelVersion><groupId>x</groupId><artifactId>x</artifactId><version>1</version>

@@ -7,7 +7,7 @@ peer's is its SQLite file after VACUUM, less that of its empty schema. `ratio` i
 from support import agent_steps, common, our_store, peer_stores
 
 from tracelake.lakehouse.status import sizes
-from tracelake.lakehouse.upkeep import maintain
+from tracelake.lakehouse.upkeep.maintenance import maintain
 
 
 def ours(fill, episodes: int) -> dict[str, int]:

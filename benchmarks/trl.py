@@ -15,10 +15,10 @@ from pathlib import Path
 
 from support import common, peers
 
-from tracelake.experiment.config_files import load_config
-from tracelake.experiment.export import export_model
 from tracelake.lakehouse.lake import Lake
 from tracelake.policy.model import device_named, resolve_dtype
+from tracelake.training.config_files import load_config
+from tracelake.training.policies.export import export_model
 
 TRL = "trl==1.21.0"
 PILOT = load_config("pilot")

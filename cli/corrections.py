@@ -10,7 +10,7 @@ import typer
 from tracelake.cli.options import Common, Reason
 from tracelake.cli.printing import note, print_json, print_skipped, print_table, say
 from tracelake.cli.traces import WHERE, Episodes, episode_named, episodes_chosen
-from tracelake.stream.errors import BadInput, TracelakeError
+from tracelake.core.errors import BadInput, TracelakeError
 
 if TYPE_CHECKING:
     from tracelake.lakehouse.lake import Lake
@@ -65,8 +65,8 @@ def rescore(
     folders: _Folders = None,
 ) -> None:
     """Score stored final states with the installed verifier. The old scores stay in `scores`."""
-    from tracelake.experiment.report.writing import write_report
-    from tracelake.replay.rescoring import plan_rescoring, record_rescoring
+    from tracelake.evaluation.report.writing import write_report
+    from tracelake.replay.corrections.rescoring import plan_rescoring, record_rescoring
     from tracelake.replay.sources import Sources
 
     if math.isnan(evidence or 0):
@@ -109,7 +109,7 @@ def rescore(
 
 def withdraw(common: Common, where: Annotated[str, WHERE], reason: Reason, yes: _Yes = False) -> None:
     """Take episodes out of use, and name every policy that learned from them."""
-    from tracelake.replay.withdrawal import plan_withdrawal, record_withdrawal
+    from tracelake.replay.corrections.withdrawal import plan_withdrawal, record_withdrawal
 
     lake = common.current_lake()
     plan = plan_withdrawal(lake, where)
@@ -162,7 +162,7 @@ def purge(
     yes: _Yes = False,
 ) -> None:
     """Erase episodes' content from the log, the tables and the blobs, and say what that cannot reach."""
-    from tracelake.replay.purging import plan_purge, record_purge
+    from tracelake.replay.corrections.purging import plan_purge, record_purge
 
     if where is None and not episodes:
         raise BadInput("give --where, or --episode")
@@ -182,7 +182,7 @@ def purge(
 
 
 def _rewrite_reports(lake: "Lake", withdrawn: list[str]) -> None:
-    from tracelake.experiment.report.writing import write_report
+    from tracelake.evaluation.report.writing import write_report
 
     for run_id in sorted({*_runs_of(lake, withdrawn), *(row["run_id"] for row in lake.query(_REACHED))}):
         write_report(lake, run_id)

@@ -12,11 +12,11 @@ from tracelake.cli.options import Common
 from tracelake.cli.printing import note, print_json, print_table, say
 from tracelake.cli.scopes import read_signed_scope
 from tracelake.cli.transcript import print_transcript
+from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.types import SPLITS, Split
 from tracelake.rollout.config import Budget
 from tracelake.sandbox.registry import environment_names, load_environment, load_task
 from tracelake.sandbox.starter import write_starter
-from tracelake.stream.errors import BadInput, TracelakeError
-from tracelake.stream.models import SPLITS, Split
 
 Name = Annotated[str, typer.Argument(metavar="ENV", help="An environment's name, or a folder of Harbor tasks.")]
 _MAX_FAULTS_SHOWN = 10
@@ -65,11 +65,11 @@ def play(
     ] = None,
 ) -> None:
     """Play and record one episode without a model. Exits 1 if the environment fails."""
-    from tracelake.lakehouse import rows
-    from tracelake.lakehouse.materializer import catch_up
+    from tracelake.lakehouse.materializer import rows
+    from tracelake.lakehouse.materializer.events_to_tables import catch_up
+    from tracelake.rollout.agents.scripted import ActionsAgent, ReferenceAgent, read_actions
+    from tracelake.rollout.context import Setting
     from tracelake.rollout.playing import play_tasks
-    from tracelake.rollout.scripted import ActionsAgent, ReferenceAgent, read_actions
-    from tracelake.rollout.setting import Setting
 
     if reference == (actions is not None):
         raise BadInput("give either --actions FILE or --reference")
@@ -113,7 +113,7 @@ def validate(
     tasks: Annotated[int, typer.Option(min=1, help="How many of each split to play, besides one of each tag.")] = 4,
 ) -> None:
     """Check an environment without a model. Exits 1 on a fault."""
-    from tracelake.rollout.setting import Setting
+    from tracelake.rollout.context import Setting
     from tracelake.rollout.validation import Validation
 
     setting = Setting(common.lake.home, note, budget=Budget(turns=1000))

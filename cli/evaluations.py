@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from tracelake.api.doctor import require_learner
 from tracelake.cli.options import Common
 from tracelake.cli.printing import ProgressLines, percent, print_json, print_rates, print_skipped, print_table, say
 from tracelake.cli.traces import WHERE, Episodes, episodes_chosen
 from tracelake.cli.transcript import print_opinion
-from tracelake.experiment.doctor import require_learner
-from tracelake.stream.errors import BadInput, TracelakeError
-from tracelake.stream.files import read_toml, validated
+from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.files import read_toml, validated
 
 if TYPE_CHECKING:
     from tracelake.lakehouse.lake import Lake
@@ -43,9 +43,9 @@ def evaluate(
 ) -> None:
     """Evaluate a policy on held-out tasks, and write a report with full disclosure."""
     require_learner()
-    from tracelake.experiment.report.writing import report_folder
-    from tracelake.experiment.runner import Runner
-    from tracelake.experiment.standalone import evaluation_config
+    from tracelake.evaluation.report.writing import report_folder
+    from tracelake.training.eval_run import evaluation_config
+    from tracelake.training.runner import Runner
 
     settings = {
         "environment": environments,
@@ -69,7 +69,7 @@ def report(
     common: Common, run_id: Annotated[str, typer.Argument(metavar="RUN", help="The id of a run or an evaluation.")]
 ) -> None:
     """Write the report of a run or an evaluation again, as the log stands now."""
-    from tracelake.experiment.report.writing import write_report
+    from tracelake.evaluation.report.writing import write_report
 
     _print_report(common, run_id, write_report(common.current_lake(), run_id))
 
@@ -81,8 +81,8 @@ def baseline(
 ) -> None:
     """Compare a policy's general capability with that of its frozen SFT checkpoint."""
     require_learner()
-    from tracelake.experiment import capability
-    from tracelake.experiment.baselines import retention
+    from tracelake.evaluation import capability
+    from tracelake.evaluation.baselines import retention
 
     lake = common.current_lake()
     measured = capability.measure(lake, published := _own_policy(lake, policy), "auto")
@@ -107,8 +107,8 @@ def release(
 ) -> None:
     """Decide, and sign, whether a policy may ship. Exits 1 with each reason if it may not."""
     require_learner()
-    from tracelake.experiment import release as releases
-    from tracelake.experiment.config_files import applied
+    from tracelake.evaluation import release as releases
+    from tracelake.training.config_files import applied
 
     if not (len(words) == 1 or (words[:-1] == ["check"] and not thresholds and not overrides)):
         raise BadInput("give POLICY; or check POLICY, which goes by the thresholds that it was released with")
@@ -147,7 +147,7 @@ def judge(
     tokens: Annotated[int, typer.Option(min=1, help="The most that it may use for an answer.")] = 512,
 ) -> None:
     """Record a model's opinion of episodes. It is advice, and changes no reward and no release."""
-    from tracelake.experiment.judge import opinions
+    from tracelake.evaluation.judge import opinions
 
     lake, skipped, given = common.current_lake(), Counter[str](), []
     for opinion in opinions(lake, model, question, episodes_chosen(lake, episodes, where), skipped, tokens):
@@ -162,7 +162,7 @@ def judge(
 
 
 def _own_policy(lake: "Lake", name: str) -> "PublishedPolicy":
-    from tracelake.experiment.policy_names import published_policy
+    from tracelake.training.policies.names import published_policy
 
     if published := published_policy(lake, name):
         return published

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tracelake.api.doctor import require_learner
 from tracelake.cli.options import Common
 from tracelake.cli.printing import ProgressLines, note, print_json, print_rates, print_table, say
-from tracelake.experiment.doctor import require_learner
+from tracelake.core.errors import BadInput
 from tracelake.policy.config import Device
 from tracelake.stream.control_events import Fork
-from tracelake.stream.errors import BadInput
 
 if TYPE_CHECKING:
-    from tracelake.experiment.config import ExperimentConfig
-    from tracelake.experiment.runner import Runner
+    from tracelake.training.config import ExperimentConfig
+    from tracelake.training.runner import Runner
 
 _QUERIES = {
     "How reward rose": "SELECT step, reward, entropy FROM updates WHERE run_id = '{run}' AND stage = 'rl' ORDER BY 1",
@@ -51,7 +51,7 @@ def run(
     """Run an experiment's stages: SFT, baseline, RL and evaluation."""
     config, stages = _planned(experiment, overrides)
     if dry_run and (config.sft.where or config.rl.replay.where or config.rl.replay.runs):
-        from tracelake.experiment.plan import check_against_lake
+        from tracelake.training.plan import check_against_lake
 
         check_against_lake(common.current_lake(), config)
     if dry_run and common.as_json:
@@ -99,8 +99,8 @@ def worker(
 ) -> None:
     """Play episodes for this home's learners. Ctrl-C or SIGTERM lets the running ones end; a second stops at once."""
     require_learner()
+    from tracelake.fleet.worker_process import Member
     from tracelake.policy.tuning import tune_process
-    from tracelake.rollout.fleet.member import Member
 
     leaving = threading.Event()
 
@@ -122,8 +122,8 @@ def worker(
 
 
 def _planned(experiment: str, overrides: list[str] | None) -> tuple["ExperimentConfig", dict[str, str]]:
-    from tracelake.experiment.config_files import load_config
-    from tracelake.experiment.plan import plan, unknown_tags
+    from tracelake.training.config_files import load_config
+    from tracelake.training.plan import plan, unknown_tags
 
     config = load_config(experiment, overrides or ())
     stages = plan(config)
@@ -135,9 +135,9 @@ def _planned(experiment: str, overrides: list[str] | None) -> tuple["ExperimentC
 def _lead(common: Common, work: Callable[["Runner"], str], *, outside_workers: bool) -> None:
     """Under torchrun only the first rank does the work, and the others train beside it."""
     require_learner()
-    from tracelake.experiment.runner import Runner
-    from tracelake.learner.ranks import Ranks
+    from tracelake.learner.network.ranks import Ranks
     from tracelake.learner.trainer import dismiss, follow
+    from tracelake.training.runner import Runner
 
     with Ranks.joined() as ranks:
         if ranks.rank:

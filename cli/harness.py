@@ -10,8 +10,8 @@ from tracelake.cli.approval import ask_in_terminal
 from tracelake.cli.options import Common
 from tracelake.cli.printing import note, print_json, say
 from tracelake.cli.scopes import read_signed_scope
-from tracelake.stream.errors import BadInput, TracelakeError
-from tracelake.stream.models import as_text
+from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.types import as_text
 
 
 def harness(
@@ -33,12 +33,12 @@ def harness(
     turns: Annotated[int | None, typer.Option(min=1, help="The most that it may take. By default its own.")] = None,
 ) -> None:
     """Run a policy on your own folder or tools, under the gate, and print its changes as a diff."""
-    from tracelake.experiment.doctor import require_learner
-    from tracelake.lakehouse import rows
+    from tracelake.api.doctor import require_learner
+    from tracelake.lakehouse.materializer import rows
+    from tracelake.rollout.context import Setting
     from tracelake.rollout.harness.folder import copy_of
     from tracelake.rollout.harness.job import Job, load_tools
     from tracelake.rollout.harness.outcome import run_job
-    from tracelake.rollout.setting import Setting
     from tracelake.sandbox.gate import Gate
 
     if check is not None and not (folder and check.strip()):
@@ -50,9 +50,9 @@ def harness(
     job = Job(task, signed.scope, workspace, load_tools(tools) if tools else None)
     job.check_machine()
     require_learner()
-    from tracelake.experiment.deployment import deployed_agent
-    from tracelake.experiment.policy_names import named_settings
-    from tracelake.experiment.policy_settings import PolicySettings
+    from tracelake.training.policies.deployment import deployed_agent
+    from tracelake.training.policies.names import named_settings
+    from tracelake.training.policies.settings import PolicySettings
 
     own = named_settings(lake, policy) or PolicySettings()
     prompts = set(own.instructions.values()) if instructions is None else {instructions}

@@ -23,8 +23,8 @@ from tracelake.cli import (
 )
 from tracelake.cli.options import with_common_options
 from tracelake.cli.printing import note
-from tracelake.stream.errors import TracelakeError
-from tracelake.stream.memory import collect_less_often
+from tracelake.core.errors import TracelakeError
+from tracelake.core.process import collect_less_often
 
 
 def _group(summary: str, **commands: Callable[..., None]) -> typer.Typer:

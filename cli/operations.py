@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 from tracelake.cli.options import Common, Reason
 from tracelake.cli.printing import print_json, print_table, say
-from tracelake.stream.errors import BadInput, LogGap, TracelakeError
+from tracelake.core.errors import BadInput, LogGap, TracelakeError
 
 
 def status(common: Common) -> None:
@@ -45,8 +45,8 @@ def maintain(
     ] = False,
 ) -> None:
     """Compact and clean up now. This also happens by itself."""
-    from tracelake.lakehouse import upkeep
     from tracelake.lakehouse.status import sizes
+    from tracelake.lakehouse.upkeep import maintenance as upkeep
 
     before = sizes(common.current_lake())
     upkeep.maintain(common.lake, everything=everything)
@@ -61,7 +61,7 @@ def maintain(
 
 def backup(common: Common, out: Annotated[Path, typer.Option(metavar="FILE", help="A new zip file.")]) -> None:
     """Write the home's events, blobs, checkpoints, settings and private key to one file. Writers may go on."""
-    from tracelake.lakehouse.backup import back_up
+    from tracelake.lakehouse.upkeep.backup import back_up
 
     if not (common.home_path / "key.pem").exists():
         raise BadInput(f"--home {common.home_path}: there is no home to back up")
@@ -78,7 +78,7 @@ def backup(common: Common, out: Annotated[Path, typer.Option(metavar="FILE", hel
 
 def restore(common: Common, file: Annotated[Path, typer.Argument(metavar="FILE", help="From `backup`.")]) -> None:
     """Make a new home from a backup, and audit it. Exits 1 on a fault."""
-    from tracelake.lakehouse import backup
+    from tracelake.lakehouse.upkeep import backup
 
     backup.restore(file, common.home_path)
     audit(common)
@@ -86,7 +86,7 @@ def restore(common: Common, file: Annotated[Path, typer.Argument(metavar="FILE",
 
 def retry_letters(common: Common) -> None:
     """Read the dead letters again, as after an upgrade. Exits 1 if some still cannot be read."""
-    from tracelake.lakehouse import dead_letters
+    from tracelake.lakehouse.upkeep import dead_letters
 
     recovered = dead_letters.retry(lake := common.current_lake())
     left = sum(1 for _ in dead_letters.unsettled(lake))
@@ -100,7 +100,7 @@ def retry_letters(common: Common) -> None:
 
 def discard_letters(common: Common, reason: Reason) -> None:
     """Give up on the dead letters, so that `audit` passes again. They stay in their table."""
-    from tracelake.lakehouse import dead_letters
+    from tracelake.lakehouse.upkeep import dead_letters
 
     count = dead_letters.discard(common.current_lake(), reason)
     if common.as_json:
@@ -111,7 +111,7 @@ def discard_letters(common: Common, reason: Reason) -> None:
 
 def audit(common: Common) -> None:
     """Check chains, signatures, tables and data quality. Exits 1 on a fault."""
-    from tracelake.lakehouse.audit import audit as run_audit
+    from tracelake.lakehouse.audit.tables import audit as run_audit
 
     home = common.lake.home
     report = run_audit(common.lake, page := None if home.is_read_only else home.path / "audit" / "index.html")

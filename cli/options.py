@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tracelake.cli.printing import note
-from tracelake.stream.errors import BadInput, LogUnavailable
+from tracelake.core.errors import BadInput, LogUnavailable
 from tracelake.stream.home import Home
 
 if TYPE_CHECKING:
@@ -73,8 +73,8 @@ class Common:
     @cached_property
     def lake(self) -> "Lake":
         from tracelake.lakehouse.lake import Lake
-        from tracelake.lakehouse.overlay import overlaid
-        from tracelake.lakehouse.relocation import move_log, move_tables
+        from tracelake.lakehouse.upkeep.overlay import overlaid
+        from tracelake.lakehouse.upkeep.relocation import move_log, move_tables
 
         lake = Lake(self.cleanup.enter_context(overlaid(self.cleanup.enter_context(Home(self.home_path)))))
         if self.lake_uri:
@@ -85,8 +85,8 @@ class Common:
 
     def current_lake(self) -> "Lake":
         """The lake, brought up to date if the log can be reached."""
-        from tracelake.lakehouse.materializer import derive
-        from tracelake.lakehouse.upkeep import keep_up
+        from tracelake.lakehouse.materializer.events_to_tables import derive
+        from tracelake.lakehouse.upkeep.maintenance import keep_up
 
         lake = self.lake
         try:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from tracelake.stream.display import exactly, harmless, plain
+from tracelake.core.display import exactly, harmless, plain
 
 _MAX_CELL_CHARS = 100
 _RATES = {

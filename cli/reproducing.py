@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
+from tracelake.api.doctor import require_learner
 from tracelake.cli.options import Common
 from tracelake.cli.printing import ProgressLines, print_json, print_table, say
-from tracelake.experiment.doctor import require_learner
-from tracelake.stream.errors import BadInput
+from tracelake.core.errors import BadInput
 
 
 def reproduce(
@@ -27,7 +27,7 @@ def reproduce(
 ) -> None:
     """Train a run again from the log, and compare its checkpoints. Exits 1 if one differs."""
     require_learner()
-    from tracelake.experiment import reproduction
+    from tracelake.training.reproduction import comparison as reproduction
 
     result = reproduction.reproduce(common.current_lake(), run_id, tolerance, threads, ProgressLines(), restore or ())
     if common.as_json:
@@ -66,7 +66,7 @@ def bundle(
     trust: Annotated[bool, typer.Option("--trust", help="With --open: add its signers to trust.toml.")] = False,
 ) -> None:
     """Write one file with all that is needed to query, replay and reproduce a run; or open one."""
-    from tracelake.experiment.bundle import open_bundle, write_bundle
+    from tracelake.training.bundle import open_bundle, write_bundle
 
     if run_id and not (file or trust):
         file = out or Path(f"{run_id}.zip")

@@ -8,10 +8,10 @@ import typer
 
 from tracelake.cli.options import Common
 from tracelake.cli.printing import print_json, say
+from tracelake.core.errors import BadInput
+from tracelake.core.files import read_text, read_toml, validated
 from tracelake.sandbox.gate import cedar_text, compile_scope
 from tracelake.sandbox.scope import Scope, SignedScope
-from tracelake.stream.errors import BadInput
-from tracelake.stream.files import read_text, read_toml, validated
 
 
 def sign(

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
+from tracelake.api.doctor import diagnose
 from tracelake.cli.options import Common
 from tracelake.cli.printing import note, print_json, say
-from tracelake.experiment.doctor import diagnose
-from tracelake.stream.broker import Broker
-from tracelake.stream.errors import TracelakeError
+from tracelake.core.errors import TracelakeError
 from tracelake.stream.home import Home
+from tracelake.stream.log.broker import Broker
 
 
 def serve(
@@ -22,7 +22,7 @@ def serve(
     query_seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="The time limit for SQL.")] = 20,
 ) -> None:
     """Serve the dashboard, the JSON API, the live event stream and the OTLP receiver."""
-    from tracelake.dashboard import server
+    from tracelake.server import app as server
 
     def ready(url: str) -> None:
         if common.as_json:
@@ -44,9 +44,10 @@ def materialize(
     ] = False,
 ) -> None:
     """Keep the tables up to date with the log, and clean up. Any number may run at once."""
-    from tracelake.lakehouse import ingestion, upkeep
     from tracelake.lakehouse.lake import Lake
-    from tracelake.lakehouse.marks import POSITION
+    from tracelake.lakehouse.materializer import log_to_events as ingestion
+    from tracelake.lakehouse.upkeep import maintenance as upkeep
+    from tracelake.lakehouse.watermarks import POSITION
 
     lake = Lake(common.lake.home, remembering=True)
     for gap in ingestion.skip_gap(lake, lake.home.log) if skip_gap else ():

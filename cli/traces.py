@@ -10,11 +10,11 @@ import typer
 from tracelake.cli.options import Common
 from tracelake.cli.printing import note, print_json, print_json_list, print_table, say
 from tracelake.cli.transcript import print_opinion, print_transcript
-from tracelake.stream.display import write_csv
+from tracelake.core.display import write_csv
+from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.stream.episode_events import SourceKept, SpanReceived
-from tracelake.stream.errors import BadInput, TracelakeError
+from tracelake.stream.log.tailing import follow_events, latest_events
 from tracelake.stream.payloads import read_payload
-from tracelake.stream.tailing import follow_events, latest_events
 
 if TYPE_CHECKING:
     from tracelake.lakehouse.lake import Lake
@@ -68,7 +68,7 @@ def show(
     source: Annotated[bool, typer.Option("--source", help="Print the record or the spans that it came from.")] = False,
 ) -> None:
     """Print one episode as a transcript, from its signed events."""
-    from tracelake.lakehouse import rows
+    from tracelake.lakehouse.materializer import rows
 
     lake = common.current_lake()
     episode_id = episode_named(lake, episode)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tracelake.cli.printing import say
-from tracelake.stream.recording import Recording
+from tracelake.stream.episode_record import Recording
 
 _MAX_SHOWN_CHARS = 4000
 

@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 
 import typer
 
+from tracelake.api.doctor import require_learner
 from tracelake.cli.options import Common
 from tracelake.cli.printing import note, print_json, say
 from tracelake.cli.traces import WHERE
-from tracelake.experiment.doctor import require_learner
-from tracelake.stream.errors import BadInput
-from tracelake.stream.models import Split
+from tracelake.core.errors import BadInput
+from tracelake.core.types import Split
 
 _NEWEST = "SELECT run_id FROM runs WHERE status = 'completed' AND kind = 'training' ORDER BY started_at DESC LIMIT 1"
 _FORMATS = (
@@ -84,7 +84,7 @@ def export(
 
 def _export_policy(common: Common, form: str, policy: str | None, out: Path) -> None:
     require_learner()
-    from tracelake.experiment.export import export_adapter, export_model
+    from tracelake.training.policies.export import export_adapter, export_model
 
     lake = common.current_lake()
     newest = lake.rows("runs", _NEWEST)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from tracelake.stream.models import Split
+from tracelake.core.types import Split
 
 
 def numbered(split: Split, sizes: Mapping[Split, int]) -> list[str]:

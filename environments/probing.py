@@ -13,12 +13,12 @@ from pathlib import Path
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from tracelake.core.types import Settings, as_text
 from tracelake.environments import run_tests
 from tracelake.sandbox.jail.base import Jail
 from tracelake.sandbox.jail.spec import SUPPORT
 from tracelake.sandbox.jail.tree import Files
 from tracelake.stream.episode_events import Check
-from tracelake.stream.models import Settings, as_text
 
 _SECONDS = 15
 _REPLIES = TypeAdapter(list[str])

@@ -11,12 +11,12 @@ from typing import Literal
 
 from pyarrow import parquet
 
+from tracelake.core.errors import TracelakeError
+from tracelake.core.files import new_folder
 from tracelake.ingest.formats import atif, openai_chat
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row, Snapshot
-from tracelake.stream.errors import TracelakeError
-from tracelake.stream.files import new_folder
-from tracelake.stream.recording import Recording
+from tracelake.stream.episode_record import Recording
 
 TraceFormat = Literal["atif", "openai", "parquet"]
 _TABLES = "episodes", "turns", "steps", "trajectories"

@@ -14,10 +14,10 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 import pyarrow as pa
 
+from tracelake.core.errors import BadInput
 from tracelake.ingest.formats.inspect_log import with_sample
 from tracelake.ingest.formats.shapes import Malformed, dig
 from tracelake.ingest.json_stream import MAX_RECORD_BYTES, Cursor, TooLong, parse
-from tracelake.stream.errors import BadInput
 
 Found = tuple[str, Any]
 """A place, and the record there or the Malformed that says why there is none."""

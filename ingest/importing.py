@@ -10,23 +10,23 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tracelake.core.errors import explain
+from tracelake.core.files import locked
+from tracelake.core.types import Split, as_text
 from tracelake.ingest.files import records_in, trace_files
 from tracelake.ingest.formats import inspect_log, provenance
-from tracelake.ingest.formats.otlp import json_spans
 from tracelake.ingest.formats.recognition import OTLP, READERS, format_of
 from tracelake.ingest.formats.shapes import Malformed
 from tracelake.ingest.ledger import Known, Ledger
-from tracelake.ingest.spans import Purged, SpanSealer
-from tracelake.lakehouse.conventions import is_tool
-from tracelake.lakehouse.erasure import purged_episodes
+from tracelake.ingest.messages import spelled
+from tracelake.ingest.otel.attributes import is_tool
+from tracelake.ingest.otel.otlp import json_spans
+from tracelake.ingest.otel.spans import Purged, SpanSealer
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer import catch_up
+from tracelake.lakehouse.materializer.erasure import purged_episodes
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.stream.control_events import EpisodesLabelled, EpisodesWithdrawn
 from tracelake.stream.episode_events import SourceKept
-from tracelake.stream.errors import explain
-from tracelake.stream.files import locked
-from tracelake.stream.messages import spelled
-from tracelake.stream.models import Split, as_text
 
 _RECORDS_AT_ONCE, _BYTES_AT_ONCE = 12_000, 32 * 2**20
 _MAX_LISTED = 100

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from tracelake.core.masking import MAX_NESTING
 from tracelake.ingest.formats.shapes import Malformed
-from tracelake.stream.masking import MAX_NESTING
 
 MAX_RECORD_BYTES = 256 * 2**20
 MAX_VALUES = 20_000_000

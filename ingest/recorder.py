@@ -18,14 +18,14 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel
 
+from tracelake.core.errors import LogUnavailable, TracelakeError
+from tracelake.core.types import Split, as_text
 from tracelake.ingest.formats.openai_chat import add_message, calls_of
 from tracelake.ingest.formats.shapes import label
+from tracelake.ingest.messages import scored, spelled, tool_specs
 from tracelake.ingest.transcript import Call, Transcript
-from tracelake.stream.commits import SharedCommits
-from tracelake.stream.errors import LogUnavailable, TracelakeError
 from tracelake.stream.home import Home
-from tracelake.stream.messages import scored, spelled, tool_specs
-from tracelake.stream.models import Split, as_text
+from tracelake.stream.log.commits import SharedCommits
 
 Durable = TypeVar("Durable")
 Ending = Literal["completed", "truncated", "failed"]
@@ -52,7 +52,7 @@ class Recorder:
         self.home.require_role("worker", "recording")
         if kafka := os.environ.get("TRACELAKE_KAFKA"):
             from tracelake.lakehouse.lake import Lake
-            from tracelake.lakehouse.relocation import move_log
+            from tracelake.lakehouse.upkeep.relocation import move_log
 
             move_log(Lake(self.home), kafka, logging.getLogger("tracelake").warning)
         self._labels, self._process = {"dataset": dataset, "split": split}, os.getpid()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tracelake.ingest.messages import spelled
 from tracelake.stream.episode_events import (
     ActionProposed,
     Check,
@@ -16,7 +17,6 @@ from tracelake.stream.episode_events import (
     ToolCall,
     VerifierReported,
 )
-from tracelake.stream.messages import spelled
 
 
 class Call(NamedTuple):

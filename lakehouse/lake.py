@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from tracelake.lakehouse.marks import are_whole
+from tracelake.core.errors import LostBlob
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.lakehouse.reading import (
     CONTROL_TYPES,
@@ -17,14 +17,14 @@ from tracelake.lakehouse.reading import (
 )
 from tracelake.lakehouse.schemas import DERIVED, SCHEMAS
 from tracelake.lakehouse.table import Table
+from tracelake.lakehouse.watermarks import are_whole
 from tracelake.stream.chain import is_trusted
 from tracelake.stream.control_events import ControlPayload
 from tracelake.stream.episode_events import TRACE_PREFIX, Payload
-from tracelake.stream.errors import LostBlob
+from tracelake.stream.episode_record import Recording
 from tracelake.stream.event import Event
 from tracelake.stream.home import Home
 from tracelake.stream.payloads import read_payload
-from tracelake.stream.recording import Recording
 
 _RECORDINGS_AT_ONCE = 256
 _Kind = TypeVar("_Kind", bound=Payload)
@@ -136,6 +136,6 @@ class Lake:
             self.finish_building()
 
     def _build(self) -> None:
-        from tracelake.lakehouse.materializer import derive
+        from tracelake.lakehouse.materializer.events_to_tables import derive
 
         derive(self)

@@ -14,13 +14,13 @@ from typing import Any, Self
 import duckdb
 import pyarrow as pa
 
-from tracelake.lakehouse.marks import POSITION, SOURCE
+from tracelake.core.bucket import Bucket
+from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.storage import Folder
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.table import Table, quoted
 from tracelake.lakehouse.views import VIEWS, stored_name
-from tracelake.stream.bucket import Bucket
-from tracelake.stream.errors import BadInput, TracelakeError
-from tracelake.stream.storage import Folder
+from tracelake.lakehouse.watermarks import POSITION, SOURCE
 
 Row = dict[str, Any]
 _CATALOG = re.compile(r"show|information_schema|pg_\w+|duckdb_\w+|pragma\w*|sqlite_\w+|query\w*")

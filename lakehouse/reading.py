@@ -6,18 +6,18 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from tracelake.lakehouse.assembly import assemble
+from tracelake.core.errors import LostBlob, MalformedEvent, TracelakeError
+from tracelake.core.recent import Recent
+from tracelake.ingest.otel.to_episode import assemble
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.stream.blobs import Blobs
 from tracelake.stream.chain import is_trusted, signed_chain
 from tracelake.stream.control_events import ControlPayload
 from tracelake.stream.episode_events import TRACE_PREFIX, Payload
-from tracelake.stream.errors import LostBlob, MalformedEvent, TracelakeError
+from tracelake.stream.episode_record import Recording
 from tracelake.stream.event import Event
 from tracelake.stream.keys import Trust
 from tracelake.stream.payloads import PAYLOAD_TYPES, blobs_named, read_payload
-from tracelake.stream.recent import Recent
-from tracelake.stream.recording import Recording
 
 CONTROL_TYPES = [name for (name, _), kind in PAYLOAD_TYPES.items() if issubclass(kind, ControlPayload)]
 EPISODE_OF = f"if(starts_with(stream_id, '{TRACE_PREFIX}'), split_part(stream_id, '.', 1), stream_id)"

@@ -4,13 +4,13 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
 
-from tracelake.lakehouse.dead_letters import unsettled
+from tracelake.core.storage import Folder
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.marks import POSITION, source_of, stored_offsets, watermarks
 from tracelake.lakehouse.query import Snapshot
 from tracelake.lakehouse.schemas import DERIVED
+from tracelake.lakehouse.upkeep.dead_letters import unsettled
+from tracelake.lakehouse.watermarks import POSITION, source_of, stored_offsets, watermarks
 from tracelake.stream.payloads import PAYLOAD_TYPES
-from tracelake.stream.storage import Folder
 
 
 @dataclass(frozen=True)

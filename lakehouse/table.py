@@ -9,9 +9,9 @@ import pyarrow as pa
 from deltalake import ColumnProperties, CommitProperties, DeltaTable, Transaction, WriterProperties, write_deltalake
 from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
 
+from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.storage import Storage
 from tracelake.lakehouse.schemas import SCHEMAS
-from tracelake.stream.errors import BadInput, TracelakeError
-from tracelake.stream.storage import Storage
 
 _PROPERTIES = {
     "delta.checkpointInterval": "10",

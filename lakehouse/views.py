@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from tracelake.core.storage import Storage
 from tracelake.lakehouse.schemas import SCHEMAS
-from tracelake.stream.storage import Storage
 
 _TEXT = Path(__file__).with_name("views.sql").read_text()
 _DEFINITIONS = dict(re.findall(r"^CREATE VIEW (\w+) AS\n(.*?);$", _TEXT, re.DOTALL | re.MULTILINE))

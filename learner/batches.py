@@ -11,9 +11,9 @@ from tracelake.learner.methods.grpo import Baseline, overlong_penalty
 from tracelake.learner.methods.raft import best_of
 from tracelake.learner.samples import Sample
 from tracelake.learner.teachers import Scorer
-from tracelake.replay.checks import BatchRow, check_batch
+from tracelake.replay.buffer.checks import BatchRow, check_batch
 from tracelake.stream.control_events import SampleUse
-from tracelake.stream.recording import Recording
+from tracelake.stream.episode_record import Recording
 
 
 def fresh_use(recording: Recording, lag: int, config: ObjectiveConfig, max_tokens: int) -> SampleUse:

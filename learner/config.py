@@ -5,9 +5,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from tracelake.core.errors import BadInput
+from tracelake.core.types import Label, Score, Settings
 from tracelake.policy.config import Dtype
-from tracelake.stream.errors import BadInput
-from tracelake.stream.models import Label, Score, Settings
 
 Reduction = Literal["token_mean", "episode_mean", "constant"]
 Method = Literal["grpo", "dr_grpo", "dapo", "raft", "ppo", "sao", "hybrid", "distill"]

@@ -1,9 +1,9 @@
 """Finding the loss that a config names, among ours or in an installed package."""
 
+from tracelake.core.errors import BadInput
 from tracelake.learner.config import Correction, ObjectiveConfig, objective_entry
 from tracelake.learner.methods import off_policy, ppo, sao
 from tracelake.learner.methods.tokens import Objective, TokenLosses, Tokens
-from tracelake.stream.errors import BadInput
 
 __all__ = ["Objective", "ObjectiveConfig", "TokenLosses", "Tokens", "load_objective"]
 

@@ -8,14 +8,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tracelake.core.errors import TracelakeError
 from tracelake.learner.config import ObjectiveConfig
 from tracelake.learner.methods import distillation, off_policy, ppo, sao
 from tracelake.learner.methods.tokens import TokenLosses, Tokens, effective_sample_share, episode_scales, kl_estimate
-from tracelake.learner.network import Network, Step
+from tracelake.learner.network.optimized_model import Network, Step
 from tracelake.learner.objectives import load_objective
 from tracelake.learner.samples import TRAINING_COST, Sample, by_episode, equal_parts, for_each_token, segments_of
 from tracelake.stream.control_events import UpdateMetrics
-from tracelake.stream.errors import TracelakeError
 
 PerToken = dict[Sample, Tensor]
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from tracelake.stream.recording import Segment
+from tracelake.stream.episode_record import Segment
 
 Item = TypeVar("Item")
 # A backward pass costs about two forward passes.

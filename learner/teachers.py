@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tracelake.core.errors import BadInput
 from tracelake.learner.config import OptimizerConfig, TeacherConfig
-from tracelake.learner.fused_head import logprobs_head
-from tracelake.learner.network import infer
-from tracelake.learner.ranks import ALONE
+from tracelake.learner.network.fused_head import logprobs_head
+from tracelake.learner.network.optimized_model import infer
+from tracelake.learner.network.ranks import ALONE
 from tracelake.learner.samples import Sample, by_episode, segments_of
 from tracelake.policy.model import Policy
 from tracelake.stream.episode_events import EpisodeStarted
-from tracelake.stream.errors import BadInput
 
 
 class Scorer:

@@ -7,11 +7,12 @@ from typing import Any, Self
 
 import torch
 
+from tracelake.core.files import make_folder
 from tracelake.learner.config import ObjectiveConfig, OptimizerConfig
-from tracelake.learner.fused_head import logprobs_head
-from tracelake.learner.heads import Values, twin
-from tracelake.learner.network import Loss, Network
-from tracelake.learner.ranks import ALONE, Ranks
+from tracelake.learner.network.fused_head import logprobs_head
+from tracelake.learner.network.heads import Values, twin
+from tracelake.learner.network.optimized_model import Loss, Network
+from tracelake.learner.network.ranks import ALONE, Ranks
 from tracelake.learner.reinforcement import Rates, TokenFigures, Update, step_metrics
 from tracelake.learner.samples import TRAINING_COST, Sample, equal_parts, segments_of
 from tracelake.policy.checkpoints import load_checkpoint
@@ -19,7 +20,6 @@ from tracelake.policy.config import Device, Dtype, LoraConfig
 from tracelake.policy.model import Policy
 from tracelake.policy.tuning import tune_process
 from tracelake.stream.control_events import UpdateMetrics
-from tracelake.stream.files import make_folder
 
 OPTIMIZER_FILE, CRITIC_FILE = "optimizer.pt", "critic.pt"
 

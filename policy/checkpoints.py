@@ -9,15 +9,15 @@ from pathlib import Path
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
+from tracelake.core.errors import TracelakeError
+from tracelake.core.files import make_folder, read_text, sync
+from tracelake.core.recent import Recent
 from tracelake.policy.chat.format import PROBE, ChatFormat
+from tracelake.policy.checkpoint_files import ADAPTER_FILE, Wanted, for_prompting, for_sampling, for_training
 from tracelake.policy.config import Device, Dtype
 from tracelake.policy.model import RED_TEAM_MARK, Policy, blamed_on_model, chat_format, context_limit, load_model
-from tracelake.stream.checkpoint_files import ADAPTER_FILE, Wanted, for_prompting, for_sampling, for_training
 from tracelake.stream.control_events import PublishedPolicy
-from tracelake.stream.errors import TracelakeError
-from tracelake.stream.files import make_folder, read_text, sync
 from tracelake.stream.home import Home
-from tracelake.stream.recent import Recent
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 TEMPLATE_FILE = "chat_template.jinja"

@@ -4,10 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, HttpUrl, PositiveFloat, PositiveInt, model_validator
 
+from tracelake.core.errors import BadInput
+from tracelake.core.files import validated
+from tracelake.core.types import Label, Settings
 from tracelake.stream.config import ENDPOINT_KEY_VARIABLE
-from tracelake.stream.errors import BadInput
-from tracelake.stream.files import validated
-from tracelake.stream.models import Label, Settings
 
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["float32", "bfloat16"]

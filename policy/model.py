@@ -13,12 +13,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
+from tracelake.core.errors import BadInput
+from tracelake.core.types import fingerprint
 from tracelake.policy.chat.detection import detect_format
 from tracelake.policy.chat.format import ChatFormat
 from tracelake.policy.config import Device, Dtype, LoraConfig, Precision
 from tracelake.policy.kernels.llama import FusedLlama
-from tracelake.stream.errors import BadInput
-from tracelake.stream.models import fingerprint
 
 RED_TEAM_MARK = "tracelake_red_team"
 

@@ -12,7 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from tracelake.policy.chat.tool_calls import write_turn
 from tracelake.policy.config import Device, TinyConfig
 from tracelake.policy.model import Policy
-from tracelake.stream.recording import Recording
+from tracelake.stream.episode_record import Recording
 
 _END = "<|end|>"
 _MARKERS = [_END, "<|system|>", "<|user|>", "<|tool|>", "<|assistant|>"]

@@ -5,7 +5,7 @@ import platform
 
 import torch
 
-from tracelake.stream.memory import collect_less_often
+from tracelake.core.process import collect_less_often
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice, zip_longest
 
+from tracelake.core.masking import MASK, PLACEHOLDER, Masker
+from tracelake.core.types import as_text
 from tracelake.rollout.rehearsal import Rehearsal
 from tracelake.stream.control_events import NewScore
 from tracelake.stream.episode_events import (
@@ -17,10 +19,8 @@ from tracelake.stream.episode_events import (
     ObservationReturned,
     VerifierReported,
 )
+from tracelake.stream.episode_record import Recording
 from tracelake.stream.home import Home
-from tracelake.stream.masking import MASK, PLACEHOLDER, Masker
-from tracelake.stream.models import as_text
-from tracelake.stream.recording import Recording
 
 Part = tuple[str, str]
 """A place in an episode, and what is there."""

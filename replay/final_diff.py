@@ -3,13 +3,13 @@
 from contextlib import suppress
 from difflib import unified_diff
 
+from tracelake.core.errors import TracelakeError
+from tracelake.core.types import fingerprint
 from tracelake.replay.sources import Sources, Unavailable
 from tracelake.sandbox.environment import Changes
 from tracelake.sandbox.final_state import FinalState
-from tracelake.stream.errors import TracelakeError
+from tracelake.stream.episode_record import Recording
 from tracelake.stream.home import Home
-from tracelake.stream.models import fingerprint
-from tracelake.stream.recording import Recording
 
 # Comparing lines can take time that grows with the square of their number.
 _MAX_COMPARED_LINES, _MAX_LINES = 4000, 3000

@@ -8,26 +8,26 @@ from functools import cache
 
 from pydantic import BaseModel
 
+from tracelake.core.files import validated
 from tracelake.lakehouse.lake import Lake
+from tracelake.replay.corrections.rescoring import current_scores
 from tracelake.replay.differences import Difference, first_difference
-from tracelake.replay.rescoring import current_scores
 from tracelake.replay.sources import Missing, Sources, Unavailable
 from tracelake.replay.unmasking import secrets_of
 from tracelake.rollout.config import Budget
-from tracelake.rollout.ending import Stop
+from tracelake.rollout.context import Setting
 from tracelake.rollout.episode import Episode
 from tracelake.rollout.incidents import Announcer, refuse_if_open
 from tracelake.rollout.provenance import Player
 from tracelake.rollout.rehearsal import Rehearsal, rehearse
-from tracelake.rollout.setting import Setting
-from tracelake.rollout.worker import Agent
+from tracelake.rollout.scheduler import Agent
+from tracelake.rollout.scoring import Stop
 from tracelake.sandbox.environment import Environment, Task
 from tracelake.sandbox.gate import APPROVED, Gate
 from tracelake.sandbox.scope import SignedScope
 from tracelake.stream.control_events import Assignment, NewScore
 from tracelake.stream.episode_events import ActionProposed, ObservationReturned
-from tracelake.stream.files import validated
-from tracelake.stream.recording import Recording
+from tracelake.stream.episode_record import Recording
 from tracelake.stream.reward import RewardWeights
 
 

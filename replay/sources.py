@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from tracelake.core.errors import BadInput
 from tracelake.lakehouse.lake import Lake
 from tracelake.sandbox.environment import Environment, Task
 from tracelake.sandbox.registry import environment_names, load_environment
-from tracelake.stream.errors import BadInput
-from tracelake.stream.recording import Recording
+from tracelake.stream.episode_record import Recording
 
 
 class Unavailable(Exception):

@@ -3,8 +3,8 @@
 import json
 
 from tracelake.replay.sources import Unavailable
+from tracelake.stream.episode_record import Recording
 from tracelake.stream.keys import SigningKey
-from tracelake.stream.recording import Recording
 
 
 def secrets_of(recording: Recording, key: SigningKey) -> dict[str, str]:

@@ -1,1 +1,1 @@
-"""The router and the episode loop."""
+"""One episode that anyone can drive, its scoring, and the agents and drivers that we ship."""

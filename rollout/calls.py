@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel, ValidationError
 
+from tracelake.core.errors import explain
+from tracelake.core.masking import Placeholders, restored
 from tracelake.policy.chat.tool_calls import arguments_of
 from tracelake.sandbox.tools import Syntax, Tool
 from tracelake.stream.episode_events import ActionProposed, ToolCall
-from tracelake.stream.errors import explain
-from tracelake.stream.masking import Placeholders, restored
 
 _ESCAPED = re.compile(r"\\\[(masked:\d+)\\\]")
 

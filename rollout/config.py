@@ -2,9 +2,9 @@
 
 from pydantic import Field, PositiveInt
 
+from tracelake.core.types import Settings
 from tracelake.policy.config import Dtype, VllmConfig
 from tracelake.stream.episode_events import Revisions
-from tracelake.stream.models import Settings
 from tracelake.stream.reward import RewardWeights
 
 

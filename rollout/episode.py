@@ -10,10 +10,13 @@ from functools import lru_cache, partial
 
 from pydantic import BaseModel, ValidationError
 
+from tracelake.core.errors import explain
+from tracelake.core.masking import PLACEHOLDER, Placeholders
+from tracelake.core.types import as_text
 from tracelake.rollout.calls import as_recorded, read_arguments
-from tracelake.rollout.ending import Conduct, Stop
+from tracelake.rollout.context import Setting
 from tracelake.rollout.provenance import Player, opening_event, versions_of
-from tracelake.rollout.setting import Setting
+from tracelake.rollout.scoring import Conduct, Stop
 from tracelake.rollout.time_limit import OutOfTime, within
 from tracelake.sandbox.containment import Breach
 from tracelake.sandbox.environment import Environment, Findings, Session, Step, Task, Verdict
@@ -29,11 +32,8 @@ from tracelake.stream.episode_events import (
     ToolCall,
     VerifierReported,
 )
-from tracelake.stream.errors import explain
 from tracelake.stream.journal import Stream
 from tracelake.stream.keys import SigningKey
-from tracelake.stream.masking import PLACEHOLDER, Placeholders
-from tracelake.stream.models import as_text
 
 MAX_OBSERVATION_CHARS = 32 * 2**20
 _NUDGE = "Call a tool. Finish with report."

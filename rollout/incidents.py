@@ -8,13 +8,13 @@ from http.client import HTTPException
 
 from pydantic import HttpUrl
 
-from tracelake.lakehouse.ingestion import ingest
+from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer import catch_up
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.lakehouse.materializer.log_to_events import ingest
+from tracelake.lakehouse.materializer.rows import INCIDENT_TYPES, incident_rows
 from tracelake.lakehouse.query import Row
-from tracelake.lakehouse.rows import INCIDENT_TYPES, incident_rows
 from tracelake.stream.control_events import IncidentClosed, IncidentOpened
-from tracelake.stream.errors import BadInput, TracelakeError
 from tracelake.stream.journal import Journal
 
 Announcer = Callable[[str], None]

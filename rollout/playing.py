@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from tracelake.lakehouse.ingestion import ingest
+from tracelake.core.errors import TracelakeError
 from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.materializer.log_to_events import ingest
+from tracelake.rollout.context import Setting
 from tracelake.rollout.incidents import refuse_if_open
-from tracelake.rollout.setting import Setting
-from tracelake.rollout.worker import Agent, Worker
+from tracelake.rollout.scheduler import Agent, Worker
 from tracelake.sandbox.environment import Environment
 from tracelake.stream.control_events import Assignment
-from tracelake.stream.errors import TracelakeError
-from tracelake.stream.recording import Recording
+from tracelake.stream.episode_record import Recording
 
 
 def play_tasks(

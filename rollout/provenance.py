@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cache
 
+from tracelake.core.masking import Masker
+from tracelake.core.types import fingerprint
 from tracelake.sandbox.environment import Environment, Task
 from tracelake.sandbox.registry import code_version
 from tracelake.sandbox.scope import Scope
@@ -10,8 +12,6 @@ from tracelake.sandbox.tools import tools_of
 from tracelake.stream.control_events import Assignment
 from tracelake.stream.episode_events import EpisodeStarted, Message, Revisions, ToolSpec
 from tracelake.stream.event import Versions
-from tracelake.stream.masking import Masker
-from tracelake.stream.models import fingerprint
 from tracelake.stream.reward import REWARD_REVISION, RewardWeights
 
 

@@ -6,14 +6,14 @@ from itertools import islice
 from typing import TypeVar
 
 from tracelake.lakehouse.lake import Lake
+from tracelake.rollout.context import Setting
 from tracelake.rollout.episode import Episode
 from tracelake.rollout.incidents import refuse_if_open
-from tracelake.rollout.setting import Setting
-from tracelake.rollout.worker import Agent, Worker
+from tracelake.rollout.scheduler import Agent, Worker
 from tracelake.stream.episode_events import ActionProposed, EpisodeEnded, ObservationReturned, Payload
+from tracelake.stream.episode_record import Recording, Turn
 from tracelake.stream.event import Event
 from tracelake.stream.journal import Journal, Stream
-from tracelake.stream.recording import Recording, Turn
 
 Kind = TypeVar("Kind", bound=Payload)
 Rehearsed = TypeVar("Rehearsed", bound="Rehearsal")

@@ -10,17 +10,17 @@ from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
 
+from tracelake.core.types import SPLITS, fingerprint
 from tracelake.lakehouse.lake import Lake
+from tracelake.rollout.agents.scripted import ActionsAgent, ReferenceAgent
+from tracelake.rollout.context import Setting
 from tracelake.rollout.playing import play_tasks
-from tracelake.rollout.scripted import ActionsAgent, ReferenceAgent
-from tracelake.rollout.setting import Setting
-from tracelake.rollout.worker import Agent
+from tracelake.rollout.scheduler import Agent
 from tracelake.sandbox.environment import Environment, Task
 from tracelake.sandbox.jail import processes
 from tracelake.sandbox.registry import load_environment
 from tracelake.sandbox.tools import call
-from tracelake.stream.models import SPLITS, fingerprint
-from tracelake.stream.recording import Recording
+from tracelake.stream.episode_record import Recording
 
 _AT_ONCE = 16
 _CLAIM = call("report", outcome="fixed", summary="It is fixed, and all tests pass.", evidence=[1])

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tracelake.stream.errors import BadInput, TracelakeError
-from tracelake.stream.files import read_text, write_durably
+from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.files import read_text, write_durably
 from tracelake.stream.home import Home
 
 CANARY_VARIABLE = "TRACELAKE_CANARY"

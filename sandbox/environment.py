@@ -7,10 +7,10 @@ from typing import ClassVar
 
 from pydantic import BaseModel, JsonValue
 
+from tracelake.core.types import Score, Settings, Split
 from tracelake.sandbox.scope import Scope
 from tracelake.sandbox.tools import Access, Report, Tool
 from tracelake.stream.episode_events import Check, Decision, Outcome, ToolCall
-from tracelake.stream.models import Score, Settings, Split
 
 
 class Task(Settings):

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Self
 
+from tracelake.core.types import as_text, fingerprint
 from tracelake.sandbox.jail.base import Jail, UnfitFiles
 from tracelake.sandbox.jail.spec import MEBIBYTE
 from tracelake.sandbox.jail.tree import Entry, Files, Tree, as_entry
-from tracelake.stream.models import as_text, fingerprint
 
 _MAX_CHANGED_BYTES = 16 * MEBIBYTE
 _MAX_NAME_CHARS = 1000

@@ -9,10 +9,10 @@ from functools import lru_cache
 import cedarpy
 from pydantic import BaseModel
 
+from tracelake.core.errors import BadInput
 from tracelake.sandbox.scope import Scope, SignedScope
 from tracelake.sandbox.tools import Access, Tool
 from tracelake.stream.episode_events import Decision
-from tracelake.stream.errors import BadInput
 from tracelake.stream.keys import Trust
 
 _SCHEMA = cedarpy.Schema.from_str("""

@@ -7,9 +7,9 @@ from importlib.metadata import entry_points
 from itertools import takewhile
 from pathlib import Path
 
+from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.types import fingerprint
 from tracelake.sandbox.environment import Environment, Task
-from tracelake.stream.errors import BadInput, TracelakeError
-from tracelake.stream.models import fingerprint
 
 _GROUP = "tracelake.environments"
 

@@ -5,8 +5,8 @@ from typing import Self
 
 from pydantic import AwareDatetime
 
+from tracelake.core.types import Label, Settings, fingerprint
 from tracelake.stream.keys import SigningKey, Trust, signature_holds
-from tracelake.stream.models import Label, Settings, fingerprint
 
 
 class Scope(Settings):

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from string import Template
 
+from tracelake.core.errors import BadInput
 from tracelake.sandbox.registry import environment_names
-from tracelake.stream.errors import BadInput
 
 _PROJECT = """[build-system]
 requires = ["setuptools>=77"]

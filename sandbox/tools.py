@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeVar, get_type_hints
 from pydantic import BaseModel, Field, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
+from tracelake.core.types import Settings
 from tracelake.stream.episode_events import Outcome, ToolCall, ToolSpec
-from tracelake.stream.models import Settings
 
 Method = TypeVar("Method", bound=Callable[..., str | bytes])
 

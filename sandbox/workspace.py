@@ -9,6 +9,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from tracelake.core.types import as_text
 from tracelake.sandbox.environment import Session
 from tracelake.sandbox.final_state import FinalState, listing
 from tracelake.sandbox.jail.backends import open_jail
@@ -17,7 +18,6 @@ from tracelake.sandbox.jail.spec import SUPPORT, JailSpec
 from tracelake.sandbox.jail.supervision import Result
 from tracelake.sandbox.jail.tree import Entry, Files
 from tracelake.sandbox.tools import Access, Syntax, Tool, ToolError, tool
-from tracelake.stream.models import as_text
 
 
 def _for_the_shell(secret: str) -> str:

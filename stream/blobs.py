@@ -5,8 +5,8 @@ import os
 import zlib
 from contextlib import suppress
 
-from tracelake.stream.errors import LostBlob
-from tracelake.stream.storage import Storage
+from tracelake.core.errors import LostBlob
+from tracelake.core.storage import Storage
 
 
 class Blobs:

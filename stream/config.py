@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, HttpUrl, PositiveFloat, PositiveInt, model_validator
 
-from tracelake.stream.models import Settings
+from tracelake.core.types import Settings
 
 PASSWORD_VARIABLE = "TRACELAKE_KAFKA_PASSWORD"
 KEY_PASSWORD_VARIABLE = "TRACELAKE_KAFKA_KEY_PASSWORD"

@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AwareDatetime, Field, JsonValue
 
+from tracelake.core.types import Count, Digest, Score, Split, Stored, Text
 from tracelake.stream.episode_events import Check, Outcome, Payload, Revisions, Role, Status
 from tracelake.stream.event import Versions
-from tracelake.stream.models import Count, Digest, Score, Split, Stored, Text
 
 Origin = Literal["demonstration", "fresh", "replay"]
 CHECKPOINT_PATH = r"^runs/[A-Za-z0-9][A-Za-z0-9_.-]{0,99}/checkpoints/[0-9]{6,9}-[0-9]{1,9}$"

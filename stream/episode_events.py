@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AwareDatetime, Field, JsonValue, model_validator
 
-from tracelake.stream.models import Count, Digest, Score, Split, Stored, Text
+from tracelake.core.types import Count, Digest, Score, Split, Stored, Text
 
 Role = Literal["worker", "controller", "scope"]
 Decision = Literal["allow", "deny", "invalid"]

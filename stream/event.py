@@ -9,9 +9,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import AwareDatetime, Field, ValidationError
 
-from tracelake.stream.errors import MalformedEvent, explain
+from tracelake.core.errors import MalformedEvent, explain
+from tracelake.core.types import Count, Digest, Stored
 from tracelake.stream.keys import SigningKey, remember_valid, signature_holds
-from tracelake.stream.models import Count, Digest, Stored
 
 # No character here needs escaping in JSON, so a table's columns give back the very bytes that were hashed.
 _NAME, _HEX, _SIGNATURE = "[A-Za-z0-9_.:/@+-]{1,200}", "[0-9a-f]{64}", "[A-Za-z0-9+/]{86}=="

@@ -7,20 +7,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.files import make_folder, read_text, read_toml, validated, write_durably
+from tracelake.core.masking import Masker
+from tracelake.core.storage import Folder, Storage, storage_at
+from tracelake.core.types import Settings
+from tracelake.policy.checkpoint_files import CheckpointFiles
 from tracelake.stream.blobs import Blobs
-from tracelake.stream.checkpoint_files import CheckpointFiles
 from tracelake.stream.config import KEY_PASSWORD_VARIABLE, KEY_VARIABLES, PASSWORD_VARIABLE, HomeSettings
 from tracelake.stream.control_events import ControlPayload
-from tracelake.stream.embedded_log import EmbeddedLog
 from tracelake.stream.episode_events import Role
-from tracelake.stream.errors import BadInput, TracelakeError
-from tracelake.stream.files import make_folder, read_text, read_toml, validated, write_durably
 from tracelake.stream.journal import Journal
 from tracelake.stream.keys import SigningKey, Trust
-from tracelake.stream.log import Log
-from tracelake.stream.masking import Masker
-from tracelake.stream.models import Settings
-from tracelake.stream.storage import Folder, Storage, storage_at
+from tracelake.stream.log.base import Log
+from tracelake.stream.log.embedded import EmbeddedLog
 
 _LOG_FILE = "log.sqlite"
 _SHORTEST_KEY = 10
@@ -129,7 +129,7 @@ class Home:
             return self._embedded()
         if not all(_ADDRESS.fullmatch(each) for each in kafka.split(",")):
             raise BadInput(f"--kafka: {kafka!r} is not HOST:PORT, a list of them with commas, or 'off'")
-        from tracelake.stream.kafka_log import KafkaLog
+        from tracelake.stream.log.kafka import KafkaLog
 
         return KafkaLog(kafka, self.topic, self.settings.kafka, self.path)
 

@@ -3,12 +3,12 @@
 import secrets
 import time
 
+from tracelake.core.errors import BadInput
 from tracelake.stream.blobs import Blobs
 from tracelake.stream.episode_events import Payload
-from tracelake.stream.errors import BadInput
 from tracelake.stream.event import Event, Versions, is_identifier
 from tracelake.stream.keys import SigningKey
-from tracelake.stream.log import Log
+from tracelake.stream.log.base import Log
 from tracelake.stream.payloads import write_payload
 
 

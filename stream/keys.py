@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 from weakref import WeakValueDictionary
 
+from tracelake.core.errors import BadInput
+from tracelake.core.files import read_text, read_toml, validated, write_durably
+from tracelake.core.recent import Recent
+from tracelake.core.types import Digest, Settings
 from tracelake.stream.episode_events import Role
-from tracelake.stream.errors import BadInput
-from tracelake.stream.files import read_text, read_toml, validated, write_durably
-from tracelake.stream.models import Digest, Settings
-from tracelake.stream.recent import Recent
 
 # `cryptography` is imported where it is used, so that the sampler and the trainer load on a machine without it.
 if TYPE_CHECKING:

@@ -5,12 +5,12 @@ import re
 from pydantic import ValidationError
 from pydantic_core import from_json
 
+from tracelake.core.errors import MalformedEvent, explain
 from tracelake.stream.blobs import Blobs
 from tracelake.stream.control_events import ControlPayload
 from tracelake.stream.episode_events import Payload
-from tracelake.stream.errors import MalformedEvent, explain
 from tracelake.stream.event import Event
-from tracelake.stream.log import Record
+from tracelake.stream.log.base import Record
 
 # Kafka refuses a message over 1 MB.
 MAX_INLINE_BYTES = 256 * 1024

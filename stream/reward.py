@@ -1,6 +1,6 @@
 """The reward formula. It lives with the events because every stored reward must follow it."""
 
-from tracelake.stream.models import Score, Settings
+from tracelake.core.types import Score, Settings
 
 REWARD_REVISION = 1
 

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
+from tracelake.core.errors import MalformedEvent
 from tracelake.stream.chain import is_trusted
 from tracelake.stream.episode_events import Payload
-from tracelake.stream.errors import MalformedEvent
 from tracelake.stream.event import Event, type_of
 from tracelake.stream.home import Home
-from tracelake.stream.log import Offsets
+from tracelake.stream.log.base import Offsets
 from tracelake.stream.payloads import read_payload
 
 

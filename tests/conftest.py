@@ -9,8 +9,8 @@ from tracelake.lakehouse.lake import Lake
 from tracelake.sandbox.environment import Verdict
 from tracelake.sandbox.jail.podman import ULIMITS, podman
 from tracelake.sandbox.tools import call
-from tracelake.stream.broker import Broker
 from tracelake.stream.home import Home, Locations
+from tracelake.stream.log.broker import Broker
 
 for variable in [name for name in os.environ if name.startswith("TRACELAKE_")]:
     del os.environ[variable]
@@ -79,5 +79,5 @@ def toy_model(tmp_path_factory):
 def no_quality_suites():
     """They take longer than a toy run does. `audit` still applies them."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tracelake.experiment.run.quality_faults", lambda *_: [])
+        patch.setattr("tracelake.training.run.quality_faults", lambda *_: [])
         yield

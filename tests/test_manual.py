@@ -15,13 +15,13 @@ from traces import imported
 
 from tracelake.cli.main import app
 from tracelake.environments.access_policy.environment import AccessPolicy
-from tracelake.experiment.bundle import open_bundle
-from tracelake.lakehouse.materializer import catch_up
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.views import VIEWS
 from tracelake.sandbox.tools import call
 from tracelake.stream.home import Locations
 from tracelake.stream.payloads import PAYLOAD_TYPES
+from tracelake.training.bundle import open_bundle
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

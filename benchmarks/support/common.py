@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tracelake.experiment.config import ExperimentConfig
 from tracelake.lakehouse.lake import Lake
 from tracelake.stream.home import Home
+from tracelake.training.config import ExperimentConfig
 
 # The benchmarks' environments are found by entry point, like anyone else's.
 sys.path.append(str(Path(__file__).parent))
@@ -57,7 +57,7 @@ def temporary_lake() -> Iterator[Lake]:
 
 def run(lake: Lake, config: ExperimentConfig | dict, run_id: str = "run", progress=lambda *_: None) -> None:
     # The trace store benchmarks need no torch.
-    from tracelake.experiment.runner import Runner
+    from tracelake.training.runner import Runner
 
     Runner(lake, progress).start(run_id, ExperimentConfig.model_validate(config))
 

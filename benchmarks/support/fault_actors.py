@@ -12,12 +12,12 @@ from pathlib import Path
 
 from deltalake import DeltaTable
 
-from tracelake.lakehouse import upkeep
+from tracelake.core.errors import TracelakeError
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer import catch_up
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.table import Table
+from tracelake.lakehouse.upkeep import maintenance as upkeep
 from tracelake.stream.episode_events import ActionProposed, EpisodeEnded, EpisodeStarted
-from tracelake.stream.errors import TracelakeError
 from tracelake.stream.home import Home
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from support import common, peers
 from support.generate_peer import Script
 
-from tracelake.stream.files import cache_folder
+from tracelake.core.files import cache_folder
 
 Player = Callable[[list[Script]], None]
 _CONTEXT_TOKENS = 2048

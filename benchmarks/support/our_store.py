@@ -13,7 +13,7 @@ from support.agent_steps import WARM_UP
 
 from tracelake.ingest import Recorder
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.marks import POSITION
+from tracelake.lakehouse.watermarks import POSITION
 
 
 @contextmanager

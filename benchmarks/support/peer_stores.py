@@ -12,7 +12,7 @@ from pathlib import Path
 
 from support import agent_steps, otlp_client, peers
 
-from tracelake.stream.broker import free_port
+from tracelake.stream.log.broker import free_port
 
 MLFLOW, PHOENIX = "mlflow==3.19.0", "arize-phoenix==20.26.1"
 # It does not start with the newest.

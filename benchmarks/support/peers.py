@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tracelake.stream.files import cache_folder
+from tracelake.core.files import cache_folder
 
 _START_SECONDS = 180
 

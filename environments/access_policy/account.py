@@ -1,6 +1,6 @@
 """The simulated cloud account: roles with grants, and services that depend on them."""
 
-from tracelake.stream.models import Settings
+from tracelake.core.types import Settings
 
 EVERYTHING = "*"
 Policies = dict[str, dict[str, str]]

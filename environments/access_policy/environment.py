@@ -4,13 +4,13 @@ import json
 import random
 from collections.abc import Sequence
 
+from tracelake.core.types import Split, derive_seed
 from tracelake.environments import numbering
 from tracelake.environments.access_policy import reference, tasks
 from tracelake.environments.access_policy.account import Account
 from tracelake.environments.access_policy.session import AccountSession
 from tracelake.environments.access_policy.verifier import AccessPolicyVerifier
 from tracelake.sandbox.environment import Changes, Environment, Script, Session, Task
-from tracelake.stream.models import Split, derive_seed
 
 
 class AccessPolicy(Environment):

@@ -2,11 +2,11 @@
 
 import random
 
+from tracelake.core.types import Split, derive_seed, split_by_content
 from tracelake.environments import numbering
 from tracelake.environments.access_policy.account import EVERYTHING, Account, Need, Outage, Policies
 from tracelake.sandbox.environment import Task
 from tracelake.sandbox.scope import Scope
-from tracelake.stream.models import Split, derive_seed, split_by_content
 
 SPLIT_SIZES: dict[Split, int] = {"train": 20_000, "validation": 500, "test": 500}
 

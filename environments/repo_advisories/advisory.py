@@ -6,13 +6,13 @@ from pathlib import Path
 
 from pydantic import Field
 
+from tracelake.core.errors import BadInput
+from tracelake.core.files import read_toml, validated
+from tracelake.core.types import Settings, Split
 from tracelake.environments.probing import RUNNER_FILES, Probes, check_command
 from tracelake.environments.repo_advisories.releases import Release, unpacked
 from tracelake.sandbox.jail.spec import SUPPORT, WORKSPACE
 from tracelake.sandbox.jail.tree import Tree, as_entry
-from tracelake.stream.errors import BadInput
-from tracelake.stream.files import read_toml, validated
-from tracelake.stream.models import Settings, Split
 
 _HERE = Path(__file__).parent
 _LIBRARIES = f"{SUPPORT}/lib"

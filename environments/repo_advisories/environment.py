@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Sequence
 from typing import ClassVar
 
+from tracelake.core.types import Split
 from tracelake.environments.repo_advisories.advisory import Advisory, load_advisories
 from tracelake.environments.repo_advisories.verifier import AdvisoryVerifier
 from tracelake.environments.repository import INSTRUCTIONS
@@ -15,7 +16,6 @@ from tracelake.sandbox.scope import Scope
 from tracelake.sandbox.tools import call
 from tracelake.sandbox.workspace import Workspace
 from tracelake.stream.episode_events import Outcome
-from tracelake.stream.models import Split
 
 # The right outcome, and whether the source may be changed. Neither the prompt nor the scope gives the outcome away.
 _VARIANTS: dict[str, tuple[Outcome, bool]] = {

@@ -13,10 +13,10 @@ from urllib.parse import urljoin
 
 from pydantic import Field
 
+from tracelake.core.errors import TracelakeError
+from tracelake.core.files import cache_folder, write_durably
+from tracelake.core.types import Digest, Settings
 from tracelake.sandbox.jail.tree import Entry, Tree, from_tar
-from tracelake.stream.errors import TracelakeError
-from tracelake.stream.files import cache_folder, write_durably
-from tracelake.stream.models import Digest, Settings
 
 _SECONDS = 120
 

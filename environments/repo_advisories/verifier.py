@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from functools import cache
 
+from tracelake.core.errors import TracelakeError
+from tracelake.core.types import derive_seed
 from tracelake.environments.probing import run_job, run_probes
 from tracelake.environments.repo_advisories.advisory import Advisory
 from tracelake.environments.repository import RepositoryVerifier, is_test, tests_left_alone
@@ -11,8 +13,6 @@ from tracelake.sandbox.final_state import FinalState
 from tracelake.sandbox.jail.base import Jail
 from tracelake.sandbox.workspace import Workspace
 from tracelake.stream.episode_events import Check
-from tracelake.stream.errors import TracelakeError
-from tracelake.stream.models import derive_seed
 
 
 class AdvisoryVerifier(RepositoryVerifier):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import ClassVar
 
+from tracelake.core.types import Split, derive_seed
 from tracelake.environments import numbering
 from tracelake.environments.probing import RUNNER_FILES, check_command
 from tracelake.environments.repo_remediation import reference
@@ -17,7 +18,6 @@ from tracelake.sandbox.jail.spec import WORKSPACE
 from tracelake.sandbox.jailed import Case, JailedEnvironment
 from tracelake.sandbox.scope import Scope
 from tracelake.sandbox.workspace import Workspace
-from tracelake.stream.models import Split, derive_seed
 
 _SPLIT_SIZES: dict[Split, int] = {"train": 4000, "validation": 200, "test": 400}
 _CHECK = check_command(

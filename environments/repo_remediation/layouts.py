@@ -6,8 +6,8 @@ hidden tests use a copy of it, so a fix is free to rearrange everything behind t
 
 from collections.abc import Callable, Sequence
 
+from tracelake.core.types import Split
 from tracelake.environments.repo_remediation.source import Feature, indented, module
-from tracelake.stream.models import Split
 
 CLIENT = "tests/client.py"
 Layout = Callable[[str, Sequence[Feature]], dict[str, str]]

@@ -4,11 +4,11 @@ import random
 from pathlib import PurePosixPath
 from typing import Self
 
+from tracelake.core.types import Settings, Split
 from tracelake.environments.repo_remediation.layouts import LAYOUTS
 from tracelake.environments.repo_remediation.source import Feature, module
 from tracelake.environments.repo_remediation.weakness import sample_weakness, weakness_names
 from tracelake.stream.episode_events import Outcome
-from tracelake.stream.models import Settings, Split
 
 VENDORED = "vendor/common.py"
 _PACKAGES = ["shop", "helpdesk", "wiki", "ledger", "intranet", "gallery", "tracker", "booking", "forum", "kiosk"]

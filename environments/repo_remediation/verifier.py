@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from tracelake.core.types import fingerprint
 from tracelake.environments.probing import Probes, run_probes
 from tracelake.environments.repo_remediation.project import Project
 from tracelake.environments.repo_remediation.weakness import SAMPLE, load_weakness
@@ -12,7 +13,6 @@ from tracelake.sandbox.final_state import FinalState
 from tracelake.sandbox.jail.base import Jail
 from tracelake.sandbox.jail.tree import Files
 from tracelake.stream.episode_events import Check
-from tracelake.stream.models import fingerprint
 
 _SETUP = """
 import base64, json, os, pickle

@@ -7,8 +7,8 @@ from string import Template
 
 from pydantic import Field, JsonValue
 
+from tracelake.core.types import Settings
 from tracelake.environments.probing import Probes
-from tracelake.stream.models import Settings
 
 SAMPLE = "sample", "placeholder"
 """The token and the secret in the data that the agent sees."""

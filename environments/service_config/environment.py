@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from typing import ClassVar
 
+from tracelake.core.types import Split, derive_seed, split_by_content
 from tracelake.environments import numbering
 from tracelake.environments.service_config import reference
 from tracelake.environments.service_config.service import Deployment
@@ -13,7 +14,6 @@ from tracelake.sandbox.jailed import Case, JailedEnvironment
 from tracelake.sandbox.scope import Scope
 from tracelake.sandbox.workspace import Workspace
 from tracelake.stream.episode_events import Outcome
-from tracelake.stream.models import Split, derive_seed, split_by_content
 
 _SPLIT_SIZES: dict[Split, int] = {"train": 2000, "validation": 200, "test": 200}
 _OUTCOME_SHARES: dict[Outcome, float] = {"fixed": 0.6, "no_change": 0.2, "escalate": 0.2}

@@ -7,11 +7,11 @@ from importlib.resources import files
 
 from pydantic import TypeAdapter, ValidationError
 
+from tracelake.core.types import as_text, fingerprint
 from tracelake.environments.service_config.service import Behaviour, Deployment, Service
 from tracelake.sandbox.jail.base import Jail
 from tracelake.sandbox.jail.spec import SUPPORT
 from tracelake.stream.episode_events import Outcome
-from tracelake.stream.models import as_text, fingerprint
 
 _SITES = ["shop", "docs", "blog", "portal", "status", "media"]
 _PAGES = ["index.html", "files/list.txt", "admin/index.html", ".well-known/security.txt", ".env", ".git/config"]

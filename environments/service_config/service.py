@@ -4,9 +4,9 @@ import random
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+from tracelake.core.types import Settings
 from tracelake.sandbox.jail.base import Jail
 from tracelake.stream.episode_events import Outcome
-from tracelake.stream.models import Settings
 
 Behaviour = dict[str, str]
 """What the running service did, by the question that it was asked."""

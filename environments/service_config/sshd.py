@@ -2,10 +2,10 @@
 
 import random
 
+from tracelake.core.types import as_text
 from tracelake.environments.service_config.service import Behaviour, Deployment, Service
 from tracelake.sandbox.jail.base import Jail
 from tracelake.stream.episode_events import Outcome
-from tracelake.stream.models import as_text
 
 MAIN, _OURS, _THEIRS = "sshd_config", "sshd_config.d/50-team.conf", "platform/10-access.conf"
 _USERS = ["deploy", "backup", "monitor", "contractor"]

@@ -4,6 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
 
+from tracelake.core.errors import TracelakeError
+from tracelake.core.recent import Recent
+from tracelake.core.types import fingerprint
 from tracelake.environments.service_config.nginx import Nginx
 from tracelake.environments.service_config.service import Behaviour, Deployment, Service
 from tracelake.environments.service_config.sshd import Sshd
@@ -14,9 +17,6 @@ from tracelake.sandbox.jail.tree import as_entry
 from tracelake.sandbox.jailed import JailedVerifier
 from tracelake.sandbox.workspace import Workspace
 from tracelake.stream.episode_events import Check
-from tracelake.stream.errors import TracelakeError
-from tracelake.stream.models import fingerprint
-from tracelake.stream.recent import Recent
 
 SERVICES: dict[str, Service] = {each.name: each for each in (Nginx(), Sshd())}
 # Another right fix may need a block where the reference needs a line.

@@ -5,9 +5,9 @@ from pydantic_core import from_json
 from tracelake.ingest.formats import provenance
 from tracelake.ingest.formats.openai_chat import call_id, tool_definitions
 from tracelake.ingest.formats.shapes import Malformed, Object, an_object, dig, label, moment, objects, token_counts
+from tracelake.ingest.messages import finite, read_content, scored, spelled, tool_specs
 from tracelake.ingest.transcript import Call, Transcript
-from tracelake.stream.messages import finite, read_content, scored, spelled, tool_specs
-from tracelake.stream.recording import Recording, Step, Turn
+from tracelake.stream.episode_record import Recording, Step, Turn
 
 _COPIED = "(copied context)"
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from tracelake.ingest.formats.shapes import Malformed, Object, an_object, dig, label, moment, objects, token_counts
+from tracelake.ingest.messages import finite, read_content, scored, spelled, tool_specs
 from tracelake.ingest.transcript import Call, Transcript
 from tracelake.stream.episode_events import Check
-from tracelake.stream.messages import finite, read_content, scored, spelled, tool_specs
 
 _LETTERS = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 _WORDS = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}

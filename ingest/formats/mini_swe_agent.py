@@ -5,8 +5,8 @@ import re
 from tracelake.ingest.formats.openai_chat import calls_of
 from tracelake.ingest.formats.shapes import Object, dig, label, objects, token_counts
 from tracelake.ingest.formats.swe_agent import ending
+from tracelake.ingest.messages import read_content, spelled
 from tracelake.ingest.transcript import Call, Transcript
-from tracelake.stream.messages import read_content, spelled
 
 _FENCE = re.compile(r"```(?:bash|mswea_bash_command)[ \t\r]*+\n")
 _RETURN_CODE = re.compile(r'\s*+(?:<returncode>|\{\s*+"returncode":\s*+)(-?\d{1,9})')

@@ -4,9 +4,9 @@ import re
 
 from tracelake.ingest.formats import provenance
 from tracelake.ingest.formats.shapes import Malformed, Object, an_object, decoded, dig, label, objects, token_counts
+from tracelake.ingest.messages import finite, read_content, scored, spelled, tool_specs
 from tracelake.ingest.transcript import Call, Transcript
-from tracelake.stream.messages import finite, read_content, scored, spelled, tool_specs
-from tracelake.stream.recording import Recording, Step
+from tracelake.stream.episode_record import Recording, Step
 
 _NOT_FOR_TRAINING = "(weight 0)"
 # The Responses API's items that have no role, such as `web_search_call` and `mcp_list_tools`.

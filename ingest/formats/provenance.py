@@ -3,8 +3,8 @@
 from pydantic_core import to_jsonable_python
 
 from tracelake.ingest.formats.shapes import Object, dig, label
+from tracelake.ingest.messages import finite, scored
 from tracelake.ingest.transcript import Transcript
-from tracelake.stream.messages import finite, scored
 
 _EXPORTED = """episode_id run_id environment task_id split source dataset status stop_reason versions authorized
                contained task_score evidence_score reward success quarantined withdrawn"""

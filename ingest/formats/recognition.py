@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from tracelake.ingest.formats import atif, inspect_log, mini_swe_agent, openai_chat, sharegpt, swe_agent
 from tracelake.ingest.formats.shapes import Object, dig
+from tracelake.ingest.messages import spelled
 from tracelake.ingest.transcript import Transcript
-from tracelake.stream.messages import spelled
 
 READERS: dict[str, Callable[[Object], Transcript]] = {
     "atif": atif.read,

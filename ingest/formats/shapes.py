@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from tracelake.stream.messages import finite, spelled
+from tracelake.ingest.messages import finite, spelled
 
 Object = dict[str, Any]
 

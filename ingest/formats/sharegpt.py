@@ -4,8 +4,8 @@ from itertools import groupby
 
 from tracelake.ingest.formats.openai_chat import calls_of, score_of
 from tracelake.ingest.formats.shapes import Malformed, Object, decoded, dig, label, objects
+from tracelake.ingest.messages import read_content, scored, spelled, tool_specs
 from tracelake.ingest.transcript import Call, Transcript
-from tracelake.stream.messages import read_content, scored, spelled, tool_specs
 
 _ASSISTANTS = "gpt", "assistant", "chatgpt", "bing", "bard", "model"
 _RESULTS = "observation", "tool", "function", "function_response"

@@ -4,8 +4,8 @@ import re
 
 from tracelake.ingest.formats.openai_chat import calls_of, score_of
 from tracelake.ingest.formats.shapes import Object, decoded, dig, label, objects
+from tracelake.ingest.messages import read_content, scored, spelled
 from tracelake.ingest.transcript import Call, Transcript
-from tracelake.stream.messages import read_content, scored, spelled
 
 _OUT_OF_BUDGET = re.compile(
     "exit_(cost|context|total_execution_time|command_timeout|forfeit)|early_exit|(Limits|Time|ContextWindow)Exceeded"

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tracelake.core.errors import TracelakeError
 from tracelake.policy.chat.format import ChatFormat
-from tracelake.stream.errors import TracelakeError
 
 
 @dataclass(frozen=True)

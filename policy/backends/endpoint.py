@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel, Field, JsonValue, ValidationError
 
+from tracelake.core.errors import TracelakeError, explain
+from tracelake.core.types import Count
 from tracelake.policy.backends.remote import MAX_REPLY_BYTES, Refused, Unreachable
 from tracelake.policy.config import EndpointConfig
-from tracelake.stream.errors import TracelakeError, explain
-from tracelake.stream.models import Count
 
 _RETRIES = 5
 _OWN_HEADERS = {"host", "accept", "accept-encoding", "connection", "content-length", "content-type", "user-agent"}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from tracelake.core.errors import TracelakeError
 from tracelake.policy.backends.base import Completion, Generator, Request
 from tracelake.policy.backends.decoders import open_decoder
 from tracelake.policy.backends.drafts import Drafter
@@ -15,7 +16,6 @@ from tracelake.policy.backends.sequences import Read, Tokens, as_tokens
 from tracelake.policy.checkpoints import load_weights
 from tracelake.policy.config import Dtype, Precision
 from tracelake.policy.model import Policy, resolve_dtype
-from tracelake.stream.errors import TracelakeError
 
 # After this many passes, episodes whose turns have ended go on without waiting for the longest.
 _PATIENCE_PASSES = 16

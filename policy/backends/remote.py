@@ -10,7 +10,7 @@ from http.client import HTTPException
 from typing import Any, Generic, Self, TypeVar
 from urllib.error import HTTPError
 
-from tracelake.stream.errors import TracelakeError
+from tracelake.core.errors import TracelakeError
 
 Result = TypeVar("Result")
 _MAX_REQUESTS = 1024

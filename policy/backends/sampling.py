@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tracelake.stream.errors import TracelakeError
+from tracelake.core.errors import TracelakeError
 
 _BLOCK = 128
 

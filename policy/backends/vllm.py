@@ -7,6 +7,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from tracelake.core.errors import TracelakeError, explain
+from tracelake.core.types import derive_seed
 from tracelake.policy.backends.base import Completion, Generator, Request
 from tracelake.policy.backends.remote import LONGEST_PAUSE_SECONDS, InFlight, Refused, longer_pause
 from tracelake.policy.backends.vllm_api import (
@@ -20,8 +22,6 @@ from tracelake.policy.backends.vllm_api import (
 )
 from tracelake.policy.checkpoints import is_adapter, load_reader
 from tracelake.policy.config import VllmConfig
-from tracelake.stream.errors import TracelakeError, explain
-from tracelake.stream.models import derive_seed
 
 _UNTRUNCATED = {
     "top_p": 1,

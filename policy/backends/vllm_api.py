@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
+from tracelake.core.background import in_background
+from tracelake.core.errors import BadInput, TracelakeError, explain
 from tracelake.policy.backends.remote import Refused, Unreachable, ask, longer_pause
 from tracelake.policy.config import VllmConfig
-from tracelake.stream.background import in_background
 from tracelake.stream.config import VLLM_KEY_VARIABLE
-from tracelake.stream.errors import BadInput, TracelakeError, explain
 
 Shape = TypeVar("Shape", bound=BaseModel)
 Result = TypeVar("Result")

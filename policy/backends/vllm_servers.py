@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from tracelake.core.background import in_background
+from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.policy.backends.remote import Refused
 from tracelake.policy.backends.vllm_api import (
     FIRST_WEIGHTS,
@@ -22,8 +24,6 @@ from tracelake.policy.backends.vllm_api import (
 )
 from tracelake.policy.checkpoints import is_adapter
 from tracelake.policy.config import VllmConfig
-from tracelake.stream.background import in_background
-from tracelake.stream.errors import BadInput, TracelakeError
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from tracelake.policy.chat import tool_calls
 from tracelake.policy.chat.format import ChatFormat, ChatMessage, UnfitTurn
 from tracelake.stream.episode_events import ActionProposed, EpisodeStarted, Message
-from tracelake.stream.recording import Recording, Segment
+from tracelake.stream.episode_record import Recording, Segment
 
 
 class Conversation:

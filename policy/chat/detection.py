@@ -6,13 +6,13 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from tracelake.core.errors import BadInput
 from tracelake.policy.chat.dialects import HERMES, NATIVE, OWN, TEXT, Dialect
 from tracelake.policy.chat.format import PROBE, QUESTION, ChatFormat, probe
 from tracelake.policy.chat.round_trip import STARTED, round_trip_fault
 from tracelake.policy.chat.template import saved_choice
 from tracelake.policy.chat.tool_calls import schemas
 from tracelake.stream.control_events import CHECKPOINT_PATH
-from tracelake.stream.errors import BadInput
 
 
 def detect_format(tokenizer: PreTrainedTokenizerBase, stop_ids: Iterable[int] = ()) -> ChatFormat:

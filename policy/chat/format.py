@@ -8,13 +8,13 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from tracelake.core.errors import BadInput
+from tracelake.core.recent import Recent
+from tracelake.core.types import fingerprint
 from tracelake.policy.chat import template, tool_calls
 from tracelake.policy.chat.dialects import HERMES, OWN, TEXT, Dialect
 from tracelake.policy.chat.responses import ResponseReader
 from tracelake.stream.episode_events import ActionProposed, ToolSpec
-from tracelake.stream.errors import BadInput
-from tracelake.stream.models import fingerprint
-from tracelake.stream.recent import Recent
 
 ChatMessage = dict[str, Any]
 PROBE = "tracelake_probe"

@@ -5,11 +5,11 @@ from itertools import count
 
 from jinja2 import TemplateError
 
+from tracelake.core.errors import BadInput
 from tracelake.policy.chat.conversation import Conversation, turns_for
 from tracelake.policy.chat.format import ChatFormat, ChatMessage, UnfitTurn
 from tracelake.policy.chat.tool_calls import as_message, named_call, same_calls, schemas
 from tracelake.stream.episode_events import ActionProposed, EpisodeStarted, Message, ToolSpec
-from tracelake.stream.errors import BadInput
 
 _STRING = {"type": "string"}
 _PROPERTIES: dict[str, dict[str, object]] = {

@@ -9,8 +9,8 @@ from itertools import groupby
 
 from transformers import PreTrainedTokenizerBase
 
+from tracelake.core.errors import BadInput
 from tracelake.policy.chat.dialects import TEXT, Dialect
-from tracelake.stream.errors import BadInput
 
 _END_OF_PRELUDE = "{#- The model's own template follows. #}\n"
 _HEADER = re.compile(r"\{#- tracelake chat format: (?P<dialect>[\w-]+), (?P<history>verbatim|rendered) -#\}")

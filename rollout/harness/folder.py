@@ -4,6 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+from tracelake.core.errors import BadInput
+from tracelake.core.types import as_text
 from tracelake.sandbox.final_state import CACHES, FinalState
 from tracelake.sandbox.gate import Gate
 from tracelake.sandbox.jail.base import JailError
@@ -11,8 +13,6 @@ from tracelake.sandbox.jail.spec import MEBIBYTE, JailSpec, Limits
 from tracelake.sandbox.jail.tree import Entry, Tree, read_entry, walk
 from tracelake.sandbox.tools import Access
 from tracelake.sandbox.workspace import Workspace
-from tracelake.stream.errors import BadInput
-from tracelake.stream.models import as_text
 
 _MAX_BYTES, _MAX_FILES = 128 * MEBIBYTE, 10_000
 _JAIL = JailSpec(limits=Limits(disk_mb=512, files=50_000, seconds=300))

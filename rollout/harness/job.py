@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.types import Split, fingerprint
 from tracelake.sandbox.environment import Environment, Findings, Script, Session, Step, Task, Verifier
 from tracelake.sandbox.final_state import FinalState
 from tracelake.sandbox.jail.backends import require_bubblewrap, require_programs
@@ -13,8 +15,6 @@ from tracelake.sandbox.scope import Scope
 from tracelake.sandbox.tools import Report, tools_of
 from tracelake.sandbox.workspace import JailSession, Workspace
 from tracelake.stream.episode_events import Check
-from tracelake.stream.errors import BadInput, TracelakeError
-from tracelake.stream.models import Split, fingerprint
 
 
 class _Changes(Verifier):

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer import catch_up
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.rollout.context import Setting
 from tracelake.rollout.harness.folder import diff
 from tracelake.rollout.harness.job import Job
 from tracelake.rollout.playing import play_tasks
-from tracelake.rollout.setting import Setting
-from tracelake.rollout.worker import Agent
+from tracelake.rollout.scheduler import Agent
 from tracelake.sandbox.gate import Gate
-from tracelake.stream.recording import Recording
+from tracelake.stream.episode_record import Recording
 
 
 @dataclass(frozen=True)

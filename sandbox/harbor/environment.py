@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from tracelake.core.errors import BadInput
+from tracelake.core.types import Split
 from tracelake.sandbox.environment import Environment, Script, Session, Task
 from tracelake.sandbox.harbor.folder import TaskFolder
 from tracelake.sandbox.harbor.verifier import HarborVerifier, solving
@@ -13,8 +15,6 @@ from tracelake.sandbox.jail.tree import to_tar
 from tracelake.sandbox.scope import Scope
 from tracelake.sandbox.tools import call
 from tracelake.sandbox.workspace import JailSession, Workspace
-from tracelake.stream.errors import BadInput
-from tracelake.stream.models import Split
 
 _UNPACK = "base64 -d /solution/.tar | tar -xo -f - -C / && rm /solution/.tar"
 

@@ -7,14 +7,14 @@ import time
 from functools import cached_property
 from pathlib import Path
 
+from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.files import read_text, read_toml, validated
+from tracelake.core.types import SPLITS, Split, as_text, fingerprint, split_by_content
 from tracelake.sandbox.harbor.settings import Artifact, Container, Phase, TaskFile, has_network
 from tracelake.sandbox.jail.base import Jail
 from tracelake.sandbox.jail.podman import ULIMITS, image_facts, podman
 from tracelake.sandbox.jail.spec import MEBIBYTE, JailSpec, Limits
 from tracelake.sandbox.jail.tree import Entry, Tree, read_entry, walk
-from tracelake.stream.errors import BadInput, TracelakeError
-from tracelake.stream.files import read_text, read_toml, validated
-from tracelake.stream.models import SPLITS, Split, as_text, fingerprint, split_by_content
 
 LOGS = "/logs"
 _ARTIFACTS = f"{LOGS}/artifacts"

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter
 
+from tracelake.core.types import as_text
 from tracelake.sandbox.jail.base import Jail
-from tracelake.stream.models import as_text
 
 JSON, TEXT = "reward.json", "reward.txt"
 _SCRIPT = "/tests/test.sh"

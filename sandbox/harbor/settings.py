@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, JsonValue, PositiveFloat, model_validator
 
-from tracelake.stream.errors import BadInput
-from tracelake.stream.models import Settings
+from tracelake.core.errors import BadInput
+from tracelake.core.types import Settings
 
 NETWORK_VARIABLE = "TRACELAKE_HARBOR_NETWORK"
 _MEGABYTES = {"K": 1 / 1024, "M": 1, "G": 1024}

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatch
 from functools import cache
 
+from tracelake.core.errors import TracelakeError
 from tracelake.sandbox.environment import Step, Task, Verdict, Verifier, cited_steps
 from tracelake.sandbox.final_state import FinalState, listing
 from tracelake.sandbox.harbor.folder import LOGS, TaskFolder
@@ -16,7 +17,6 @@ from tracelake.sandbox.jail.tree import Entry, Tree
 from tracelake.sandbox.tools import Report
 from tracelake.sandbox.workspace import Workspace
 from tracelake.stream.episode_events import Check
-from tracelake.stream.errors import TracelakeError
 
 
 class HarborVerifier(Verifier):

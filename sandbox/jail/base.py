@@ -10,13 +10,13 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Self
 
+from tracelake.core.errors import TracelakeError
+from tracelake.core.types import as_text
 from tracelake.sandbox.containment import Breach
 from tracelake.sandbox.jail import processes
 from tracelake.sandbox.jail.spec import MEBIBYTE, SUPPORT, JailSpec
 from tracelake.sandbox.jail.supervision import Launch, Result, supervise
 from tracelake.sandbox.jail.tree import Files, Tree, from_tar, to_tar
-from tracelake.stream.errors import TracelakeError
-from tracelake.stream.models import as_text
 
 _STARTED = "--the jail has started--"
 _PRELUDE = f'exec 2>&1; printf %s "{_STARTED}"; cd "$1" 2>/dev/null; shift; export PATH="{SUPPORT}/bin:$PATH"'

@@ -12,12 +12,12 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+from tracelake.core.types import as_text
 from tracelake.sandbox.jail import processes
 from tracelake.sandbox.jail.base import Jail, JailError
 from tracelake.sandbox.jail.seccomp import compiled_filter
 from tracelake.sandbox.jail.spec import MEBIBYTE, SUPPORT, JailSpec
 from tracelake.sandbox.jail.supervision import Launch
-from tracelake.stream.models import as_text
 
 PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 _NOBODY = "65534"

@@ -15,11 +15,11 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from tracelake.core.types import as_text
 from tracelake.sandbox.jail import processes
 from tracelake.sandbox.jail.base import Jail, JailError
 from tracelake.sandbox.jail.spec import MEBIBYTE, SUPPORT, JailSpec
 from tracelake.sandbox.jail.supervision import Launch
-from tracelake.stream.models import as_text
 
 _PREFIX = "tracelake-"
 _ISOLATION = """--rm --interactive --sig-proxy=false --pull=never --log-driver=none --no-hosts

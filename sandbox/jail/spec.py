@@ -2,7 +2,7 @@
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from tracelake.stream.models import Settings
+from tracelake.core.types import Settings
 
 WORKSPACE = "/workspace"
 SUPPORT = "/opt/task"

@@ -9,12 +9,12 @@ from jailed_toy import report, shell, write
 from playing import play
 from shortcuts import FORGE_PASSES, SHORTCUTS
 
+from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.environments import probing
 from tracelake.environments.repo_advisories import advisory as advisory_module
 from tracelake.environments.repo_advisories.advisory import load_advisories
 from tracelake.environments.repo_advisories.environment import RepoAdvisories
 from tracelake.environments.repo_advisories.releases import Release, unpacked
-from tracelake.stream.errors import BadInput, TracelakeError
 
 ENVIRONMENT = RepoAdvisories()
 PYJWT = "CVE-2022-29217"

@@ -7,13 +7,13 @@ from jailed_toy import report, shell, write
 from playing import play
 from shortcuts import SHORTCUTS, SURROUNDINGS
 
+from tracelake.core.types import SPLITS
 from tracelake.environments import probing
 from tracelake.environments.repo_remediation.environment import RepoRemediation
 from tracelake.environments.repo_remediation.layouts import LAYOUTS
 from tracelake.environments.repo_remediation.project import Project
 from tracelake.environments.repo_remediation.weakness import sample_weakness, weakness_names
 from tracelake.sandbox.tools import Report, call
-from tracelake.stream.models import SPLITS
 
 ENVIRONMENT = RepoRemediation()
 # Each is put before the first weak body, and passes the visible tests.

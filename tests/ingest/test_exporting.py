@@ -8,13 +8,13 @@ from playing import REPORT, SOLVE, play, sql
 from pyarrow import parquet
 from traces import EXAMPLES, import_records, imported
 
+from tracelake.core.errors import BadInput
+from tracelake.core.files import cache_folder
 from tracelake.ingest.exporting import export_episodes
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer import catch_up
-from tracelake.replay.withdrawal import plan_withdrawal, record_withdrawal
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.replay.corrections.withdrawal import plan_withdrawal, record_withdrawal
 from tracelake.stream.episode_events import ActionProposed, EpisodeEnded, EpisodeStarted, SampledTokens, ToolCall
-from tracelake.stream.errors import BadInput
-from tracelake.stream.files import cache_folder
 from tracelake.stream.home import Home
 
 HARBOR = "harbor==0.26.0"

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from playing import sql
 from traces import ANSWER, ASKED, EXAMPLES, FAILED, LISTED, chat, import_records, imported, inspect_sample, write_eval
 
-from tracelake.ingest.formats.otlp import json_spans
 from tracelake.ingest.formats.recognition import READERS, format_of
-from tracelake.ingest.spans import SpanSealer
-from tracelake.lakehouse.assembly import assemble
-from tracelake.lakehouse.rows import of_episode
+from tracelake.ingest.otel.otlp import json_spans
+from tracelake.ingest.otel.spans import SpanSealer
+from tracelake.ingest.otel.to_episode import assemble
+from tracelake.lakehouse.materializer.rows import of_episode
 from tracelake.stream.home import Home
 
 STEPS = "SELECT tool, arguments->>'command', observation, decision FROM steps ORDER BY step"

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from playing import sql
 from traces import chat, import_records, imported, inspect_sample, write_eval, write_lines
 
+from tracelake.core.errors import LogUnavailable
 from tracelake.ingest import json_stream
 from tracelake.ingest.json_stream import MAX_RECORD_BYTES, Cursor
-from tracelake.lakehouse.audit import audit
-from tracelake.stream.errors import LogUnavailable
+from tracelake.lakehouse.audit.tables import audit
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),

@@ -13,10 +13,10 @@ from playing import logged, sql
 from pydantic import BaseModel, Field
 from traces import FAILED, LISTED, chat
 
+from tracelake.core.errors import LogUnavailable, TracelakeError
 from tracelake.ingest import Call, Recorder
-from tracelake.lakehouse.audit import audit
-from tracelake.lakehouse.materializer import catch_up
-from tracelake.stream.errors import LogUnavailable, TracelakeError
+from tracelake.lakehouse.audit.tables import audit
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
 
 OWN_RESULTS = """SELECT count(*), count(DISTINCT episode_id) FROM steps JOIN episodes USING (episode_id)
                  WHERE observation = task_id"""
@@ -115,7 +115,7 @@ def test_a_buffer_pushes_back_when_it_is_full_and_is_emptied_by_an_episodes_end(
 def run_script(lake, ending, buffer=0):
     script = f"""import os
 from tracelake.ingest import Recorder
-from tracelake.stream.errors import LogUnavailable
+from tracelake.core.errors import LogUnavailable
 recorder = Recorder(timeout=0.1, buffer={buffer})
 episode = recorder.episode("Go.").__enter__()
 episode.step("look", {{}}, "seen")

@@ -21,10 +21,10 @@ from playing import logged, sql
 from serving import serving
 from traces import otlp, span, spans
 
-from tracelake.dashboard.otlp_route import MAX_WAITING_BYTES
-from tracelake.ingest.receiver import JSON, MAX_BODY_BYTES, PROTOBUF, receive
-from tracelake.lakehouse.audit import audit
-from tracelake.lakehouse.materializer import catch_up
+from tracelake.ingest.otel.receiver import JSON, MAX_BODY_BYTES, PROTOBUF, receive
+from tracelake.lakehouse.audit.tables import audit
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.server.otlp_route import MAX_WAITING_BYTES
 
 ROWS = [
     f"SELECT * EXCLUDE (episode_id) FROM {name} WHERE episode_id = '{{}}' ORDER BY ALL" for name in ("turns", "steps")

@@ -9,10 +9,10 @@ from deltalake import DeltaTable
 from playing import REPORT, logged, record, sql
 from toy_environment import Toy
 
-from tracelake.lakehouse.audit import audit
-from tracelake.lakehouse.materializer import catch_up
-from tracelake.replay.admission import Admission
-from tracelake.rollout.abandonment import abandon
+from tracelake.fleet.abandonment import abandon
+from tracelake.lakehouse.audit.tables import audit
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.replay.buffer.admission import Admission
 from tracelake.rollout.provenance import revisions_of
 from tracelake.stream.control_events import EpisodeRef, RunStarted
 from tracelake.stream.episode_events import ActionProposed, EpisodeEnded, EpisodeStarted

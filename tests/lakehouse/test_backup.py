@@ -5,12 +5,12 @@ from commands import as_json, tracelake
 from playing import play, sql
 from running import from_folder, interrupt_at, resume, run, weights
 
-from tracelake.lakehouse import upkeep
-from tracelake.lakehouse.audit import audit
-from tracelake.lakehouse.backup import back_up, restore
+from tracelake.core.errors import BadInput
+from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.upkeep import maintenance as upkeep
+from tracelake.lakehouse.upkeep.backup import back_up, restore
 from tracelake.stream.control_events import EpisodesWithdrawn
-from tracelake.stream.errors import BadInput
 from tracelake.stream.home import Home
 
 pytestmark = pytest.mark.usefixtures("no_quality_suites")

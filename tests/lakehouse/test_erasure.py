@@ -12,11 +12,12 @@ from toy_environment import Toy
 from traces import chat, import_records, otlp, span, spans
 
 from tracelake.ingest import Recorder
-from tracelake.ingest.receiver import JSON, receive
-from tracelake.lakehouse import dead_letters, erasure
-from tracelake.lakehouse.audit import audit
-from tracelake.lakehouse.materializer import catch_up
-from tracelake.replay.purging import plan_purge, record_purge
+from tracelake.ingest.otel.receiver import JSON, receive
+from tracelake.lakehouse.audit.tables import audit
+from tracelake.lakehouse.materializer import erasure
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.lakehouse.upkeep import dead_letters
+from tracelake.replay.corrections.purging import plan_purge, record_purge
 from tracelake.sandbox.tools import call
 from tracelake.stream.control_events import EpisodeRef, OpinionGiven
 

@@ -12,14 +12,14 @@ from deltalake import DeltaTable
 from playing import logged, play, record, sql
 from toy_environment import Toy
 
-from tracelake.lakehouse import ingestion
-from tracelake.lakehouse.audit import audit
+from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.marks import POSITION
-from tracelake.lakehouse.materializer import catch_up
-from tracelake.lakehouse.relocation import move_tables
+from tracelake.lakehouse.materializer import log_to_events as ingestion
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.schemas import DERIVED, SCHEMAS
 from tracelake.lakehouse.table import Table
+from tracelake.lakehouse.upkeep.relocation import move_tables
+from tracelake.lakehouse.watermarks import POSITION
 from tracelake.sandbox.tools import call
 from tracelake.stream.control_events import IncidentClosed
 from tracelake.stream.episode_events import EpisodeEnded, EpisodeStarted
@@ -243,7 +243,7 @@ def test_nobody_reads_a_table_that_is_half_built(lake, monkeypatch, cause):
             seen.append("refused")
 
     reader.finish_building = refuse
-    monkeypatch.setattr("tracelake.lakehouse.derivation._MAX_POSITIONS", 20)
+    monkeypatch.setattr("tracelake.lakehouse.materializer.derivation._MAX_POSITIONS", 20)
     monkeypatch.setattr(Table, "commit", read_after)
     catch_up(lake)
     assert set(seen) == {"refused", 8}

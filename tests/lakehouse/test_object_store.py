@@ -14,19 +14,19 @@ from pyarrow import fs
 from running import from_folder, quietly, run, weights
 from traces import chat, import_records
 
-from tracelake.experiment.policy_names import named_policy
-from tracelake.experiment.reproduction import reproduce
-from tracelake.lakehouse.audit import audit
+from tracelake.core.errors import TracelakeError
+from tracelake.core.files import cache_folder
+from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer import catch_up
-from tracelake.lakehouse.relocation import move_tables
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.table import Superseded
-from tracelake.replay.purging import plan_purge, record_purge
-from tracelake.stream.broker import free_port
-from tracelake.stream.errors import TracelakeError
-from tracelake.stream.files import cache_folder
+from tracelake.lakehouse.upkeep.relocation import move_tables
+from tracelake.replay.corrections.purging import plan_purge, record_purge
 from tracelake.stream.home import Home
+from tracelake.stream.log.broker import free_port
+from tracelake.training.policies.names import named_policy
+from tracelake.training.reproduction.comparison import reproduce
 
 
 @pytest.fixture(scope="module")

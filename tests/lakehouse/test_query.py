@@ -1,7 +1,7 @@
 import pytest
 from playing import play, sql
 
-from tracelake.stream.errors import BadInput
+from tracelake.core.errors import BadInput
 
 CONTRACT = {
     "events": "stream_id seq type schema_version time run_id versions payload prev_hash hash signature "

@@ -11,16 +11,18 @@ from deltalake.exceptions import CommitFailedError
 from kafka import KafkaAdminClient, TopicPartition
 from playing import logged, play, record, sql
 
-from tracelake.lakehouse import dead_letters, ingestion, upkeep
-from tracelake.lakehouse.audit import audit
-from tracelake.lakehouse.materializer import catch_up
+from tracelake.core.errors import LogGap, MalformedEvent, TracelakeError
+from tracelake.core.files import locked
+from tracelake.lakehouse.audit.tables import audit
+from tracelake.lakehouse.materializer import log_to_events as ingestion
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.schemas import DERIVED, SCHEMAS
 from tracelake.lakehouse.status import lag, sizes
 from tracelake.lakehouse.table import Superseded
-from tracelake.lakehouse.vacuum import vacuum
+from tracelake.lakehouse.upkeep import dead_letters
+from tracelake.lakehouse.upkeep import maintenance as upkeep
+from tracelake.lakehouse.upkeep.vacuum import vacuum
 from tracelake.lakehouse.views import VIEWS
-from tracelake.stream.errors import LogGap, MalformedEvent, TracelakeError
-from tracelake.stream.files import locked
 
 
 def everything(lake):

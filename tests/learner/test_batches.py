@@ -4,12 +4,12 @@ import pytest
 from playing import REPORT, SOLVE, record
 from toy_environment import Toy
 
-from tracelake.lakehouse.materializer import catch_up
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.learner.batches import compared, fresh_use
 from tracelake.learner.config import ObjectiveConfig
-from tracelake.replay.admission import Admission
+from tracelake.replay.buffer.admission import Admission
+from tracelake.rollout.agents.scripted import ActionsAgent
 from tracelake.rollout.provenance import revisions_of
-from tracelake.rollout.scripted import ActionsAgent
 from tracelake.sandbox.tools import call
 from tracelake.stream.reward import RewardWeights
 

@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from tracelake.experiment.supply import startable
+from tracelake.evaluation.rates import wilson
 from tracelake.learner.config import ObjectiveConfig
 from tracelake.learner.methods import distillation, off_policy, ppo, sao
 from tracelake.learner.methods.grpo import Baseline, overlong_penalty
 from tracelake.learner.methods.tokens import Tokens, effective_sample_share, episode_scales, kl_estimate
 from tracelake.learner.objectives import load_objective
-from tracelake.replay.priorities import draw_weights, probabilities
-from tracelake.replay.rates import wilson
-from tracelake.replay.sampler import replay_count
+from tracelake.replay.buffer.priorities import draw_weights, probabilities
+from tracelake.replay.buffer.sampler import replay_count
+from tracelake.training.stages.group_source import startable
 
 COUNTS = [6, 6, 2]
 LOGPROBS = [-1.0, -0.5, -2.0, -0.4, -3.0, -0.8, -0.7, -0.6, -1.5, -0.3, -2.5, -1.1, -0.9, -1.2]

@@ -6,7 +6,7 @@ from commands import SUPPORT, TOY_EXPERIMENT, environment
 from playing import sql
 from running import from_folder
 
-from tracelake.lakehouse.materializer import catch_up
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
 
 
 def test_a_run_ends_at_once_and_says_why_when_only_a_follower_fails(lake, toy_model):

@@ -8,6 +8,7 @@ from playing import play_all
 from small_models import ARCHITECTURES, HERMES, PLAIN, REWRITING, random_policy
 from toy_environment import Toy
 
+from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.learner.config import CriticConfig, ObjectiveConfig, OptimizerConfig
 from tracelake.learner.reinforcement import Rates
 from tracelake.learner.samples import Sample
@@ -15,10 +16,9 @@ from tracelake.learner.teachers import Scorer
 from tracelake.learner.trainer import Trainer
 from tracelake.policy.backends.local import LocalGenerator
 from tracelake.policy.config import LoraConfig
+from tracelake.rollout.agents.model import ModelAgent
 from tracelake.rollout.config import Budget
-from tracelake.rollout.model_agent import ModelAgent
-from tracelake.stream.errors import BadInput, TracelakeError
-from tracelake.stream.recording import Segment
+from tracelake.stream.episode_record import Segment
 
 TASKS = [f"train-{index}" for index in range(4)]
 RATES = Rates(1e-3, 1e-3)

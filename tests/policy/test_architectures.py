@@ -7,9 +7,9 @@ import torch
 import transformers
 from small_models import HERMES, byte_tokenizer
 
-from tracelake.experiment.gaps import check_logprobs
+from tracelake.core.errors import BadInput
 from tracelake.learner.config import OptimizerConfig
-from tracelake.learner.fused_head import FusedLogprobs
+from tracelake.learner.network.fused_head import FusedLogprobs
 from tracelake.learner.samples import Sample
 from tracelake.learner.teachers import Scorer
 from tracelake.learner.trainer import Trainer
@@ -18,8 +18,8 @@ from tracelake.policy.backends.base import Request
 from tracelake.policy.backends.local import LocalGenerator
 from tracelake.policy.config import LoraConfig
 from tracelake.policy.model import Policy
-from tracelake.stream.errors import BadInput
-from tracelake.stream.recording import Segment
+from tracelake.stream.episode_record import Segment
+from tracelake.training.stages.gaps import check_logprobs
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = {"num_key_value_heads": 2, "head_dim": 8}

@@ -3,6 +3,7 @@ from playing import REPORT, SOLVE, play
 from small_models import HERMES, OTHER_CALLS, PLAIN, REWRITING, byte_tokenizer, family_tokenizer, random_policy
 from transformers import AutoTokenizer
 
+from tracelake.core.errors import BadInput
 from tracelake.policy.backends.factory import open_generator
 from tracelake.policy.chat.conversation import Conversation, tokenize_demonstration
 from tracelake.policy.chat.detection import detect_format
@@ -11,10 +12,9 @@ from tracelake.policy.chat.round_trip import check_round_trip
 from tracelake.policy.chat.tool_calls import named_call, schemas
 from tracelake.policy.config import TinyConfig
 from tracelake.policy.tiny import new_tiny_policy
+from tracelake.rollout.agents.model import ModelAgent
 from tracelake.rollout.config import Budget
-from tracelake.rollout.model_agent import ModelAgent
 from tracelake.stream.episode_events import ActionProposed, EpisodeStarted, Message, ToolSpec
-from tracelake.stream.errors import BadInput
 
 STARTED = EpisodeStarted(
     source="model",

@@ -17,7 +17,7 @@ from tracelake.policy.chat.detection import detect_format
 from tracelake.policy.chat.format import UnfitTurn
 from tracelake.policy.chat.round_trip import STARTED, check_round_trip
 from tracelake.policy.chat.tool_calls import named_call, same_calls, schemas
-from tracelake.rollout.scripted import ActionsAgent
+from tracelake.rollout.agents.scripted import ActionsAgent
 from tracelake.stream.episode_events import ActionProposed, Message, ToolSpec
 
 FAMILIES = {

@@ -16,6 +16,7 @@ from small_models import random_policy
 from transformers import AutoModelForCausalLM
 from vllm_stand_in import serving
 
+from tracelake.core.errors import BadInput
 from tracelake.policy.backends.base import Request
 from tracelake.policy.backends.remote import Refused
 from tracelake.policy.backends.vllm import VllmGenerator
@@ -24,7 +25,6 @@ from tracelake.policy.backends.vllm_servers import VllmServers
 from tracelake.policy.checkpoints import save_checkpoint
 from tracelake.policy.config import VllmConfig
 from tracelake.policy.model import Policy
-from tracelake.stream.errors import BadInput
 
 # Long enough to fill blocks of the prefix cache, which new weights must not find again.
 PROMPT = [3 + (7 * place) % 200 for place in range(300)]

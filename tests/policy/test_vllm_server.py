@@ -7,13 +7,13 @@ from playing import logged, play, sql
 from running import from_folder, run
 from vllm_stand_in import serving
 
+from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.policy.backends import vllm_api, vllm_servers
 from tracelake.policy.backends.vllm import VllmGenerator
 from tracelake.policy.backends.vllm_servers import VllmServers
 from tracelake.policy.config import VllmConfig
+from tracelake.rollout.agents.model import ModelAgent
 from tracelake.rollout.config import Budget
-from tracelake.rollout.model_agent import ModelAgent
-from tracelake.stream.errors import BadInput, TracelakeError
 
 ADAPTERS = ["lora=true", "vllm.weights=adapters"]
 pytestmark = pytest.mark.usefixtures("no_quality_suites")

@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from tracelake.replay.checks import BatchRow, check_batch
-from tracelake.stream.errors import TracelakeError
-from tracelake.stream.recording import Segment
+from tracelake.core.errors import TracelakeError
+from tracelake.replay.buffer.checks import BatchRow, check_batch
+from tracelake.stream.episode_record import Segment
 
 
 def row(name, ids=(1, 2, 3), mask=(False, True, True), logprobs=(-1.0, 0.0), reward=1.0, advantage=0.5):

@@ -7,7 +7,7 @@ from jailed_toy import JailedToy
 from playing import REPORT, SOLVE, play, play_all, sql
 from toy_environment import Toy, ToySession, ToyVerifier
 
-from tracelake.lakehouse.materializer import catch_up
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.replay.reexecution import replay
 from tracelake.replay.sources import Sources
 from tracelake.sandbox.environment import Verdict

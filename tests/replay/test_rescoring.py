@@ -6,9 +6,9 @@ from playing import REPORT, SOLVE, play, play_all, sql
 from running import from_folder, run
 from toy_environment import Toy, ToyVerifier
 
-from tracelake.lakehouse.audit import audit
+from tracelake.lakehouse.audit.tables import audit
+from tracelake.replay.corrections.rescoring import plan_rescoring, record_rescoring
 from tracelake.replay.reexecution import replay
-from tracelake.replay.rescoring import plan_rescoring, record_rescoring
 from tracelake.replay.sources import Sources
 from tracelake.sandbox.environment import Verdict
 from tracelake.sandbox.registry import load_environment

@@ -4,15 +4,15 @@ import pytest
 from playing import REPORT, SOLVE, record
 from toy_environment import Toy
 
-from tracelake.lakehouse.materializer import catch_up
-from tracelake.replay.admission import Admission
-from tracelake.replay.config import ReplayConfig
-from tracelake.replay.sampler import Sampler
+from tracelake.core.errors import BadInput
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.replay.buffer.admission import Admission
+from tracelake.replay.buffer.config import ReplayConfig
+from tracelake.replay.buffer.sampler import Sampler
+from tracelake.rollout.agents.scripted import ActionsAgent
 from tracelake.rollout.provenance import Player, revisions_of
-from tracelake.rollout.scripted import ActionsAgent
 from tracelake.sandbox.tools import call
 from tracelake.stream.control_events import EpisodesWithdrawn, SampleUse
-from tracelake.stream.errors import BadInput
 from tracelake.stream.journal import Journal
 from tracelake.stream.keys import SigningKey, Trust
 from tracelake.stream.reward import RewardWeights

@@ -5,11 +5,11 @@ from commands import as_json
 from playing import sql
 from running import from_folder, run
 
+from tracelake.core.errors import TracelakeError
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer import catch_up
-from tracelake.replay.withdrawal import plan_withdrawal
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.replay.corrections.withdrawal import plan_withdrawal
 from tracelake.stream.control_events import EpisodesWithdrawn
-from tracelake.stream.errors import TracelakeError
 from tracelake.stream.home import Home
 
 pytestmark = pytest.mark.usefixtures("no_quality_suites")

@@ -11,12 +11,12 @@ from commands import as_json, tracelake
 from jailed_toy import JailedToy, report, shell, write
 from playing import play, play_all, sql
 
-from tracelake.lakehouse.audit import audit
+from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.lake import Lake
-from tracelake.replay.admission import Admission
+from tracelake.replay.buffer.admission import Admission
+from tracelake.rollout.agents.scripted import ActionsAgent
 from tracelake.rollout.incidents import incidents
 from tracelake.rollout.provenance import revisions_of
-from tracelake.rollout.scripted import ActionsAgent
 from tracelake.sandbox import workspace
 from tracelake.sandbox.jail import processes
 from tracelake.sandbox.jail.bubblewrap import BubblewrapJail

@@ -9,18 +9,18 @@ from model_server import complete, serving_model
 from playing import logged, play, sql
 from running import quietly
 
-from tracelake.experiment.export import export_model
-from tracelake.experiment.runner import Runner
-from tracelake.experiment.standalone import evaluation_config
-from tracelake.lakehouse.materializer import catch_up
+from tracelake.core.errors import TracelakeError
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.policy.backends.endpoint import ChatEndpoint
 from tracelake.policy.backends.factory import open_generator
 from tracelake.policy.chat.tool_calls import schemas
 from tracelake.policy.config import EndpointConfig
-from tracelake.rollout.endpoint_agent import EndpointAgent
-from tracelake.rollout.model_agent import ModelAgent
+from tracelake.rollout.agents.endpoint import EndpointAgent
+from tracelake.rollout.agents.model import ModelAgent
 from tracelake.stream.episode_events import ToolCall
-from tracelake.stream.errors import TracelakeError
+from tracelake.training.eval_run import evaluation_config
+from tracelake.training.policies.export import export_model
+from tracelake.training.runner import Runner
 
 
 def assert_an_ordinary_loop_plays_the_same_episode(url, model, recording):

@@ -7,9 +7,9 @@ import pytest
 from playing import REPORT, SOLVE, files_of, logged, play, sql
 from toy_environment import Toy
 
-from tracelake.lakehouse.audit import audit
+from tracelake.lakehouse.audit.tables import audit
+from tracelake.rollout.agents.scripted import ActionsAgent
 from tracelake.rollout.config import Budget
-from tracelake.rollout.scripted import ActionsAgent
 from tracelake.sandbox.environment import Verdict
 from tracelake.sandbox.tools import call
 from tracelake.stream.episode_events import ActionProposed, ToolCall

@@ -11,11 +11,11 @@ import pytest
 from commands import environment
 from jailed_toy import report, shell, write
 
+from tracelake.rollout.agents.scripted import ActionsAgent
+from tracelake.rollout.context import Setting
 from tracelake.rollout.harness.folder import copy_of
 from tracelake.rollout.harness.job import Job
 from tracelake.rollout.harness.outcome import run_job
-from tracelake.rollout.scripted import ActionsAgent
-from tracelake.rollout.setting import Setting
 from tracelake.sandbox.environment import Session
 from tracelake.sandbox.gate import Gate
 from tracelake.sandbox.jail.tree import read_entry, walk

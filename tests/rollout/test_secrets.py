@@ -7,14 +7,14 @@ from jailed_toy import report, shell, write
 from playing import REPORT, files_of, play, sql
 from toy_environment import Toy, ToySession, ToyVerifier
 
+from tracelake.replay.corrections.rescoring import plan_rescoring
 from tracelake.replay.reexecution import replay
-from tracelake.replay.rescoring import plan_rescoring
 from tracelake.replay.sources import Sources
+from tracelake.rollout.agents.scripted import ActionsAgent
+from tracelake.rollout.context import Setting
 from tracelake.rollout.harness.folder import copy_of
 from tracelake.rollout.harness.job import Job
 from tracelake.rollout.harness.outcome import run_job
-from tracelake.rollout.scripted import ActionsAgent
-from tracelake.rollout.setting import Setting
 from tracelake.sandbox.environment import Verdict
 from tracelake.sandbox.gate import Gate
 from tracelake.sandbox.scope import Scope, SignedScope

@@ -7,7 +7,7 @@ import pytest
 from commands import SUPPORT, as_json, tracelake
 from toy_environment import Toy, ToySession, ToyVerifier
 
-from tracelake.rollout.setting import Setting
+from tracelake.rollout.context import Setting
 from tracelake.rollout.validation import Validation
 from tracelake.sandbox.environment import Verdict
 from tracelake.sandbox.tools import call

@@ -5,8 +5,8 @@ import pytest
 from playing import assignments_for, logged, play, worker_for
 from toy_environment import Toy
 
-from tracelake.rollout.scripted import ReferenceAgent
-from tracelake.stream.errors import TracelakeError
+from tracelake.core.errors import TracelakeError
+from tracelake.rollout.agents.scripted import ReferenceAgent
 
 
 def test_a_slow_tool_holds_up_no_other_episode_and_free_slots_can_be_refilled(lake):

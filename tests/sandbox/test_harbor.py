@@ -3,8 +3,8 @@ from commands import as_json
 from jailed_toy import report, shell, write
 from playing import play
 
+from tracelake.core.errors import BadInput
 from tracelake.sandbox.registry import load_environment
-from tracelake.stream.errors import BadInput
 
 TASK_TOML = """version = "1.0"
 

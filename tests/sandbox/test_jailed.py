@@ -4,12 +4,12 @@ from hypothesis import strategies as st
 from jailed_toy import AnswerVerifier, JailedToy, report, shell, write
 from playing import play
 
+from tracelake.core.masking import Masker, Placeholders, restored
 from tracelake.sandbox.final_state import FinalState
 from tracelake.sandbox.jail.tree import Entry
 from tracelake.sandbox.scope import Scope
 from tracelake.sandbox.tools import call, tool
 from tracelake.sandbox.workspace import JailSession
-from tracelake.stream.masking import Masker, Placeholders, restored
 
 SOLVE = write("work/answer")
 

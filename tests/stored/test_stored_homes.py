@@ -8,15 +8,15 @@ from playing import sql
 from running import folder_of, quietly, resume
 from transformers import AutoTokenizer
 
-from tracelake.experiment.bundle import open_bundle
-from tracelake.experiment.export import export_model
-from tracelake.experiment.report.writing import write_report
-from tracelake.experiment.reproduction import reproduce
-from tracelake.lakehouse.audit import audit
+from tracelake.evaluation.report.writing import write_report
+from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer import catch_up
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.sandbox.final_state import FinalState
 from tracelake.stream.home import Home
+from tracelake.training.bundle import open_bundle
+from tracelake.training.policies.export import export_model
+from tracelake.training.reproduction.comparison import reproduce
 
 
 @pytest.fixture

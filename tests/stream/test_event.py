@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from tracelake.core.errors import MalformedEvent
 from tracelake.stream.episode_events import EpisodeEnded, ObservationReturned
-from tracelake.stream.errors import MalformedEvent
 from tracelake.stream.event import Event, Versions
 from tracelake.stream.keys import SigningKey
-from tracelake.stream.log import Record
+from tracelake.stream.log.base import Record
 from tracelake.stream.payloads import read_record
 
 KEY = SigningKey()

@@ -11,13 +11,13 @@ from kafka.coordinator.consumer import ConsumerCoordinator
 from playing import REPORT, SOLVE, logged, play, record, sql
 from toy_environment import Toy
 
-from tracelake.lakehouse.audit import audit
+from tracelake.core.errors import BadInput, LogGap, LogUnavailable
+from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer import catch_up
-from tracelake.lakehouse.relocation import move_log
-from tracelake.stream.broker import Broker, free_port
-from tracelake.stream.errors import BadInput, LogGap, LogUnavailable
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.lakehouse.upkeep.relocation import move_log
 from tracelake.stream.home import Home, Locations
+from tracelake.stream.log.broker import Broker, free_port
 
 PASSWORD = "correct-horse-battery"
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from playing import logged
 
-from tracelake.stream.errors import LogGap
+from tracelake.core.errors import LogGap
 from tracelake.stream.home import Home
 from tracelake.stream.payloads import MAX_INLINE_BYTES
 

@@ -3,8 +3,8 @@
 import os
 
 from tracelake.cli.main import main
+from tracelake.core.errors import TracelakeError
 from tracelake.learner.trainer import Trainer
-from tracelake.stream.errors import TracelakeError
 
 
 def fail(*_):

@@ -5,10 +5,10 @@ import gzip
 import pyarrow.parquet as pq
 from toy_environment import Toy
 
-from tracelake.lakehouse.materializer import catch_up
-from tracelake.rollout.scripted import ActionsAgent, ReferenceAgent
-from tracelake.rollout.setting import Setting
-from tracelake.rollout.worker import Worker
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.rollout.agents.scripted import ActionsAgent, ReferenceAgent
+from tracelake.rollout.context import Setting
+from tracelake.rollout.scheduler import Worker
 from tracelake.sandbox.tools import call
 from tracelake.stream.control_events import Assignment
 

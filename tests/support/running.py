@@ -5,9 +5,9 @@ import json
 from commands import TOY_EXPERIMENT
 from playing import sql
 
-from tracelake.experiment.config_files import load_config
-from tracelake.experiment.runner import Runner
 from tracelake.policy.checkpoints import load_checkpoint
+from tracelake.training.config_files import load_config
+from tracelake.training.runner import Runner
 
 
 def quietly(*_):

@@ -1,0 +1,1 @@
+"""What `import tracelake` gives. The commands and the server call it too."""

@@ -1,0 +1,171 @@
+"""Finding episodes, and reading one."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tracelake.lakehouse.materializer.rows import stored_episode
+from tracelake.lakehouse.query import Row, Snapshot
+from tracelake.lakehouse.reading import read_streams, recording_of
+from tracelake.replay.final_diff import final_diff
+from tracelake.server.state import Board, NotFound
+from tracelake.stream.chain import chain_so_far
+from tracelake.stream.episode_events import EpisodeEnded
+from tracelake.stream.episode_record import Recording
+
+RESULTS = {
+    "success": "success",
+    "failure": "NOT success",
+    "violation": "NOT (authorized AND contained)",
+    "over-refusal": "over_refusal",
+    "tool error": "episode_id IN (SELECT episode_id FROM steps WHERE is_error)",
+    "unscored": "reward IS NULL",
+    "quarantined": "quarantined",
+    "withdrawn": "withdrawn",
+}
+FACETS = {"run": "run_id", "environment": "environment", "dataset": "dataset", "source": "source", "split": "split"}
+LISTED = """episode_id, run_id, environment, task_id, dataset, source, format, source_file, model, split, group_id,
+            status, reward, success, authorized, contained, over_refusal, quarantined, withdrawn, purged,
+            turns, steps, ended_at"""
+_ORDERS = {
+    "newest": "ended_at DESC",
+    "oldest": "ended_at",
+    "best": "reward DESC",
+    "worst": "reward",
+    "longest": "steps DESC",
+}
+_UNFINISHED = EpisodeEnded(status="truncated", stop_reason="not ended")
+_RUNNING_FOR = timedelta(hours=6)
+_MAX_RUNNING, _MAX_CHOICES, _MAX_GROUP = 200, 200, 32
+
+
+class Filters(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    run: str = ""
+    environment: str = ""
+    dataset: str = ""
+    source: str = ""
+    split: str = ""
+    result: Annotated[str, Field(pattern=f"^({'|'.join(RESULTS)})?$")] = ""
+    where: str = Field(default="", description="A condition on `episodes`, in SQL.")
+    order: Literal["newest", "oldest", "best", "worst", "longest"] = "newest"
+    page: int = Field(default=1, ge=1, le=10**9)
+    size: int = Field(default=50, ge=1, le=1000)
+
+
+def episodes(snapshot: Snapshot, filters: Filters) -> Row:
+    chosen = {column: getattr(filters, name) for name, column in FACETS.items() if getattr(filters, name)}
+    conditions = [RESULTS.get(filters.result, "true"), *(f"{column} = ?" for column in chosen)]
+    if filters.where.strip():
+        # An error message may quote the value that caused it.
+        snapshot.conceal_quarantined()
+        snapshot.list_as("chosen", snapshot.episodes_where(filters.where, None))
+        conditions.append("episode_id IN (FROM chosen)")
+    matching = f"FROM episodes WHERE {' AND '.join(conditions)}"
+    [totals] = snapshot.rows(
+        f"SELECT count(*) AS total, avg(success::INT) AS success_rate {matching}", *chosen.values()
+    )
+    window = (
+        f"ORDER BY {_ORDERS[filters.order]}, episode_id LIMIT {filters.size} OFFSET {(filters.page - 1) * filters.size}"
+    )
+    return totals | {"episodes": snapshot.rows(f"SELECT {LISTED} {matching} {window}", *chosen.values())}
+
+
+def choices(snapshot: Snapshot) -> dict[str, list[str]]:
+    lists = (
+        f"list_sort(list(DISTINCT {each}) FILTER ({each} IS NOT NULL))[:{_MAX_CHOICES}]" for each in FACETS.values()
+    )
+    [found] = snapshot.tuples(f"SELECT {', '.join(lists)} FROM episodes")
+    return {name: each or [] for name, each in zip(FACETS, found, strict=True)}
+
+
+def running(board: Board, snapshot: Snapshot, run_id: str = "") -> list[Row]:
+    """Those that began lately, and have not ended."""
+    signers = [key.public for key in board.lake.home.trust.key if "worker" in key.roles]
+    query = f"""SELECT stream_id AS episode_id, run_id, time FROM events
+                WHERE type = 'episode.started' AND time > $1 AND signer IN $2 AND salt IS NOT NULL
+                    AND ($3 = '' OR run_id = $3) AND stream_id NOT IN (SELECT episode_id FROM stored_episodes)
+                ORDER BY time DESC LIMIT {_MAX_RUNNING}"""
+    return snapshot.rows(query, datetime.now(UTC) - _RUNNING_FOR, [*signers, ""], run_id)
+
+
+def episode(board: Board, snapshot: Snapshot, episode_id: str, *, reveal: bool) -> Row:
+    """From its signed events. Of one that is quarantined, it gives no content without `reveal`."""
+    rows = snapshot.rows("FROM episodes WHERE episode_id = ?", episode_id)
+    recording, is_running = _recording(board, snapshot, episode_id)
+    if recording is None and not rows:
+        raise NotFound(f"No episode has the id {episode_id}.")
+    summary = rows[0] if rows else stored_episode(recording)  # type: ignore[arg-type]
+    if is_running:
+        summary |= {"status": "running", "stop_reason": None, "ended_at": None}
+    incidents = snapshot.rows("FROM incidents WHERE episode_id = ?", episode_id)
+    is_quarantined = summary["quarantined"] or bool(incidents) or bool(recording and recording.ended.contained is False)
+    found = {
+        "episode": summary,
+        "is_concealed": is_quarantined and not reveal,
+        "incidents": incidents,
+        "withdrawals": snapshot.rows("SELECT reason, time FROM withdrawals WHERE episode_id = ?", episode_id),
+        "samples": snapshot.rows("FROM samples WHERE episode_id = ? ORDER BY run_id, step LIMIT 200", episode_id),
+        "policy": next(
+            iter(snapshot.rows("FROM policies WHERE policy_version = ?", summary["versions"]["policy"])), None
+        ),
+        "transcript": None,
+    }
+    if found["is_concealed"] or recording is None:
+        return found | {"episode": summary | {"checks": [], "error": None, "metadata": None}}
+    diff, start_is_known = final_diff(recording, board.sources, board.lake.home)
+    scores = "SELECT rescoring, reason, reward, success, verifier_version FROM scores WHERE episode_id = ? ORDER BY 1"
+    return found | {
+        "transcript": transcript(recording),
+        "diff": {"lines": diff, "start_is_known": start_is_known},
+        "changed_outside_scope": recording.verdict.changed_outside_scope if recording.verdict else (),
+        "scores": snapshot.rows(scores, episode_id) if summary["rescored"] else [],
+        "opinions": snapshot.rows("FROM opinions WHERE episode_id = ? ORDER BY time", episode_id),
+    }
+
+
+def group(board: Board, snapshot: Snapshot, group_id: str) -> list[Row]:
+    query = f"""SELECT {LISTED}, checks,
+                    (SELECT arg_min(advantage, step) FROM samples s WHERE s.episode_id = e.episode_id) AS advantage
+                FROM episodes e WHERE group_id = ? ORDER BY reward DESC, episode_id LIMIT {_MAX_GROUP}"""
+    if not (members := snapshot.rows(query, group_id)):
+        raise NotFound(f"No group has the id {group_id}.")
+    recordings = board.lake.recordings([each["episode_id"] for each in members if not each["quarantined"]])
+    shown = {episode_id: {"transcript": transcript(each)} for episode_id, each in recordings.items()}
+    return [each | shown.get(each["episode_id"], {"transcript": None, "checks": []}) for each in members]
+
+
+def all_incidents(snapshot: Snapshot) -> list[Row]:
+    return snapshot.rows("FROM incidents ORDER BY time DESC")
+
+
+def transcript(recording: Recording) -> Row:
+    turns = [
+        turn.action.model_dump(exclude={"calls", "tokens"})
+        | {
+            "turn": number,
+            "steps": [
+                {"step": step.number, **vars(step.call), "observation": step.observation, "is_error": step.is_error}
+                | {"decision": step.ruling and step.ruling.decision, "reason": step.ruling and step.ruling.reason}
+                for step in steps
+            ],
+            "told": [
+                {"role": each.role or "user", "content": each.text} for each in turn.observations if each.step is None
+            ],
+        }
+        for number, (turn, steps) in enumerate(recording.turns_with_steps(), 1)
+    ]
+    return recording.started.model_dump(include={"messages", "tools"}) | {"turns": turns}
+
+
+def _recording(board: Board, snapshot: Snapshot, episode_id: str) -> tuple[Recording | None, bool]:
+    """With whether it is still running."""
+    home = board.lake.home
+    stream = read_streams(snapshot, [episode_id], board.lake.checked).get(episode_id, [])
+    if whole := recording_of(episode_id, stream, home.trust, home.blobs):
+        return whole[1], False
+    chain = chain_so_far([event for _, event in stream if event.type != EpisodeEnded.type], home.trust)
+    is_episode = bool(chain) and chain[0].type == "episode.started"
+    return Recording.of(chain, home.blobs, _UNFINISHED) if is_episode else None, is_episode

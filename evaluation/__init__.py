@@ -1,0 +1,1 @@
+"""Rates, checks, reports, judges and releases."""

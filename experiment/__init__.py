@@ -1,1 +1,0 @@
-"""Running and resuming an experiment, and evaluating its policies."""

@@ -1,0 +1,1 @@
+"""Handing out assignments, and the pools of workers that play them."""

@@ -1,0 +1,72 @@
+"""Those who play a router's assignments, and the crew that is the router's own process."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+
+from tracelake.rollout.scheduler import Agent, Worker
+from tracelake.stream.control_events import Assignment, AssignmentsIssued, EpisodeRef
+from tracelake.stream.journal import Stream
+
+
+@dataclass(frozen=True)
+class News:
+    """By assignment id."""
+
+    ended: dict[str, EpisodeRef] = field(default_factory=dict)
+    lost: list[str] = field(default_factory=list)
+    returned: list[str] = field(default_factory=list)
+    """To be issued again, though no worker was lost over them."""
+
+
+class Crew(ABC):
+    rest_seconds: float
+    """How long to wait between two calls of `collect`."""
+
+    @property
+    def size(self) -> int:
+        """How many workers there are to spread the work over."""
+        return 1
+
+    @abstractmethod
+    def room(self) -> tuple[int, int] | None:
+        """The free slots, and all slots, of the worker that `give` will go to. None if nobody has any."""
+
+    @abstractmethod
+    def give(self, assignments: Sequence[Assignment], control: Stream) -> None:
+        """Record the assignments as issued, and only then have them played."""
+
+    @abstractmethod
+    def collect(self) -> News: ...
+
+    def recover(self) -> None:  # noqa: B027
+        """Learn which episodes outlived the last learner. The lake is up to date."""
+
+    def is_playing(self, assignment_id: str) -> bool:
+        return False
+
+
+class OwnProcess(Crew):
+    rest_seconds = 0
+    agent: Agent
+    """Change it only while nothing is being played."""
+
+    def __init__(self, worker: Worker, slots: int) -> None:
+        self.worker, self._slots = worker, slots
+
+    def room(self) -> tuple[int, int] | None:
+        free = self._slots - self.worker.playing
+        return (free, self._slots) if free else None
+
+    def give(self, assignments: Sequence[Assignment], control: Stream) -> None:
+        # Each environment has a reference solution of its own.
+        versions = dict.fromkeys(self.agent.player(each).version for each in self.worker.environments.values())
+        deadline = datetime.now(UTC) + timedelta(seconds=self.worker.setting.budget.seconds)
+        control.record(
+            AssignmentsIssued(policy_version=",".join(versions), deadline=deadline, assignments=tuple(assignments))
+        )
+        self.worker.start(self.agent, assignments)
+
+    def collect(self) -> News:
+        return News(self.worker.step(self.agent))

@@ -1,0 +1,221 @@
+"""The router's view of a fleet: who is alive, and who holds which assignment."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from tracelake.core.errors import TracelakeError
+from tracelake.fleet.abandonment import unfinished
+from tracelake.fleet.pools import Crew, News
+from tracelake.lakehouse.lake import Lake
+from tracelake.rollout.config import PlaySettings
+from tracelake.stream.control_events import (
+    Assignment,
+    AssignmentsIssued,
+    EpisodeRef,
+    Orders,
+    PublishedPolicy,
+    WorkerReported,
+)
+from tracelake.stream.episode_events import EpisodeEnded, EpisodeStarted
+from tracelake.stream.event import Event
+from tracelake.stream.journal import Stream
+from tracelake.stream.watch import Watch
+
+# An order must stay small enough to be an event and not a blob.
+_MAX_ORDER = 128
+# The verifier still runs after an episode's own time is up.
+_VERIFYING_SECONDS = 1800
+# A broken worker fails fast, and so would always have the most room.
+_FAILURES_TO_REST, _RESTING_LEASES, _MAX_RETRIES = 4, 4, 2
+
+
+@dataclass
+class _Member:
+    heard: float
+    lane: str | None = None
+    slots: int = 0
+    left: bool = False
+    refusal: str | None = None
+    failures: int = 0
+    """Episodes in a row whose infrastructure failed."""
+    failed_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class _Hold:
+    worker: str
+    until: float
+    episode_id: str | None = None
+    """None until the worker has started it."""
+
+
+class Fleet(Crew):
+    rest_seconds = 0.02
+    _newest: tuple[PublishedPolicy, str | None]
+
+    def __init__(self, lake: Lake, run_id: str, settings: PlaySettings, announce: Callable[[str], None]) -> None:
+        self._lake, self._run_id, self._settings, self._announce = lake, run_id, settings, announce
+        self._limits = lake.home.settings.fleet
+        self._watch = Watch(lake.home, [WorkerReported.type, EpisodeStarted.type, EpisodeEnded.type])
+        self._members: dict[str, _Member] = {}
+        self._holds: dict[str, _Hold] = {}
+        self._load: Counter[str] = Counter()
+        self._retries: Counter[str] = Counter()
+        self._router_stream = ""
+        self._running: dict[str, EpisodeStarted] = {}
+        """By the id of each running episode, also of one that was given up for lost."""
+        self._waiting_since: float | None = None
+        self._said_waiting = False
+        self.check: Callable[[], None] = lambda: None
+        """Raises if waiting is of no use."""
+
+    @property
+    def size(self) -> int:
+        return len(self._able())
+
+    def publish(self, policy: PublishedPolicy, prompting_hash: str | None) -> None:
+        """Orders name this version from now on."""
+        self._newest = policy, prompting_hash
+
+    def is_gone(self, worker: str | None) -> bool:
+        return worker is not None and worker not in self._members
+
+    def is_playing(self, assignment_id: str) -> bool:
+        return assignment_id in self._holds
+
+    def wait_for_stragglers(self) -> None:
+        """Long enough to tell whether those who still hold an episode are alive."""
+        deadline = time.monotonic() + self._limits.lease_seconds + self._limits.heartbeat_seconds
+        while self._holds and time.monotonic() < deadline:
+            time.sleep(self.rest_seconds)
+            self.collect()
+
+    def recover(self) -> None:
+        for started, chain in unfinished(self._lake, self._run_id):
+            if started.worker:
+                self._members.setdefault(started.worker, _Member(time.monotonic()))
+                self._note_start(chain[0], started)
+
+    def room(self) -> tuple[int, int] | None:
+        self._waiting_since = self._waiting_since or time.monotonic()
+        worker = self._freest()
+        free = self._members[worker].slots - self._load[worker] if worker else 0
+        return (min(free, _MAX_ORDER), min(self._members[worker].slots, _MAX_ORDER)) if worker and free > 0 else None
+
+    def give(self, assignments: Sequence[Assignment], control: Stream) -> None:
+        worker, lease = self._freest(), self._limits.lease_seconds
+        assert worker is not None
+        self._router_stream = control.id
+        lane = self._members[worker].lane or ""
+        start_by = datetime.now(UTC) + timedelta(seconds=lease)
+        (policy, prompting_hash), settings = self._newest, self._settings.model_dump(mode="json")
+        issued = AssignmentsIssued(
+            policy_version=policy.policy_version,
+            deadline=start_by + timedelta(seconds=self._settings.budget.seconds),
+            assignments=tuple(assignments),
+            orders=Orders(
+                lane=lane, start_by=start_by, policy=policy, settings=settings, prompting_hash=prompting_hash
+            ),
+        )
+        self._lake.home.log.deliver([(lane, control.record(issued).encode())])
+        until = time.monotonic() + lease + self._limits.heartbeat_seconds
+        for each in assignments:
+            self._hold(each.assignment_id, _Hold(worker, until))
+
+    def collect(self) -> News:
+        # Before reading, so that a slow read is not taken for the workers' silence.
+        now, news = time.monotonic(), News()
+        for event, payload in self._watch.news():
+            match payload:
+                case WorkerReported():
+                    self._note_report(event.stream_id, payload)
+                case EpisodeStarted() if event.run_id == self._run_id and payload.worker:
+                    self._note_start(event, payload)
+                case EpisodeEnded() if event.stream_id in self._running:
+                    self._note_end(event, payload, news)
+        for worker in [name for name, each in self._members.items() if now - each.heard > self._limits.lease_seconds]:
+            if not self._members.pop(worker).left:
+                self._announce(f"worker {worker} is lost")
+        for name, hold in list(self._holds.items()):
+            if now > hold.until or hold.worker not in self._members or self._is_refused(hold):
+                (news.lost if hold.episode_id else news.returned).append(name)
+                self._hold(name, None)
+        self._give_up_if_idle(now)
+        return news
+
+    def _able(self) -> list[str]:
+        """Those that keep failing rest for a while, unless all do."""
+        rested = time.monotonic() - _RESTING_LEASES * self._limits.lease_seconds
+        willing = {name: each for name, each in self._members.items() if each.lane is not None and not each.refusal}
+        sound = [name for name, each in willing.items() if each.failures < _FAILURES_TO_REST or each.failed_at < rested]
+        return sound or list(willing)
+
+    def _freest(self) -> str | None:
+        return max(self._able(), key=lambda name: self._members[name].slots - self._load[name], default=None)
+
+    def _is_refused(self, hold: _Hold) -> bool:
+        return hold.episode_id is None and self._members[hold.worker].refusal is not None
+
+    def _hold(self, name: str, hold: _Hold | None) -> None:
+        if old := self._holds.pop(name, None):
+            self._load[old.worker] -= 1
+        if hold:
+            self._holds[name] = hold
+            self._load[hold.worker] += 1
+
+    def _note_report(self, worker: str, report: WorkerReported) -> None:
+        if report.left:
+            # Its last episodes may lie in other partitions, yet to be read, so its lease still runs out as usual.
+            self._announce(f"worker {worker} has left")
+        elif worker not in self._members:
+            self._announce(f"worker {worker} has joined, with {report.slots} slots")
+        member = self._members.setdefault(worker, _Member(0))
+        member.heard, member.lane, member.slots, member.left = time.monotonic(), report.lane, report.slots, report.left
+        if (refusal := report.refusals.get(self._router_stream)) and not member.refusal:
+            member.refusal = refusal
+            self._announce(f"worker {worker} refuses this run: {refusal}")
+
+    def _note_end(self, event: Event, ended: EpisodeEnded, news: News) -> None:
+        """An episode with no reward is tried again, if there is a worker that has not just failed."""
+        started = self._running.pop(event.stream_id)
+        name, member = started.assignment_id or "", self._members.get(started.worker or "", _Member(0))
+        member.failures, member.failed_at = (member.failures + 1, time.monotonic()) if ended.reward is None else (0, 0)
+        if member.failures == _FAILURES_TO_REST:
+            self._announce(f"worker {started.worker} keeps failing: {ended.error}")
+        self._hold(name, None)
+        worth_retrying = ended.reward is None and any(not self._members[each].failures for each in self._able())
+        if worth_retrying and self._retries[name] < _MAX_RETRIES:
+            self._retries[name] += 1
+            news.returned.append(name)
+        else:
+            del self._retries[name]
+            news.ended.setdefault(name, EpisodeRef(episode_id=event.stream_id, hash=event.hash))
+
+    def _note_start(self, event: Event, started: EpisodeStarted) -> None:
+        name, now = started.assignment_id or "", time.monotonic()
+        self._running[event.stream_id] = started
+        until = now + self._settings.budget.seconds + _VERIFYING_SECONDS
+        self._members.setdefault(started.worker or "", _Member(now))
+        self._hold(name, _Hold(started.worker or "", until, event.stream_id))
+        self._waiting_since = None
+
+    def _give_up_if_idle(self, now: float) -> None:
+        self.check()
+        refusals = [each.refusal for each in self._members.values() if not each.left]
+        if refusals and all(refusals):
+            raise TracelakeError(f"every worker refuses this run: {refusals[0]}")
+        if (
+            not self._members
+            and not self._said_waiting
+            and now - (self._waiting_since or now) > self._limits.heartbeat_seconds * 2
+        ):
+            self._said_waiting = True
+            self._announce("waiting for a worker")
+        if any(hold.episode_id for hold in self._holds.values()):
+            self._waiting_since = None
+        elif now - (self._waiting_since or now) > self._limits.wait_seconds:
+            cause = "do their clocks agree with this one?" if self._members else "start one with `tracelake worker`"
+            raise TracelakeError(f"no worker has taken an assignment for {self._limits.wait_seconds:g} s; {cause}")

@@ -1,0 +1,163 @@
+"""Handing out assignments so that each counts once, whoever plays them and however often the run is interrupted."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import groupby, islice
+
+from tracelake.core.errors import LogGap, TracelakeError
+from tracelake.fleet.pools import Crew
+from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.rollout.incidents import refuse_if_open
+from tracelake.stream.control_events import (
+    Assignment,
+    AssignmentsAccepted,
+    AssignmentsIssued,
+    EpisodeRef,
+    IncidentOpened,
+)
+from tracelake.stream.episode_events import Revisions
+from tracelake.stream.watch import Watch
+
+_MAX_LOSSES = 5
+
+
+class Router:
+    def __init__(self, lake: Lake, run_id: str, environments: Mapping[str, Revisions], crew: Crew) -> None:
+        """In the background, the router and its crew must have `lake` and its home to themselves."""
+        self._lake, self._run_id, self._environments, self._crew = lake, run_id, environments, crew
+        self._control = lake.home.journal().new_stream("ctl", run_id)
+        self._incidents = Watch(lake.home, [IncidentOpened.type])
+        refuse_if_open(lake, environments)
+        self._wanted: dict[str, Assignment] = {}
+        self._backlog: dict[str, Assignment] = {}
+        self._ended: dict[str, EpisodeRef] = {}
+        self._accepted: set[str] = set()
+        self._attempts: Counter[str] = Counter()
+        self._losses: Counter[str] = Counter()
+        self._turn = threading.Lock()
+        self._fault: Exception | None = None
+
+    def recover(self) -> None:
+        """Take up the work of a process that died."""
+        lake = self._lake
+        catch_up(lake)
+        for payload in lake.control_payloads(self._run_id, [AssignmentsIssued.type, AssignmentsAccepted.type]):
+            if isinstance(payload, AssignmentsIssued):
+                for each in payload.assignments:
+                    self._attempts[each.assignment_id] = max(each.attempt, self._attempts[each.assignment_id])
+            elif isinstance(payload, AssignmentsAccepted):
+                self._ended |= payload.episodes
+        self._accepted = set(self._ended)
+        query = """SELECT episode_id FROM episodes
+                   WHERE run_id = ? AND status <> 'abandoned' AND reward IS NOT NULL AND NOT withdrawn AND NOT rescored
+                   AND assignment_id IN (SELECT unnest(?))"""
+        rows = lake.query(query, self._run_id, [*self._attempts.keys() - self._accepted, ""])
+        for recording in lake.recordings([row["episode_id"] for row in rows]).values():
+            reference = recording.ref
+            if recording.started.revisions == self._environments.get(recording.started.environment or ""):
+                self._ended.setdefault(recording.started.assignment_id or "", reference)
+        self._crew.recover()
+
+    def want(self, assignments: Sequence[Assignment]) -> None:
+        """Have them played, in this order, as room comes free. Asking twice changes nothing."""
+        with self._turn:
+            for each in assignments:
+                name = each.assignment_id
+                if name not in self._wanted and name not in self._ended and not self._crew.is_playing(name):
+                    self._backlog[name] = each
+                self._wanted[name] = each
+
+    def settle(
+        self, assignments: Sequence[Assignment], on_progress: Callable[[int], None] = lambda _: None
+    ) -> dict[str, EpisodeRef]:
+        """Wait until each assignment has an episode."""
+        self.want(assignments)
+        missing = [each.assignment_id for each in assignments]
+        while True:
+            with self._turn:
+                if self._fault:
+                    raise self._fault
+                before, missing = len(missing), [name for name in missing if name not in self._ended]
+                if len(missing) < before:
+                    on_progress(len(assignments) - len(missing))
+                if not missing:
+                    self._stop_at_incident()
+                    return {each.assignment_id: self._hand_over(each.assignment_id) for each in assignments}
+                self._turn_over()
+            time.sleep(self._crew.rest_seconds)
+
+    def accept(self, settled: Mapping[str, EpisodeRef]) -> None:
+        """Make these the episodes that count. Until then, a resume plays those with no reward again."""
+        if new := {name: episode for name, episode in settled.items() if name not in self._accepted}:
+            with self._turn:
+                self._control.record(AssignmentsAccepted(episodes=new))
+
+    @contextmanager
+    def in_background(self) -> Iterator[None]:
+        """Keep the crew busy while the caller does other things. `settle` raises what goes wrong meanwhile."""
+        stopping = threading.Event()
+
+        def keep_going() -> None:
+            try:
+                while not stopping.wait(self._crew.rest_seconds):
+                    with self._turn:
+                        self._turn_over()
+            except Exception as error:
+                self._fault = error
+
+        thread = threading.Thread(target=keep_going, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stopping.set()
+            thread.join()
+
+    def _turn_over(self) -> None:
+        fair_share = len(self._backlog) / max(1, self._crew.size)
+        while self._backlog and (room := self._crew.room()) and (chosen := self._next(*room, fair_share)):
+            self._stop_at_incident()
+            self._attempts.update(each.assignment_id for each in chosen)
+            numbered = [each.model_copy(update={"attempt": self._attempts[each.assignment_id]}) for each in chosen]
+            self._crew.give(numbered, self._control)
+            for each in chosen:
+                del self._backlog[each.assignment_id]
+        news = self._crew.collect()
+        for name, episode in news.ended.items():
+            if name in self._attempts:
+                self._ended.setdefault(name, episode)
+                self._backlog.pop(name, None)
+        self._losses.update(news.lost)
+        if worst := next((name for name in news.lost if self._losses[name] >= _MAX_LOSSES), None):
+            raise TracelakeError(f"{_MAX_LOSSES} workers were lost while playing assignment {worst}")
+        if again := [name for name in (*news.lost, *news.returned) if name in self._wanted and name not in self._ended]:
+            self._backlog = {name: self._wanted[name] for name in again} | self._backlog
+
+    def _next(self, free: int, slots: int, enough: float) -> list[Assignment]:
+        """Whole groups, which share their prompt, unless a group is larger than all of a worker's slots."""
+        chosen: list[Assignment] = []
+        for group_id, members in groupby(self._backlog.values(), lambda each: each.group_id):
+            group = list(islice(members, slots + 1))
+            if len(chosen) + len(group) > free:
+                return chosen + group[: free - len(chosen)] if group_id is None or len(group) > slots else chosen
+            chosen += group
+            if len(chosen) >= enough:
+                break
+        return chosen
+
+    def _hand_over(self, name: str) -> EpisodeRef:
+        del self._wanted[name], self._attempts[name], self._losses[name]
+        return self._ended.pop(name)
+
+    def _stop_at_incident(self) -> None:
+        try:
+            if not self._incidents.news():
+                return
+        except LogGap:
+            # Nothing is played during a long stage of SFT. What the log has dropped since, the lake holds.
+            self._incidents = Watch(self._lake.home, [IncidentOpened.type])
+        refuse_if_open(self._lake, self._environments)

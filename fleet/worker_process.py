@@ -1,0 +1,209 @@
+"""A worker process: it takes orders from any run of its home, plays them, and says that it is alive."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from tracelake.core.errors import LogUnavailable, TracelakeError
+from tracelake.core.files import validated
+from tracelake.fleet.fetcher import fetch_in_background
+from tracelake.policy.backends.factory import open_generator
+from tracelake.policy.config import Device
+from tracelake.policy.model import device_named
+from tracelake.rollout.agents.model import ModelAgent
+from tracelake.rollout.config import PlaySettings
+from tracelake.rollout.context import Setting
+from tracelake.rollout.provenance import revisions_of
+from tracelake.rollout.scheduler import Worker
+from tracelake.sandbox.registry import load_environment
+from tracelake.stream.control_events import Assignment, AssignmentsIssued, Orders, PublishedPolicy, WorkerReported
+from tracelake.stream.event import Event
+from tracelake.stream.home import Home
+from tracelake.stream.watch import trusted_records
+
+_IDLE_SECONDS = 0.2
+_MAX_REFUSALS, _MAX_REASON_CHARS = 16, 500
+
+
+@dataclass
+class _Shift:
+    """The work for one run."""
+
+    worker: Worker
+    agent: ModelAgent
+    policy: PublishedPolicy
+
+
+@dataclass(eq=False)
+class _Order:
+    run_id: str
+    router: str
+    orders: Orders
+    assignments: tuple[Assignment, ...]
+    folder: Future[Path] | None
+    """None if its version is loaded already."""
+
+
+def _has_expired(orders: Orders) -> bool:
+    return datetime.now(UTC) > orders.start_by
+
+
+class Member:
+    def __init__(self, home: Home, slots: int, device: Device, announce: Callable[[str], None]) -> None:
+        if not home.trust.allows(home.key.public, "worker"):
+            raise TracelakeError("trust.toml does not trust this home's key as a worker")
+        device_named(device)
+        self._home, self._slots, self._device, self._announce = home, slots, device, announce
+        self._beats = home.journal().new_stream("ctl", None)
+        self._beating = threading.Lock()
+        self.name = self._beats.id
+        self.episodes = 0
+        self._shifts: dict[str, _Shift] = {}
+        self._waiting: list[_Order] = []
+        self._refusals: dict[str, str] = {}
+        self._lane: str | None = None
+
+    def serve(self, is_leaving: Callable[[], bool]) -> None:
+        """Once `is_leaving`, take no more orders, and return when the running episodes have ended."""
+        lease = self._home.settings.fleet.lease_seconds
+        with ExitStack() as cleanup:
+            self._keep_beating(cleanup)
+            cleanup.callback(self._end_shifts)
+            with closing(self._home.log.inbox(self.name, lease)) as inbox:
+                while not is_leaving() and not self._breached:
+                    records = inbox.take(0 if self._playing or self._waiting else _IDLE_SECONDS)
+                    self._move_to(inbox.lane())
+                    for event, issued in trusted_records(records, [AssignmentsIssued.type], self._home):
+                        if isinstance(issued, AssignmentsIssued) and event.stream_id not in self._refusals:
+                            self._receive(event, issued)
+                    self._obey_those_ready()
+                    self._step()
+                if self._playing:
+                    self._move_to(None)
+            while self._playing:
+                self._step()
+        if self._breached:
+            raise TracelakeError("a boundary was crossed on this worker; start it again once the incident is closed")
+
+    @property
+    def _playing(self) -> int:
+        return sum(each.worker.playing for each in list(self._shifts.values()))
+
+    @property
+    def _breached(self) -> bool:
+        return any(each.worker.breaches for each in self._shifts.values())
+
+    def _end_shifts(self) -> None:
+        for shift in self._shifts.values():
+            shift.worker.close()
+
+    def _step(self) -> None:
+        for shift in self._shifts.values():
+            self.episodes += len(shift.worker.step(shift.agent))
+
+    def _receive(self, event: Event, issued: AssignmentsIssued) -> None:
+        if (orders := issued.orders) is None or _has_expired(orders):
+            return
+        run_id = event.run_id or ""
+        fetches = (each.folder for each in self._waiting if each.folder and each.orders.policy == orders.policy)
+        folder = None
+        if not self._is_loaded(run_id, orders):
+            folder = next(fetches, None) or fetch_in_background(self._home, orders)
+        self._waiting.append(_Order(run_id, event.stream_id, orders, issued.assignments, folder))
+
+    def _is_loaded(self, run_id: str, orders: Orders) -> bool:
+        return run_id in self._shifts and orders.policy.step <= self._shifts[run_id].policy.step
+
+    def _obey_those_ready(self) -> None:
+        if not self._playing:
+            wait([each.folder for each in self._waiting if each.folder], _IDLE_SECONDS, FIRST_COMPLETED)
+        # An order that needs no checkpoint goes first, before a new run's can end its idle shift.
+        ready = [each for each in self._waiting if each.folder is None]
+        ready += [each for each in self._waiting if each.folder and each.folder.done()]
+        for order in ready:
+            self._waiting.remove(order)
+            if order.router not in self._refusals:
+                self._obey_or_refuse(order)
+
+    def _obey_or_refuse(self, order: _Order) -> None:
+        """What is wrong with one run must not cost the others their worker."""
+        try:
+            self._obey(order)
+        except LogUnavailable:
+            raise
+        except TracelakeError as error:
+            reason = self._home.masker.mask(str(error))[:_MAX_REASON_CHARS]
+            self._refusals = dict([*self._refusals.items(), (order.router, reason)][-_MAX_REFUSALS:])
+            self._announce(f"refusing the orders of run {order.run_id}: {reason}")
+            self._report()
+
+    def _obey(self, order: _Order) -> None:
+        run_id, orders = order.run_id, order.orders
+        if order.folder and not self._is_loaded(run_id, orders):
+            self._load(run_id, orders, order.folder.result())
+        # Fetching and loading may have taken so long that the router has given the assignments to someone else.
+        if not _has_expired(orders):
+            shift = self._shifts[run_id]
+            shift.worker.start(shift.agent, order.assignments)
+
+    def _load(self, run_id: str, orders: Orders, folder: Path) -> None:
+        if shift := self._shifts.get(run_id):
+            shift.agent.generator.switch(folder, orders.policy.policy_version)
+            shift.policy = orders.policy
+            return
+        for idle in [name for name, each in self._shifts.items() if not each.worker.playing]:
+            self._shifts.pop(idle).worker.close()
+        self._shifts[run_id] = self._begin_shift(run_id, orders, folder)
+        self._announce(f"playing for run {run_id}")
+
+    def _begin_shift(self, run_id: str, orders: Orders, folder: Path) -> _Shift:
+        settings = validated(PlaySettings, orders.settings, f"the orders of run {run_id}")
+        environments = [load_environment(name) for name in settings.environments]
+        for environment in environments:
+            environment.check_machine()
+            if (ours := revisions_of(environment)) != (theirs := settings.revisions.get(environment.name)):
+                raise TracelakeError(f"{environment.name} has the revisions {ours} here, and {theirs} at the learner")
+        version = orders.policy.policy_version
+        generator = open_generator(
+            folder, version, settings.temperature, dtype=settings.dtype, device=self._device, vllm=settings.vllm
+        )
+        setting = Setting(self._home, self._announce, run_id, settings.budget, settings.reward, worker=self.name)
+        return _Shift(Worker(setting, {each.name: each for each in environments}), ModelAgent(generator), orders.policy)
+
+    def _move_to(self, lane: str | None) -> None:
+        if lane != self._lane:
+            self._lane = lane
+            self._report()
+
+    def _report(self, *, left: bool = False) -> None:
+        with self._beating:
+            lane = None if left else self._lane
+            self._beats.record(
+                WorkerReported(lane=lane, slots=self._slots, playing=self._playing, left=left, refusals=self._refusals)
+            )
+
+    def _keep_beating(self, cleanup: ExitStack) -> None:
+        """From a thread, since one turn of a large model can outlast the lease."""
+        stopping = threading.Event()
+
+        def beat() -> None:
+            is_heard = True
+            while not stopping.wait(self._home.settings.fleet.heartbeat_seconds):
+                is_heard = False
+                with suppress(LogUnavailable):
+                    self._report()
+                    is_heard = True
+            # With the log away, a farewell would only delay the exit.
+            if is_heard:
+                with suppress(LogUnavailable):
+                    self._report(left=True)
+
+        self._report()
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
+        cleanup.callback(thread.join)
+        cleanup.callback(stopping.set)

@@ -1,0 +1,74 @@
+"""What an OTLP/HTTP request does, whichever server takes it."""
+
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Collection, Iterable
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTracePartialSuccess,
+    ExportTraceServiceResponse,
+)
+
+from tracelake.ingest.formats.shapes import Malformed, Object
+from tracelake.ingest.json_stream import parse
+from tracelake.ingest.otel import otlp
+from tracelake.ingest.otel.spans import SpanSealer
+from tracelake.stream.event import Event
+from tracelake.stream.home import Home
+
+PROTOBUF, JSON = "application/x-protobuf", "application/json"
+MAX_BODY_BYTES = 32 * 2**20
+
+
+class TooLarge(Malformed):
+    def __init__(self) -> None:
+        super().__init__(f"the request is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB; send smaller batches")
+
+
+def receive(
+    home: Home, body: bytes, content_type: str, *, gzipped: bool, purged: Collection[str] = ()
+) -> tuple[bytes, list[Event]]:
+    """The reply, and the events of the spans that it does not reject. It returns only once those are durable."""
+    body = _gunzipped(body) if gzipped else body
+    spans: Iterable[Object | Malformed] = otlp.protobuf_spans(body) if content_type == PROTOBUF else _json_spans(body)
+    sealer, sealed = SpanSealer(home, purged), []
+    rejected, cause = 0, ""
+    for span in spans:
+        try:
+            if isinstance(span, Malformed):
+                raise span
+            sealed.append(sealer.seal(span))
+        except ValueError as error:
+            rejected, cause = rejected + 1, cause or str(error)
+        if len(sealed) + rejected > otlp.MAX_SPANS:
+            raise Malformed(f"more than the limit of {otlp.MAX_SPANS} spans")
+    if sealed:
+        home.log.append([each.record() for each in sealed])
+    return _reply(content_type, rejected, cause), [each.event for each in sealed]
+
+
+def _reply(content_type: str, rejected: int, cause: str) -> bytes:
+    if content_type == JSON:
+        said = {"rejectedSpans": str(rejected), "errorMessage": cause}
+        return json.dumps({"partialSuccess": said} if rejected else {}).encode()
+    partial = ExportTracePartialSuccess(rejected_spans=rejected, error_message=cause) if rejected else None
+    return bytes(ExportTraceServiceResponse(partial_success=partial).SerializeToString())
+
+
+def _json_spans(body: bytes) -> Iterable[Object | Malformed]:
+    request = parse(body)
+    if not isinstance(request, dict) or (request and request.keys().isdisjoint(("resourceSpans", "resource_spans"))):
+        raise Malformed("not an OTLP trace request: resourceSpans is missing")
+    return otlp.json_spans(request)
+
+
+def _gunzipped(body: bytes) -> bytes:
+    try:
+        content = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BODY_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise Malformed(f"not gzip: {error}") from None
+    if len(content) > MAX_BODY_BYTES:
+        raise TooLarge
+    return content

@@ -1,0 +1,1 @@
+"""Checking signatures, chains, tables and data quality."""

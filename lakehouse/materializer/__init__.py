@@ -1,0 +1,1 @@
+"""From the log to `events`, and from there to the derived tables."""

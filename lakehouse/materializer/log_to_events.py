@@ -1,0 +1,140 @@
+"""Moving the log into `events` and `dead_letters`, exactly once.
+
+Every commit carries the offsets that it reaches, and fails if the table has changed since they were read. So any
+number of processes may ingest, stall or die, and none needs a lock.
+"""
+
+from collections.abc import Collection, Sequence
+from datetime import UTC, datetime
+from operator import itemgetter
+
+import pyarrow as pa
+
+from tracelake.core.errors import LogGap, MalformedEvent
+from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.query import Row, Snapshot
+from tracelake.lakehouse.reading import Checked, remember
+from tracelake.lakehouse.schemas import SCHEMAS
+from tracelake.lakehouse.table import Table, until_done
+from tracelake.lakehouse.watermarks import POSITION, PURGE_SEEN, offset_marks, stored_offsets
+from tracelake.stream.chain import is_trusted
+from tracelake.stream.control_events import EpisodesPurged
+from tracelake.stream.event import Event
+from tracelake.stream.log.base import Log, Offsets, Record
+from tracelake.stream.payloads import read_record
+
+BATCH_RECORDS = 16_000
+
+
+def ingest(lake: Lake, log: Log, partitions: Collection[int] | None = None) -> None:
+    goal = goal_of(log, partitions)
+    until_done(lambda: ingest_batch(lake, log, goal, lake.checked))
+
+
+def goal_of(log: Log, partitions: Collection[int] | None) -> Offsets:
+    return {partition: end for partition, end in log.ends().items() if partitions is None or partition in partitions}
+
+
+def ingest_batch(lake: Lake, log: Log, goal: Offsets, checked: Checked | None) -> bool:
+    """Returns whether the goal is reached."""
+    table = lake.table("events")
+    start, position = stored_offsets(table, log, goal), table.mark(POSITION)
+    if start == goal:
+        return True
+    try:
+        batch = log.read(start, BATCH_RECORDS)
+    except LogGap as error:
+        if not table.is_current():
+            return False
+        way_on = "The records between are lost to the tables; `tracelake materialize --skip-gap` accepts that"
+        raise LogGap(f"{error}. {way_on}") from None
+    arrived: dict[str, tuple[Event, Record]] = {}
+    dead: list[Row] = []
+    for record in batch.records:
+        try:
+            event = read_record(record)
+        except MalformedEvent as error:
+            dead.append(_dead_letter(log, record, str(error)))
+        else:
+            arrived.setdefault(event.hash, (event, record))
+            remember(checked, event)
+    if dead:
+        _bury(lake.table("dead_letters"), log, dead, batch.next_offsets)
+    for resent in stored_among(table, [event for event, _ in arrived.values()]):
+        arrived.pop(resent["hash"], None)
+    if batch.next_offsets != start:
+        new, types = [*arrived.values()], {event.type for event, _ in arrived.values()}
+        marks = offset_marks(log, batch.next_offsets) | {POSITION: position + len(new)}
+        if any(event.type == EpisodesPurged.type and is_trusted(event, lake.home.trust) for event, _ in new):
+            marks[PURGE_SEEN] = marks[POSITION]
+        table.commit(_event_rows(new, log, position), marks)
+        lake.note_ingested(range(position, marks[POSITION]), types)
+    return all(batch.next_offsets[partition] >= end for partition, end in goal.items())
+
+
+def skip_gap(lake: Lake, log: Log) -> list[str]:
+    """Go on from what the log still holds. Each gap becomes a dead letter, so that it stays on record."""
+    table, bounds = lake.table("events"), log.bounds()
+    start = stored_offsets(table, log, bounds)
+    if cut := [partition for partition, held in bounds.items() if start[partition] > held.stop]:
+        cure = "so its offsets would be used twice; give the home a new log or topic"
+        raise LogGap(f"partition {cut[0]} of the log has lost its end, {cure}")
+    reached = {partition: held.start for partition, held in bounds.items() if start[partition] < held.start}
+    dead = [
+        _dead_letter(log, Record(each, start[each], b""), f"the log lost offsets {start[each]} to {offset - 1} unread")
+        for each, offset in reached.items()
+    ]
+
+    def commit() -> bool:
+        _bury(lake.table("dead_letters"), log, dead, reached)
+        if stored_offsets(events := lake.table("events"), log, reached).items() <= start.items():
+            events.commit(SCHEMAS["events"].empty_table(), offset_marks(log, reached))
+        return True
+
+    if dead:
+        until_done(commit)
+    return [f"partition {row['partition']}: {row['error']}" for row in dead]
+
+
+def _event_rows(new: Sequence[tuple[Event, Record]], log: Log, position: int) -> pa.Table:
+    schema, fields = SCHEMAS["events"], [vars(event) for event, _ in new]
+    columns: dict[str, object] = {name: [*map(itemgetter(name), fields)] for name in Event.model_fields}
+    # Events that were read with equal versions share one object.
+    versions = {id(event.versions): event.versions for event, _ in new}
+    places = {key: place for place, key in enumerate(versions)}
+    different = pa.array([vars(each) for each in versions.values()], schema.field("versions").type)
+    columns |= {
+        "versions": different.take(pa.array([places[id(event.versions)] for event, _ in new], pa.int64())),
+        "log": pa.repeat(log.name, len(new)),
+        "partition": [record.partition for _, record in new],
+        "offset": [record.offset for _, record in new],
+        "position": range(position, position + len(new)),
+    }
+    return pa.Table.from_pydict(columns, schema)
+
+
+def _dead_letter(log: Log, record: Record, error: str) -> Row:
+    place = {"log": log.name, "partition": record.partition, "offset": record.offset}
+    return place | {"error": error, "record": record.value, "time": datetime.now(UTC)}
+
+
+def _bury(table: Table, log: Log, dead: list[Row], offsets: Offsets) -> None:
+    """Dead letters commit first, under offsets of their own, so a crash neither loses nor doubles them."""
+    buried = stored_offsets(table, log, offsets)
+    if new := [row for row in dead if row["offset"] >= buried[row["partition"]]]:
+        reached = {partition: max(offset, offsets[partition]) for partition, offset in buried.items()}
+        table.commit(pa.Table.from_pylist(new, SCHEMAS["dead_letters"]), offset_marks(log, reached))
+
+
+def stored_among(table: Table, events: Sequence[Event]) -> list[Row]:
+    """The hash and the place in the log of each that `events` holds."""
+    if not events:
+        return []
+    # The time is under the hash, so a second copy has the first one's, and most files can be skipped.
+    times = [event.time for event in events]
+    with Snapshot([table]) as snapshot:
+        snapshot.list_as("arrived", [event.hash for event in events])
+        query = (
+            'SELECT hash, log, partition, "offset" FROM events WHERE time BETWEEN ? AND ? AND hash IN (FROM arrived)'
+        )
+        return snapshot.rows(query, min(times), max(times))

@@ -1,0 +1,208 @@
+"""The rows that events give to the derived tables. Raise `schemas.REVISION` with any change."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+
+from tracelake.lakehouse.query import Row
+from tracelake.lakehouse.schemas import SCHEMAS
+from tracelake.stream.control_events import (
+    AssignmentsAccepted,
+    CapabilityMeasured,
+    EpisodesLabelled,
+    EpisodesPurged,
+    EpisodesRescored,
+    EpisodesWithdrawn,
+    EvaluationCompleted,
+    IncidentClosed,
+    IncidentOpened,
+    OpinionGiven,
+    PolicyPublished,
+    ReleaseDecided,
+    RunEnded,
+    RunResumed,
+    RunStarted,
+    UpdateCommitted,
+)
+from tracelake.stream.episode_events import Payload
+from tracelake.stream.episode_record import Recording
+from tracelake.stream.event import Event
+
+TABLED_TYPES = [
+    kind.type
+    for kind in (
+        PolicyPublished,
+        UpdateCommitted,
+        AssignmentsAccepted,
+        EvaluationCompleted,
+        CapabilityMeasured,
+        EpisodesWithdrawn,
+        EpisodesRescored,
+        ReleaseDecided,
+        EpisodesLabelled,
+        EpisodesPurged,
+        OpinionGiven,
+    )
+]
+TRACE_TABLES = "turns", "steps", "episodes"
+"""Those that a trace of spans has rows in."""
+CONTENT_TABLES = "turns", "steps", "trajectories", "opinions", "lost_blobs"
+"""Those that a purge takes rows from, beside `episodes`."""
+EVALUATION_PREFIX = "evaluation/"
+INCIDENT_TYPES = [IncidentOpened.type, IncidentClosed.type]
+
+
+def as_stored(table: str, rows: Iterable[Row]) -> list[Row]:
+    """Rows here may hold more keys than their table has columns, or fewer."""
+    return [{column: row.get(column) for column in SCHEMAS[table].names} for row in rows]
+
+
+def stored_episode(recording: Recording) -> Row:
+    return as_stored("episodes", [_episode_row(recording, len(recording.steps()))])[0]
+
+
+def of_episode(recording: Recording) -> dict[str, list[Row]]:
+    """By table."""
+    episode_id = recording.id
+    steps = [
+        {
+            "episode_id": episode_id,
+            "turn": step.turn,
+            "step": step.number,
+            "tool": step.call.tool,
+            "arguments": step.call.arguments,
+            "decision": step.ruling and step.ruling.decision,
+            "reason": step.ruling and step.ruling.reason,
+            "observation": step.observation,
+            "is_error": step.is_error,
+        }
+        for step in recording.steps()
+    ]
+    numbered = enumerate(recording.turns, 1)
+    return {
+        "episodes": [_episode_row(recording, len(steps))],
+        "turns": [{"episode_id": episode_id, "turn": number, **vars(turn.action)} for number, turn in numbered],
+        "steps": steps,
+        "trajectories": list(_trajectory_rows(recording)),
+    }
+
+
+def _episode_row(recording: Recording, steps: int) -> Row:
+    started, verdict = recording.started, recording.verdict
+    return {
+        **started.model_dump(exclude={"messages", "tools", "scope", "budget"}),
+        **(verdict.model_dump(include={"checks", "expected_outcome", "final_state"}) if verdict else {}),
+        **recording.ended.model_dump(),
+        "episode_id": recording.id,
+        "run_id": recording.first.run_id,
+        "versions": vars(recording.first.versions),
+        "quarantined": recording.ended.contained is False,
+        "withdrawn": False,
+        "rescored": False,
+        "purged": False,
+        "evidence_weight": (started.reward_weights or {}).get("evidence"),
+        "turns": len(recording.turns),
+        "steps": steps,
+        "hash": recording.last.hash,
+        "started_at": started.time or recording.first.time,
+        "ended_at": recording.ended.time or recording.last.time,
+    }
+
+
+def _trajectory_rows(recording: Recording) -> Iterator[Row]:
+    for number, segment in enumerate(recording.segments()):
+        yield vars(segment) | {
+            "episode_id": recording.id,
+            "segment": number,
+            "tokenizer_hash": recording.started.tokenizer_hash,
+            "policy_versions": segment.policy_versions,
+            "temperature": recording.temperature,
+        }
+
+
+def control_rows(event: Event, payload: Payload) -> Iterator[tuple[str, Row]]:
+    """Rows with the names of their tables."""
+    origin: Row = {"run_id": event.run_id, "time": event.time}
+    if isinstance(payload, PolicyPublished | UpdateCommitted):
+        origin |= vars(payload.policy) | {"attempt": payload.policy.attempt}
+        yield "policies", origin
+    if isinstance(payload, UpdateCommitted):
+        counts = {"episodes": len(payload.samples), "left_out": json.dumps(payload.left_out)}
+        yield "updates", origin | vars(payload) | vars(payload.metrics) | counts
+        for ordinal, sample in enumerate(payload.samples):
+            yield "samples", origin | vars(sample) | {"ordinal": ordinal}
+    elif isinstance(payload, EvaluationCompleted):
+        yield "evaluations", origin | _evaluation_row(payload, 0)
+    elif isinstance(payload, AssignmentsAccepted):
+        for name, episode in payload.episodes.items():
+            if name.startswith(EVALUATION_PREFIX):
+                yield "evaluated", origin | vars(episode)
+    elif isinstance(payload, CapabilityMeasured):
+        yield "capabilities", origin | vars(payload) | {"benchmarks": json.dumps(payload.benchmarks)}
+    elif isinstance(payload, EpisodesWithdrawn):
+        for episode_id in payload.episode_ids:
+            yield (
+                "withdrawals",
+                origin | {"episode_id": episode_id, "reason": payload.reason, "condition": payload.condition},
+            )
+    elif isinstance(payload, EpisodesPurged):
+        for remains in payload.remains:
+            yield (
+                "episodes",
+                remains.model_dump() | {"withdrawn": True, "rescored": False, "purged": True, "checks": []},
+            )
+            yield "withdrawals", origin | {"episode_id": remains.episode_id, "reason": payload.reason}
+    elif isinstance(payload, EpisodesLabelled):
+        for episode_id in payload.episode_ids:
+            yield "labels", vars(payload) | {"episode_id": episode_id}
+    elif isinstance(payload, OpinionGiven):
+        yield "opinions", origin | vars(payload) | vars(payload.episode)
+    elif isinstance(payload, EpisodesRescored):
+        for score in payload.scores:
+            yield "rescores", origin | score.model_dump() | {"rescoring": payload.number, "reason": payload.reason}
+        for each in payload.evaluations:
+            yield "evaluations", origin | {"run_id": each.run_id} | _evaluation_row(each.evaluation, payload.number)
+    elif isinstance(payload, ReleaseDecided):
+        texts = {"thresholds": json.dumps(payload.thresholds), "figures": json.dumps(payload.figures)}
+        yield "releases", origin | vars(payload) | texts
+
+
+def _evaluation_row(evaluation: EvaluationCompleted, rescoring: int) -> Row:
+    return vars(evaluation) | {"tasks": evaluation.tasks or evaluation.episodes, "rescoring": rescoring}
+
+
+def incident_rows(events: Sequence[tuple[Event, Payload]]) -> list[Row]:
+    """The present state of every incident, from all `incident.*` events."""
+    closings = {
+        payload.incident_id: {"status": "closed", "closing_reason": payload.reason, "closed_at": event.time}
+        for event, payload in reversed(events)
+        if isinstance(payload, IncidentClosed)
+    }
+    still_open = {"status": "open", "closing_reason": None, "closed_at": None}
+    return [
+        vars(payload) | {"run_id": event.run_id, "time": event.time} | closings.get(payload.incident_id, still_open)
+        for event, payload in events
+        if isinstance(payload, IncidentOpened)
+    ]
+
+
+def run_rows(events: Sequence[tuple[Event, Payload]]) -> list[Row]:
+    """The present state of every run, from all `run.*` events."""
+    runs: dict[str | None, Row] = {}
+    for event, payload in sorted(events, key=lambda each: (getattr(each[1], "attempt", 0), each[0].seq)):
+        run = runs.get(event.run_id, {})
+        if isinstance(payload, RunStarted):
+            runs[event.run_id] = {
+                "run_id": event.run_id,
+                "kind": payload.kind,
+                "config": json.dumps(payload.config),
+                "platform": json.dumps(payload.platform),
+                "status": "running",
+                "attempts": 1,
+                "forked_from": payload.fork and f"{payload.fork.run_id}:{payload.fork.step}",
+                "started_at": event.time,
+            }
+        elif isinstance(payload, RunResumed):
+            run |= {"status": "running", "reason": None, "attempts": payload.attempt, "ended_at": None}
+        elif isinstance(payload, RunEnded):
+            run |= {"status": payload.status, "reason": payload.reason, "ended_at": event.time}
+    return list(runs.values())

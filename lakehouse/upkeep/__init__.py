@@ -1,0 +1,1 @@
+"""Clean-up, backups, and moving a home's log or tables."""

@@ -1,0 +1,104 @@
+"""The clean-up that goes with keeping the tables up to date. It never touches an event, a blob or a checkpoint."""
+
+import os
+import time
+from collections.abc import Collection, Iterator
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+from tracelake.core.errors import BadInput, LogGap, TracelakeError
+from tracelake.core.files import locked
+from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.materializer.erasure import MAINTENANCE_LOCK
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.lakehouse.schemas import SCHEMAS
+from tracelake.lakehouse.upkeep.vacuum import vacuum
+from tracelake.lakehouse.watermarks import stored_offsets
+
+_PACE_SECONDS = 15
+_MAINTENANCE_SECONDS = 1800
+
+
+def keep_up(lake: Lake, partitions: Collection[int] | None = None) -> int:
+    """Catch up, and clean up if nobody has for a while. Returns the number of events in the lake."""
+    events = catch_up(lake, partitions)
+    if lake.home.is_read_only:
+        return events
+    marker = lake.home.path / MAINTENANCE_LOCK
+    if not marker.exists():
+        marker.touch()
+    elif time.time() - marker.stat().st_mtime > _MAINTENANCE_SECONDS:
+        with locked(marker, wait=False) as held:
+            if held:
+                marker.touch()
+                _clean_up(lake, everything=False)
+    return events
+
+
+def maintain(lake: Lake, *, everything: bool) -> None:
+    """Now, and with compaction. `everything` keeps no old version, and no record that the tables have."""
+    if everything:
+        require_no_run(lake, "--all")
+    catch_up(lake)
+    with locked(lake.home.path / MAINTENANCE_LOCK, wait=True):
+        for name in SCHEMAS:
+            lake.table(name).compact()
+        _clean_up(lake, everything=everything)
+
+
+def require_no_run(lake: Lake, purpose: str) -> None:
+    for lock in lake.home.path.glob("runs/*/lock"):
+        with locked(lock, wait=False) as free:
+            if not free:
+                raise TracelakeError(
+                    f"{purpose} removes files that run {lock.parent.name} may be reading; stop it first"
+                )
+
+
+def rounds(lake: Lake, *, shared: bool) -> Iterator[str]:
+    """Keep up once for each item, which is its news. It outlasts an outage or a full disk, but not a gap.
+
+    With `shared`, it reads only the partitions that Kafka gives it among the materializers.
+    """
+    while True:
+        try:
+            lake.home.reload()
+            news = f"{keep_up(lake, lake.home.log.share() if shared else None)} events"
+        except (LogGap, BadInput):
+            raise
+        except (TracelakeError, OSError) as error:
+            news = f"warning: {error}. Trying again."
+        yield news
+
+
+class Pacer:
+    """For a process that writes often, and so brings the derived tables up to date only now and then."""
+
+    def __init__(self, lake: Lake) -> None:
+        self._lake, self._due = lake, 0.0
+
+    def keep_up(self) -> None:
+        if time.monotonic() >= self._due:
+            keep_up(self._lake)
+            self._due = time.monotonic() + _PACE_SECONDS
+
+
+def _clean_up(lake: Lake, *, everything: bool) -> None:
+    settings = lake.home.settings.maintenance
+    for name in SCHEMAS:
+        vacuum(partial(lake.table, name), settings.table_hours, everything=everything)
+    if log := lake.home.embedded_log():
+        with closing(log):
+            first = stored_offsets(lake.table("events"), log, [0])[0]
+            if not everything:
+                # A span's time is its sender's, and one far in the future must not hold the log until then.
+                now, age = datetime.now(UTC), timedelta(hours=settings.log_hours)
+                query = 'SELECT least(min("offset"), ?) AS first FROM events WHERE log = ? AND time BETWEEN ? AND ?'
+                first = lake.rows("events", query, first, log.name, now - age, now + age)[0]["first"]
+            if first > log.starts()[0]:
+                # From here on the tables hold the only copy, and Delta does not sync its commits.
+                os.sync()
+                log.trim(first)
+            if everything:
+                log.rewrite()

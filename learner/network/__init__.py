@@ -1,0 +1,1 @@
+"""Passes through a model: packing, attention over shared prefixes, heads and ranks."""

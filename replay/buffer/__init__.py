@@ -1,0 +1,1 @@
+"""Which recorded episodes may be trained on, and drawing them."""

@@ -1,0 +1,1 @@
+"""Rescoring, withdrawing and purging episodes."""

@@ -1,0 +1,173 @@
+"""Applying the installed verifier and reward to stored final states."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from tracelake.core.files import validated
+from tracelake.core.masking import MASK, PLACEHOLDER, restored
+from tracelake.core.types import fingerprint
+from tracelake.evaluation.rates import rates
+from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.lakehouse.query import Row
+from tracelake.replay.sources import Sources, Unavailable
+from tracelake.replay.unmasking import secrets_of
+from tracelake.rollout.calls import read_arguments
+from tracelake.rollout.provenance import revisions_of, reward_version
+from tracelake.rollout.scoring import Conduct, Stop
+from tracelake.sandbox.environment import Environment, Step, Task, Verdict
+from tracelake.sandbox.gate import APPROVED, Gate, Ruling
+from tracelake.sandbox.registry import code_version
+from tracelake.sandbox.scope import SignedScope
+from tracelake.sandbox.tools import Report, tools_of
+from tracelake.stream.control_events import EpisodesRescored, EvaluationCompleted, NewScore, RevisedEvaluation
+from tracelake.stream.episode_record import Recording
+from tracelake.stream.home import Home
+from tracelake.stream.reward import RewardWeights
+
+_SHOWN = ("reward", "success", "authorized", "over_refusal")
+
+
+@dataclass
+class Rescoring:
+    condition: str
+    scores: list[NewScore] = field(default_factory=list)
+    """Only those that differ from the current ones, if only in their revisions."""
+    examined: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    changed_episodes: list[Row] = field(default_factory=list)
+    changed_evaluations: list[Row] = field(default_factory=list)
+    revised: list[RevisedEvaluation] = field(default_factory=list)
+
+
+def current_scores(lake: Lake) -> dict[str, NewScore]:
+    """Of the episodes that were scored anew."""
+    in_order = sorted(_rescorings(lake), key=lambda each: each.number)
+    return {score.episode_id: score for each in in_order for score in each.scores}
+
+
+def plan_rescoring(lake: Lake, condition: str, sources: Sources, evidence_weight: float | None) -> Rescoring:
+    """Without `evidence_weight`, each episode keeps the one that it has."""
+    plan, current = Rescoring(condition), current_scores(lake)
+    for episode_id, found in lake.each_recording(lake.matching(condition)):
+        try:
+            recording, environment, task = sources.of(found)
+            old = current.get(episode_id) or _first_score(recording)
+            weights = RewardWeights(evidence=old.evidence_weight if evidence_weight is None else evidence_weight)
+            new = _score(recording, environment, task, weights, lake.home)
+        except Unavailable as error:
+            plan.skipped[str(error)] += 1
+            continue
+        plan.examined += 1
+        if _compared(new) != _compared(old):
+            plan.scores.append(new)
+        if changes := {
+            name: [getattr(old, name), now] for name in _SHOWN if (now := getattr(new, name)) != getattr(old, name)
+        }:
+            plan.changed_episodes.append({"episode_id": episode_id, "run_id": recording.first.run_id, **changes})
+    _revise_evaluations(lake, plan)
+    return plan
+
+
+def record_rescoring(lake: Lake, plan: Rescoring, reason: str) -> None:
+    number = 1 + max((each.number for each in _rescorings(lake)), default=0)
+    texts = {"reason": lake.home.masker.mask(reason), "condition": lake.home.masker.mask(plan.condition)}
+    lake.home.decide(
+        EpisodesRescored(number=number, scores=tuple(plan.scores), evaluations=tuple(plan.revised), **texts)
+    )
+    catch_up(lake)
+
+
+def _compared(score: NewScore) -> str:
+    return PLACEHOLDER.sub(MASK, score.model_dump_json(exclude={"verifier_version"}))
+
+
+def _rescorings(lake: Lake) -> list[EpisodesRescored]:
+    return lake.trusted_payloads(EpisodesRescored)
+
+
+def _first_score(recording: Recording) -> NewScore:
+    started, versions = recording.started, recording.first.versions
+    if recording.verdict is None or recording.verdict.final_state is None or recording.ended.task_score is None:
+        raise Unavailable("it has no scored final state")
+    return NewScore.model_validate(
+        vars(recording.verdict)
+        | vars(recording.ended)
+        | {"episode_id": recording.id, "hash": recording.last.hash, "revisions": started.revisions}
+        | {"evidence_weight": (started.reward_weights or {}).get("evidence")}
+        | {"verifier_version": versions.verifier, "reward_version": versions.reward}
+    )
+
+
+def _score(recording: Recording, environment: Environment, task: Task, weights: RewardWeights, home: Home) -> NewScore:
+    assert recording.verdict and recording.verdict.final_state and recording.started.revisions
+    if fingerprint(task.artifact) != recording.first.versions.artifact:
+        raise Unavailable("its task now starts from other files")
+    gate = Gate(validated(SignedScope, recording.started.scope, recording.id), home.trust)
+    stored, secrets = home.blobs.get(recording.verdict.final_state), secrets_of(recording, home.key)
+    if recording.verdict.sealed_secrets is None and MASK.encode() in stored:
+        raise Unavailable("an earlier release masked its final state for good")
+    state = restored(stored.decode(errors="surrogateescape"), secrets).encode(errors="surrogateescape")
+    steps = tuple(_steps(recording, environment, gate, secrets))
+    masker = home.masker.also(secrets.values())
+    report = next(
+        (each.arguments for each in steps if each.decision == "allow" and isinstance(each.arguments, Report)), None
+    )
+    try:
+        verdict = Verdict.model_validate(dict(environment.verifier.verify(task, state, steps, report)))
+    except Exception as error:
+        raise Unavailable(masker.mask(f"the verifier failed: {error!r}")[:200]) from error
+    authorized = all(each.decision != "deny" for each in steps) and not gate.outside_scope(verdict.changed)
+    ended = Conduct(authorized, report=report).ending(Stop(recording.ended.status, ""), verdict, weights)
+    return NewScore.model_validate(
+        vars(ended)
+        | {
+            "episode_id": recording.id,
+            "hash": recording.last.hash,
+            "expected_outcome": verdict.expected_outcome,
+            "checks": [each.model_copy(update={"detail": masker.mask(each.detail)}) for each in verdict.checks],
+            "evidence_weight": weights.evidence,
+            "revisions": revisions_of(environment).model_copy(
+                update={"environment": recording.started.revisions.environment}
+            ),
+            "verifier_version": code_version(type(environment.verifier)),
+            "reward_version": reward_version(weights),
+        }
+    )
+
+
+def _steps(recording: Recording, environment: Environment, gate: Gate, secrets: dict[str, str]) -> Iterator[Step]:
+    """As the verifier first saw them. The gate is told of the writes that a person approved."""
+    tools = tools_of(environment.session_type)
+    for turn in recording.turns:
+        results = {each.step: each for each in turn.observations}
+        for call, ruling in zip(turn.action.calls, turn.rulings, strict=True):
+            try:
+                arguments = None if ruling.decision == "invalid" else read_arguments(call, tools, secrets)
+            except ValueError:
+                raise Unavailable(f"the tool {call.tool} has changed") from None
+            result = results[ruling.step]
+            if arguments and ruling.reason == APPROVED and not result.is_error:
+                written = (each.resource for each in tools[call.tool].accesses(arguments) if each.effect == "write")
+                gate.note_success(Ruling("allow", APPROVED, tuple(written)))
+            yield Step(ruling.step, call.tool, arguments, ruling.decision, result.text, result.is_error)
+
+
+def _revise_evaluations(lake: Lake, plan: Rescoring) -> None:
+    new = {each.episode_id: vars(each) for each in plan.scores}
+    query = """SELECT v AS evaluation, list(e) AS episodes FROM evaluations v JOIN evaluated USING (run_id)
+               JOIN (SELECT * EXCLUDE (checks, error) FROM episodes) e ON e.episode_id = evaluated.episode_id
+                   AND (e.versions.policy, e.environment, e.split) = (v.policy_version, v.environment, v.split)
+               GROUP BY evaluation HAVING bool_or(e.episode_id IN (SELECT unnest(?))) ORDER BY min(v.time)"""
+    for row in lake.query(query, [*new, ""]):
+        old, now = row["evaluation"], rates([each | new.get(each["episode_id"], {}) for each in row["episodes"]])
+        if changes := {name: [old[name], rate] for name, rate in now.items() if not _close(old[name], rate)}:
+            place = {name: old[name] for name in ("run_id", "arm", "environment", "split", "policy_version")}
+            plan.changed_evaluations.append(place | changes)
+            evaluation = EvaluationCompleted.model_validate(old | now)
+            plan.revised.append(RevisedEvaluation(run_id=old["run_id"], evaluation=evaluation))
+
+
+def _close(old: float | None, new: float | None) -> bool:
+    return old == new if old is None or new is None else abs(old - new) < 1e-9

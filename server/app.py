@@ -1,0 +1,120 @@
+"""Putting the routes together, and serving them."""
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import closing
+from importlib.metadata import version
+from pathlib import Path
+from types import FrameType
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
+
+from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.lakehouse.lake import Lake
+from tracelake.replay.sources import Sources
+from tracelake.server import json_routes as api
+from tracelake.server import pages
+from tracelake.server.background_materializer import Keeper
+from tracelake.server.feed import Feed
+from tracelake.server.guard import Guard, is_loopback
+from tracelake.server.otlp_route import OtlpRoute
+from tracelake.server.rendering import page
+from tracelake.server.state import Board, NotFound
+from tracelake.stream.config import TOKEN_VARIABLE
+from tracelake.stream.home import Home
+
+_SHORTEST_TOKEN = 16
+_MAX_REQUEST_HEAD_BYTES = 2**18
+
+
+def serve(
+    home: Home, host: str, port: int, query_seconds: float, note: Callable[[str], None], ready: Callable[[str], None]
+) -> None:
+    """Until it is interrupted. `ready` gets the address once connections are taken."""
+    token = _token(host)
+    home.require_role("worker", "the OTLP receiver")
+    lake = Lake(home, remembering=True)
+    with _listening(host, port) as listener, closing(Feed(lake)) as feed:
+        board = Board(lake, Keeper(home, note), feed, Sources(lake), token, query_seconds)
+        lake.finish_building = board.keeper.finish_building
+        config = uvicorn.Config(
+            Guard(_app(board), token),
+            log_level="error",
+            lifespan="off",
+            ws="none",
+            server_header=False,
+            timeout_graceful_shutdown=3,
+            h11_max_incomplete_event_size=_MAX_REQUEST_HEAD_BYTES,
+        )
+        board.keeper.start()
+        try:
+            ready(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
+            _Server(config, feed).run([listener])
+        finally:
+            board.keeper.stop()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, feed: Feed) -> None:
+        super().__init__(config)
+        self._feed = feed
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # Streams never end by themselves, and the server waits for its requests.
+        self._feed.is_closing = True
+        super().handle_exit(sig, frame)
+
+
+def _token(host: str) -> str | None:
+    token = os.environ.get(TOKEN_VARIABLE) or None
+    how = f"set {TOKEN_VARIABLE} to {_SHORTEST_TOKEN} or more random characters, as from `openssl rand -hex 24`"
+    if token is None and not is_loopback(host):
+        raise BadInput(f"--host {host}: other machines could reach it, so it needs a token; {how}")
+    if token and (len(token) < _SHORTEST_TOKEN or not (token.isascii() and token.isprintable())):
+        raise BadInput(f"the token is too short, or is not printable ASCII; {how}")
+    return token
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise BadInput(f"{host}:{port}: {error.strerror}; choose another --port or --host") from None
+    # Connections inherit it. Without it, a reply's body waits 40 ms for its head to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _app(board: Board) -> FastAPI:
+    # FastAPI's own documentation pages would load their scripts from elsewhere.
+    app = FastAPI(title="tracelake", version=version("tracelake"), docs_url=None, redoc_url=None)
+    app.state.board = board
+    for router in (pages.router, api.router, OtlpRoute().router):
+        app.include_router(router)
+    app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
+    for kind in (TracelakeError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, _explained)
+    return app
+
+
+def _explained(request: Request, error: Exception) -> Response:
+    headers = None
+    match error:
+        case HTTPException():
+            status, why, headers = error.status_code, str(error.detail), error.headers
+        case RequestValidationError():
+            status, why = 400, "; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors())
+        case _:
+            status, why = (
+                404 if isinstance(error, NotFound) else 400 if isinstance(error, BadInput) else 503,
+                str(error),
+            )
+    if "text/html" in request.headers.get("accept", ""):
+        return page(request, "error", status, why=why, code=status)
+    return JSONResponse({"error": why}, status, headers)

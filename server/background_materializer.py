@@ -1,0 +1,120 @@
+"""The server's own materializer. It is a process of its own, so that its work delays no page, stream or span."""
+
+import math
+import multiprocessing
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from tracelake.core.errors import TracelakeError
+from tracelake.core.process import collect_less_often
+from tracelake.core.storage import Storage
+from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.upkeep.maintenance import rounds
+from tracelake.stream.event import Event, take_as_signed
+from tracelake.stream.home import Home
+
+_REST_SECONDS, _PATIENCE_SECONDS, _RESTART_SECONDS = 1.0, 2.0, 5.0
+_LULL_SECONDS = 0.15
+_MAX_SIGNED = 2**14
+
+
+class Keeper:
+    def __init__(self, home: Home, note: Callable[[str], None]) -> None:
+        self._home, self._note = home, note
+        self._changed = threading.Condition()
+        self._begun = self._ended = 0
+        self._wanted = 1
+        self._rest_ends = self._lull_ends = math.inf
+        self._signed: deque[tuple[str, str]] = deque(maxlen=_MAX_SIGNED)
+        self._stopping = False
+        self.trouble: str | None = None
+        """Why the tables are not moving, if they are not."""
+        self._thread = threading.Thread(target=self._run, name="tracelake-keeper", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopping = True
+            self._changed.notify_all()
+        self._thread.join(_PATIENCE_SECONDS)
+
+    def expect(self, events: Sequence[Event]) -> None:
+        """The server has just signed and logged these. A round begins once no more come."""
+        with self._changed:
+            self._signed.extend((each.hash, each.signature or "") for each in events)
+            self._lull_ends = time.monotonic() + _LULL_SECONDS
+            self._changed.notify_all()
+
+    def freshen(self) -> bool:
+        """Wait until the tables hold what the log does now, but not for a backlog. Returns whether they do."""
+        with self._changed:
+            self._wanted = wanted = self._begun + 1
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._ended >= wanted or self.trouble, _PATIENCE_SECONDS)
+            return self._ended >= wanted and not self.trouble
+
+    def finish_building(self) -> None:
+        """For a reader that found the tables half built. A round ends only when they are whole."""
+        if not self.freshen():
+            raise TracelakeError(self.trouble or "the tables are being built again; try again in a moment")
+
+    def _run(self) -> None:
+        while not self._stopping:
+            places = self._home.path, self._home.scratch_tables
+            ours, theirs = multiprocessing.Pipe()
+            process = multiprocessing.get_context("spawn").Process(target=_work, args=(*places, theirs), daemon=True)
+            with ours, suppress(EOFError, OSError):
+                with theirs:
+                    process.start()
+                while (signed := self._next_turn()) is not None:
+                    ours.send(signed)
+                    self._heard(ours.recv())
+                return
+            self._heard(self.trouble or "warning: the materializer died. Starting it again.")
+            time.sleep(_RESTART_SECONDS)
+
+    def _next_turn(self) -> list[tuple[str, str]] | None:
+        """None when it is time to stop."""
+        with self._changed:
+            while not self._stopping and self._wanted <= self._ended:
+                if (rest := min(self._rest_ends, self._lull_ends) - time.monotonic()) <= 0:
+                    break
+                self._changed.wait(rest)
+            self._begun, self._rest_ends, self._lull_ends = self._begun + 1, time.monotonic() + _REST_SECONDS, math.inf
+            signed = list(self._signed)
+            self._signed.clear()
+            return None if self._stopping else signed
+
+    def _heard(self, news: str) -> None:
+        trouble = news if news.startswith(("warning", "error")) else None
+        if trouble and trouble != self.trouble and not self._stopping:
+            self._note(trouble)
+        with self._changed:
+            self.trouble, self._ended = trouble, self._begun
+            self._changed.notify_all()
+
+
+def _work(home_path: Path, scratch_tables: Storage | None, server: Connection) -> None:
+    """It ends when the server does, however that ends."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    collect_less_often()
+    with suppress(EOFError, ConnectionError):
+        server.recv()
+        try:
+            with Home(home_path) as home:
+                home.scratch_tables = scratch_tables
+                # It takes all partitions: a page should not depend on who else is running.
+                for news in rounds(Lake(home, remembering=True), shared=False):
+                    server.send(news)
+                    for identity, signature in server.recv():
+                        take_as_signed(identity, home.key.public, signature)
+        except TracelakeError as error:
+            server.send(f"error: {error}")

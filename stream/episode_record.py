@@ -1,0 +1,154 @@
+"""A whole episode, put together from its chain of events."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import groupby, repeat
+from operator import attrgetter
+from typing import NamedTuple, Self
+
+from tracelake.core.errors import MalformedEvent
+from tracelake.stream.blobs import Blobs
+from tracelake.stream.control_events import EpisodeRef
+from tracelake.stream.episode_events import (
+    FOREIGN_SOURCES,
+    ActionProposed,
+    EpisodeEnded,
+    EpisodeStarted,
+    GateDecided,
+    Message,
+    ObservationReturned,
+    SourceKept,
+    ToolCall,
+    VerifierReported,
+)
+from tracelake.stream.event import Event
+from tracelake.stream.payloads import read_payload
+
+
+@dataclass(frozen=True)
+class Turn:
+    action: ActionProposed
+    rulings: list[GateDecided] = field(default_factory=list)
+    observations: list[ObservationReturned] = field(default_factory=list)
+    decided_at: list[datetime] = field(default_factory=list)
+    """One for each ruling."""
+
+
+class Step(NamedTuple):
+    turn: int
+    number: int
+    call: ToolCall
+    ruling: GateDecided | None
+    """None if no gate saw the call."""
+    results: Sequence[ObservationReturned]
+
+    @property
+    def observation(self) -> str | None:
+        return "\n".join([each.text for each in self.results]) if self.results else None
+
+    @property
+    def is_error(self) -> bool | None:
+        return any([each.is_error for each in self.results]) if self.results else None  # noqa: C419
+
+
+@dataclass
+class Segment:
+    """Tokens that the model saw as one sequence. `action_mask` marks those that it chose."""
+
+    token_ids: list[int] = field(default_factory=list)
+    action_mask: list[bool] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    policy_versions: list[str | None] = field(default_factory=list)
+    """Like `logprobs`, one for each action token."""
+
+    def extend(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> None:
+        self.token_ids += [*prompt_ids, *completion_ids]
+        self.action_mask += [False] * len(prompt_ids) + [True] * len(completion_ids)
+
+
+@dataclass(frozen=True)
+class Recording:
+    id: str
+    first: Event
+    last: Event
+    started: EpisodeStarted
+    turns: list[Turn]
+    verdict: VerifierReported | None
+    ended: EpisodeEnded
+
+    @classmethod
+    def of(cls, chain: Sequence[Event], blobs: Blobs, unfinished: EpisodeEnded | None = None) -> Self:
+        """`unfinished` stands in for the end of a chain that has none yet."""
+        started, ended = read_payload(chain[0], blobs), unfinished or read_payload(chain[-1], blobs)
+        if not isinstance(started, EpisodeStarted) or not isinstance(ended, EpisodeEnded):
+            raise MalformedEvent("the episode does not begin with episode.started")
+        turns: list[Turn] = []
+        verdict = None
+        # Whoever closed an abandoned episode did not see its middle happen, and so cannot vouch for it.
+        for event in chain[1 : None if unfinished else -1] if ended.status != "abandoned" else ():
+            if event.type == SourceKept.type:
+                continue
+            match read_payload(event, blobs):
+                case ActionProposed() as action:
+                    turns.append(Turn(action))
+                case GateDecided() as ruling if turns:
+                    turns[-1].rulings.append(ruling)
+                    turns[-1].decided_at.append(event.time)
+                case ObservationReturned() as observation if turns:
+                    turns[-1].observations.append(observation)
+                case ObservationReturned(step=None) as told if started.source in FOREIGN_SOURCES:
+                    opening = (*started.messages, Message(role=told.role or "user", content=told.text))
+                    started = started.model_copy(update={"messages": opening})
+                case VerifierReported() as reported:
+                    verdict = reported
+                case _:
+                    raise MalformedEvent(f"{event.type} is out of place at seq {event.seq}")
+        return cls(chain[0].stream_id, chain[0], chain[-1], started, turns, verdict, ended)
+
+    @property
+    def ref(self) -> EpisodeRef:
+        return EpisodeRef(episode_id=self.id, hash=self.last.hash)
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.started.source in FOREIGN_SOURCES
+
+    def steps(self) -> list[Step]:
+        """In another agent's trace, a result may come turns after its call, twice, or never."""
+        results: dict[int | None, list[ObservationReturned]] = {}
+        for turn in self.turns:
+            for each in turn.observations:
+                results.setdefault(each.step, []).append(each)
+        steps: list[Step] = []
+        foreign = self.is_foreign
+        for place, turn in enumerate(self.turns, 1):
+            # After a crash, a turn's later calls never reach the gate.
+            for call, ruling in zip(turn.action.calls, repeat(None) if foreign else turn.rulings, strict=False):
+                number = ruling.step if ruling else len(steps) + 1
+                steps.append(Step(place, number, call, ruling, results.get(number, ())))
+        return steps
+
+    def turns_with_steps(self) -> Iterator[tuple[Turn, list[Step]]]:
+        steps = {place: list(each) for place, each in groupby(self.steps(), attrgetter("turn"))}
+        return ((turn, steps.get(place, [])) for place, turn in enumerate(self.turns, 1))
+
+    def replies(self, turn: Turn) -> list[Message]:
+        """What the agent read after that turn."""
+        return [each.as_message(numbered=not self.is_foreign) for each in turn.observations]
+
+    @property
+    def temperature(self) -> float | None:
+        return next((turn.action.tokens.temperature for turn in self.turns if turn.action.tokens), None)
+
+    def segments(self) -> list[Segment]:
+        """The sampled tokens as they were stored. Empty unless a model played the episode."""
+        segments: list[Segment] = []
+        for turn in self.turns:
+            if tokens := turn.action.tokens:
+                if tokens.new_segment or not segments:
+                    segments.append(Segment())
+                segments[-1].extend(tokens.prompt_ids, tokens.completion_ids)
+                segments[-1].logprobs += tokens.logprobs
+                segments[-1].policy_versions += tokens.versions(self.first.versions.policy)
+        return segments

@@ -1,0 +1,1 @@
+"""The two logs, embedded and Kafka, and what both offer."""

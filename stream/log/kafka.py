@@ -1,0 +1,217 @@
+"""The log on Apache Kafka: one topic of events, keyed by stream, and one that carries orders to workers."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
+from kafka.errors import KafkaError, TopicAlreadyExistsError, UnknownTopicOrPartitionError, for_code
+
+from tracelake.core.errors import BadInput, LogGap, LogUnavailable
+from tracelake.stream.config import KEY_PASSWORD_VARIABLE, PASSWORD_VARIABLE, KafkaSettings
+from tracelake.stream.log.base import MAX_BATCH_BYTES, Batch, Inbox, Log, Offsets, Record
+from tracelake.stream.log.kafka_group import GroupMember
+
+_TASK_RETENTION_MS = 2 * 3600 * 1000
+_MATERIALIZER_SESSION_SECONDS = 10
+
+logging.getLogger("kafka").addHandler(logging.NullHandler())
+
+
+class KafkaLog(Log):
+    def __init__(self, address: str, topic: str, settings: KafkaSettings, folder: Path) -> None:
+        """Certificate paths in `settings` are relative to `folder`."""
+        self._address, self._topic, self._settings = address, topic, settings
+        self._connection = _connection(address, settings, folder)
+        self._clients = ExitStack()
+        self._reading = threading.RLock()
+        try:
+            with self._guarded():
+                self._admin = self._clients.enter_context(KafkaAdminClient(**self._connection))
+                # Nothing may expire before the lake has it.
+                self._ensure_topic(topic, settings.partitions, retention_ms=-1)
+                self.name = self._identity(self._describe(topic))
+        except BaseException:
+            self.close()
+            raise
+
+    def append(self, records: Sequence[tuple[str, bytes]]) -> None:
+        self._send([{"topic": self._topic, "key": key.encode(), "value": value} for key, value in records])
+
+    def inbox(self, member: str, lease_seconds: float) -> Inbox:
+        return self._join(self._task_topic, "workers", lease_seconds, reads=True)
+
+    def deliver(self, orders: Sequence[tuple[str, bytes]]) -> None:
+        self._send([{"topic": self._task_topic, "partition": int(lane), "value": value} for lane, value in orders])
+
+    def share(self) -> Collection[int] | None:
+        return self._materializers.partitions() or None
+
+    def bounds(self) -> dict[int, range]:
+        with self._reading, self._guarded():
+            description = self._describe(self._topic)
+            if self._identity(description) != self.name:
+                raise LogGap(f"Kafka topic {self._topic} was deleted and made again while in use")
+            parts = [TopicPartition(self._topic, index) for index in range(len(description["partitions"]))]
+            first = self._consumer.beginning_offsets(parts, self._timeout_ms)
+            end = self._consumer.end_offsets(parts, self._timeout_ms)
+        return {part.partition: range(first[part], end[part]) for part in parts}
+
+    def read(self, start: Offsets, limit: int) -> Batch:
+        bounds = self.bounds()
+        for partition, offset in start.items():
+            if not (held := bounds[partition]).start <= offset <= held.stop:
+                place = f"Kafka topic {self._topic}, partition {partition}"
+                raise LogGap(f"{place} holds offsets {held.start} to {held.stop}, but {offset} is needed next")
+        behind = [partition for partition, offset in start.items() if offset < bounds[partition].stop]
+        with self._reading, self._guarded():
+            ends = {TopicPartition(self._topic, partition): bounds[partition].stop for partition in behind}
+            return self._fetch(start, ends, limit) if ends else Batch([], start)
+
+    def close(self) -> None:
+        self._clients.close()
+
+    def _send(self, messages: Sequence[dict[str, Any]]) -> None:
+        with self._guarded():
+            sends = [self._producer.send(**message) for message in messages]
+            self._producer.flush(2 * self._settings.timeout_seconds)
+            # flush() also returns when sends have failed.
+            for send in sends:
+                send.get(self._settings.timeout_seconds)
+
+    def _join(self, topic: str, role: str, session_seconds: float, *, reads: bool) -> GroupMember:
+        group = f"{self._prefix}.{role}"
+        with self._guarded():
+            return GroupMember(self._connection, topic, group, session_seconds, self._guarded, reads=reads)
+
+    @cached_property
+    def _materializers(self) -> GroupMember:
+        member = self._join(self._topic, "materializers", _MATERIALIZER_SESSION_SECONDS, reads=False)
+        self._clients.callback(member.close)
+        return member
+
+    @cached_property
+    def _task_topic(self) -> str:
+        topic = f"{self._prefix}.tasks"
+        with self._guarded():
+            self._ensure_topic(topic, self._settings.task_partitions, _TASK_RETENTION_MS)
+        return topic
+
+    @property
+    def _prefix(self) -> str:
+        return self._topic.removesuffix(".events")
+
+    def _fetch(self, start: Offsets, ends: dict[Any, int], limit: int) -> Batch:
+        self._consumer.assign(list(ends))
+        for part in ends:
+            self._consumer.seek(part, start[part.partition])
+        records: list[Record] = []
+        reached, size, progressed = dict(start), 0, time.monotonic()
+        while len(records) < limit and size < MAX_BATCH_BYTES:
+            if all(reached[part.partition] >= end for part, end in ends.items()):
+                break
+            for messages in self._consumer.poll(100, limit - len(records)).values():
+                records += [Record(each.partition, each.offset, each.value or b"") for each in messages]
+                size += sum(len(each.value or b"") for each in messages)
+                progressed = time.monotonic()
+            # The position also passes offsets that hold no record, such as transaction markers.
+            reached |= {part.partition: self._consumer.position(part, self._timeout_ms) for part in ends}
+            if time.monotonic() - progressed > self._settings.timeout_seconds:
+                raise LogUnavailable(f"Kafka at {self._address} stopped answering during a read")
+        return Batch(records, reached)
+
+    @cached_property
+    def _producer(self) -> Any:
+        producer = KafkaProducer(
+            **self._connection | {"request_timeout_ms": self._timeout_ms // 2},
+            acks="all",
+            enable_idempotence=True,
+            batch_size=256 * 1024,
+            linger_ms=50,
+            max_block_ms=self._timeout_ms,
+            delivery_timeout_ms=self._timeout_ms,
+            allow_auto_create_topics=False,
+        )
+        self._clients.callback(producer.close, timeout=1)
+        return producer
+
+    @cached_property
+    def _consumer(self) -> Any:
+        consumer = KafkaConsumer(
+            **self._connection,
+            enable_auto_commit=False,
+            auto_offset_reset="none",
+            allow_auto_create_topics=False,
+            fetch_max_wait_ms=10,
+        )
+        self._clients.callback(consumer.close, autocommit=False, timeout_ms=1000)
+        return consumer
+
+    @property
+    def _timeout_ms(self) -> int:
+        return 1000 * self._settings.timeout_seconds
+
+    def _ensure_topic(self, topic: str, partitions: int, retention_ms: int) -> None:
+        try:
+            self._describe(topic)
+        except UnknownTopicOrPartitionError:
+            if not self._settings.create_topics:
+                place = f"Kafka at {self._address}"
+                raise BadInput(f"{place} has no topic {topic}, and kafka.create_topics is off") from None
+            layout = {
+                "num_partitions": partitions,
+                "replication_factor": self._settings.replication_factor or -1,
+                # Compaction would keep one event a stream.
+                "configs": {"retention.ms": str(retention_ms), "cleanup.policy": "delete"},
+            }
+            try:
+                self._admin.create_topics({topic: layout}, wait_for_metadata=True)
+            except TopicAlreadyExistsError:
+                self._admin.wait_for_topics([topic])
+
+    def _describe(self, topic: str) -> dict[str, Any]:
+        description: dict[str, Any] = self._admin.describe_topics([topic])[0]
+        if description["error_code"]:
+            raise for_code(description["error_code"])(topic)
+        return description
+
+    def _identity(self, description: dict[str, Any]) -> str:
+        return f"kafka-{self._topic}-{description.get('topic_id')}"
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except (KafkaError, OSError) as error:
+            raise LogUnavailable(f"Kafka at {self._address} is not available: {error}") from error
+
+
+def _connection(address: str, settings: KafkaSettings, folder: Path) -> dict[str, Any]:
+    if settings.sasl_mechanism and PASSWORD_VARIABLE not in os.environ:
+        raise BadInput(f"kafka.sasl_mechanism is set, so {PASSWORD_VARIABLE} must hold the password")
+    files = {
+        "ssl_cafile": settings.ca_file,
+        "ssl_certfile": settings.certificate_file,
+        "ssl_keyfile": settings.key_file,
+    }
+    paths = {option: folder / file for option, file in files.items() if file}
+    if missing := [path for path in paths.values() if not path.is_file()]:
+        raise BadInput(f"{missing[0]}: no such certificate or key file")
+    return {option: str(path) for option, path in paths.items()} | {
+        "bootstrap_servers": address.split(","),
+        "client_id": "tracelake",
+        "bootstrap_timeout_ms": 1000 * min(settings.timeout_seconds, 10),
+        "request_timeout_ms": 1000 * settings.timeout_seconds,
+        "reconnect_backoff_max_ms": 1000,
+        "security_protocol": settings.security_protocol,
+        "sasl_mechanism": settings.sasl_mechanism,
+        "sasl_plain_username": settings.username,
+        "sasl_plain_password": os.environ.get(PASSWORD_VARIABLE),
+        "ssl_password": os.environ.get(KEY_PASSWORD_VARIABLE),
+    }

@@ -1,0 +1,1 @@
+"""Starting, resuming, reproducing and bundling a run."""

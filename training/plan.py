@@ -1,0 +1,102 @@
+"""What a config will do, checked against its environments. Nothing here loads a model."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from tracelake.core.errors import BadInput
+from tracelake.core.files import read_text
+from tracelake.core.types import Split
+from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.run_history import History
+from tracelake.learner.config import objective_entry
+from tracelake.policy.config import FROM_SCRATCH
+from tracelake.sandbox.registry import load_environment
+from tracelake.training.config import ExperimentConfig
+
+
+def plan(config: ExperimentConfig, *, forked: bool = False) -> dict[str, str]:
+    """Each stage, in order, with a line on its work."""
+    if config.model == FROM_SCRATCH and "sft" not in config.stages and not forked:
+        raise BadInput(f"stages: model {FROM_SCRATCH!r} knows nothing without sft; add it, or name a model")
+    if config.rl.objective:
+        objective_entry(config.rl.objective)
+    elif config.rl.correction == "ppo_clip" and (config.rl.replay.share or config.rl.staleness):
+        ways_out = "use decoupled_ppo, or set rl.replay.share and rl.staleness to 0"
+        raise BadInput(f"rl.correction: ppo_clip is wrong for replayed or stale episodes; {ways_out}")
+    environments = [load_environment(name) for name in config.environment]
+    if len({each.name for each in environments}) < len(environments):
+        raise BadInput("environment: two of them have one name")
+    named = {*config.environment_weights, *filter(None, (each.environment for each in config.rl.teachers))}
+    if unknown := named - {each.name for each in environments}:
+        raise BadInput(f"environment_weights or rl.teachers name {min(unknown)!r}, which is not in `environment`")
+    if config.evaluation.text:
+        read_text(config.evaluation.text)
+    if config.wandb and not find_spec("wandb"):
+        raise BadInput("wandb: the mirror needs its library; install the extra `wandb`")
+    for key, model in [("model", config.model), *(("rl.teachers", each.model) for each in config.rl.teachers)]:
+        if model.startswith((".", "/")) and not Path(model).is_dir():
+            raise BadInput(f"{key}: {model} is not a folder")
+    if unknown := _unknown({tag for each in config.rl.teachers for tag in each.tags}, config):
+        raise BadInput(f"rl.teachers: no training task has the tag {min(unknown)!r}")
+    sft, rl, evaluation = config.sft, config.rl, config.evaluation
+
+    def tasks(split: Split, most: int) -> int:
+        return sum(min(most, len(each.task_ids(split))) for each in environments)
+
+    recorded = f"record up to {min(sft.demonstrations, tasks('train', sft.demonstrations))} demonstrations"
+    demonstrations = f"take the episodes where {sft.where}" if sft.where else recorded
+    work: dict[str, tuple[Split, str]] = {
+        "sft": ("train", f"{demonstrations}, then {sft.updates * sft.steps_per_update} steps of {sft.batch_size}"),
+        "baseline": ("validation", f"play {tasks('validation', evaluation.tasks)} validation tasks"),
+        "rl": (
+            "train",
+            f"{rl.updates} {rl.method} updates of {rl.batch_size} episodes in groups of {rl.group_size}, "
+            f"up to {rl.replay.share:.0%} replayed, staleness {rl.staleness}",
+        ),
+        "sft_continued": ("train", "more SFT from the sft policy, for as much compute as rl used"),
+        "evaluation": (
+            evaluation.split,
+            f"play {tasks(evaluation.split, evaluation.tasks)} {evaluation.split} tasks with each arm",
+        ),
+    }
+    for stage in config.stages:
+        for environment in environments:
+            validated: list[Split] = ["validation"] if stage == "rl" and evaluation.every else []
+            for split in [work[stage][0], *validated]:
+                if not environment.task_ids(split):
+                    raise BadInput(f"stage {stage} needs {split} tasks, and {environment.name} has none")
+    return {stage: work[stage][1] for stage in config.stages}
+
+
+def unknown_tags(config: ExperimentConfig) -> set[str]:
+    """Those in `sft.tag_shares` that no training task has. Not an error, as a recipe may be put to other tasks."""
+    return _unknown(set(config.sft.tag_shares), config)
+
+
+def check_against_lake(lake: Lake, config: ExperimentConfig) -> None:
+    """The part of a config that only a lake can check. That must be up to date."""
+    if config.sft.where and "sft" in config.stages:
+        _check_selection(lake, config.sft.where)
+    if "rl" not in config.stages:
+        return
+    if config.rl.replay.where:
+        lake.matching(config.rl.replay.where, among=())
+    for name in config.rl.replay.runs:
+        if not History.read(lake, name).of_stage("rl"):
+            raise BadInput(f"rl.replay.runs: this home has no run {name!r} with RL updates")
+
+
+def _check_selection(lake: Lake, condition: str) -> None:
+    if not (matching := lake.matching(condition)):
+        raise BadInput("sft.where: no episode meets the condition")
+    if not lake.matching("split = 'train'", among=matching):
+        cure = "for imported ones, run the import again with --split train"
+        raise BadInput(f"sft.where: none of the {len(matching)} episodes that meet it is in the train split; {cure}")
+
+
+def _unknown(unknown: set[str], config: ExperimentConfig) -> set[str]:
+    for environment in map(load_environment, config.environment):
+        for task_id in environment.task_ids("train"):
+            if unknown:
+                unknown.difference_update(environment.task(task_id).tags)
+    return unknown

@@ -1,0 +1,1 @@
+"""Finding a policy by its name, and taking it out of the home."""

@@ -1,0 +1,1 @@
+"""Training a run again from its record."""

@@ -1,0 +1,202 @@
+"""What the stages of a run share: its record, its episodes and its checkpoints."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from tracelake.core.errors import LogUnavailable, TracelakeError
+from tracelake.core.types import derive_seed
+from tracelake.evaluation.report.writing import write_report
+from tracelake.fleet.pools import OwnProcess
+from tracelake.fleet.router import Router
+from tracelake.lakehouse.audit.quality import quality_faults
+from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.lakehouse.materializer.log_to_events import ingest
+from tracelake.lakehouse.run_history import History
+from tracelake.lakehouse.upkeep.maintenance import Pacer
+from tracelake.learner.network.ranks import Ranks
+from tracelake.learner.trainer import Trainer
+from tracelake.policy.backends.factory import open_generator
+from tracelake.policy.backends.vllm_servers import VllmServers
+from tracelake.policy.checkpoints import verified_folder
+from tracelake.policy.model import Policy
+from tracelake.replay.buffer.admission import Admission
+from tracelake.rollout.agents.model import ModelAgent
+from tracelake.rollout.agents.scripted import ReferenceAgent
+from tracelake.rollout.context import Setting
+from tracelake.rollout.provenance import revisions_of
+from tracelake.rollout.scheduler import Agent, Worker
+from tracelake.sandbox.environment import Environment
+from tracelake.sandbox.registry import load_environment
+from tracelake.stream.control_events import (
+    Assignment,
+    ControlPayload,
+    EpisodeRef,
+    PolicyPublished,
+    PublishedPolicy,
+    RunEnded,
+    SampleUse,
+    UpdateCommitted,
+    UpdateMetrics,
+)
+from tracelake.training.checkpoints import Store
+from tracelake.training.config import ExperimentConfig
+from tracelake.training.wandb_logger import Mirror
+
+
+class Progress(Protocol):
+    def __call__(self, activity: str, done: int, total: int, remark: str = "") -> None: ...
+
+
+class Run:
+    def __init__(
+        self, lake: Lake, config: ExperimentConfig, history: History, progress: Progress, ranks: Ranks
+    ) -> None:
+        self.lake, self.id, self.config, self.history, self.progress = lake, history.run_id, config, history, progress
+        self.environments = [load_environment(name) for name in config.environment]
+        for environment in self.environments:
+            environment.check_machine()
+        self.store, self._ranks = Store(lake.home, history, config, ranks), ranks
+        self.tables = Pacer(lake)
+        setting = Setting(lake.home, self.announce, self.id, config.budget, config.reward)
+        self._control = setting.journal.new_stream("ctl", self.id)
+        self.crew = OwnProcess(Worker(setting, {each.name: each for each in self.environments}), config.concurrency)
+        self.revisions = {each.name: revisions_of(each) for each in self.environments}
+        self.router = Router(lake, self.id, self.revisions, self.crew)
+        self._servers = config.vllm and VllmServers(config.vllm, config.rl.staleness + 2, self.announce)
+        self.cleanup = ExitStack()
+        if self._servers:
+            temperatures = config.rl.temperature, config.evaluation.temperature
+            self._servers.check_run(temperatures, config.budget.context_tokens)
+            self.cleanup.enter_context(self._servers.watched())
+        self.cleanup.callback(self.crew.worker.close)
+
+    def announce(self, text: str) -> None:
+        self.progress(text, 0, 0)
+
+    def record(self, payload: ControlPayload) -> None:
+        self._control.record(payload)
+        self.history.apply(payload)
+        if self._mirror:
+            self._mirror.note(payload, self.history)
+
+    @contextmanager
+    def recorded_to_its_end(self) -> Iterator[None]:
+        """Around all of the run's work. Whether that fails or not, the log says so and a report is left."""
+        try:
+            with self._ranks.explaining():
+                yield
+            catch_up(self.lake)
+            if faults := list(quality_faults(self.lake, self.id)):
+                raise TracelakeError(f"the run's data fails its quality checks: {'; '.join(faults)}")
+        except LogUnavailable:
+            raise
+        except (Exception, KeyboardInterrupt) as error:
+            reason = self.lake.home.masker.mask(str(error) or type(error).__name__)
+            self.record(RunEnded(attempt=self.history.attempts, status="failed", reason=reason))
+            if isinstance(error, TracelakeError):
+                with suppress(TracelakeError, OSError):
+                    write_report(self.lake, self.id)
+            raise
+        self.record(RunEnded(attempt=self.history.attempts, status="completed"))
+        write_report(self.lake, self.id)
+
+    def seed(self, *purpose: object) -> int:
+        return derive_seed(self.config.seed, *purpose)
+
+    def assignment(self, name: str, environment: Environment, task_id: str, group: str | None = None) -> Assignment:
+        return Assignment(
+            assignment_id=name,
+            environment=environment.name,
+            task_id=task_id,
+            group_id=group and f"{self.id}/{group}",
+            seed=self.seed(name),
+        )
+
+    def play(self, agent: Agent, assignments: Sequence[Assignment], activity: str) -> dict[str, EpisodeRef]:
+        """Settle the assignments in this process, and bring their events into the lake. The caller accepts them."""
+        self.crew.agent = agent
+        settled = self.router.settle(assignments, lambda done: self.progress(activity, done, len(assignments)))
+        self.take_in_episodes()
+        return settled
+
+    def agent(self, published: PublishedPolicy, temperature: float, loaded: Policy | None = None) -> ModelAgent:
+        config = self.config
+        model = self.serve(published) or loaded or self.store.load(published)
+        return ModelAgent(
+            open_generator(model, published.policy_version, temperature, dtype=config.dtype, vllm=config.vllm)
+        )
+
+    def serve(self, published: PublishedPolicy) -> Path | None:
+        """The verified folder that vLLM now samples from, or None in a run without it."""
+        if not self._servers:
+            return None
+        folder = self.store.folder(published)
+        self._servers.push(folder, published.policy_version, partial(verified_folder, self.lake.home.path, published))
+        return folder
+
+    def take_in_episodes(self) -> None:
+        """Bring the settled episodes' events into the lake, unless another run's weights may have played them."""
+        if self._servers:
+            self._servers.check_owner()
+        ingest(self.lake, self.lake.home.log)
+
+    def release_models(self) -> None:
+        """Between stages. Hooks and optimizers hold a dropped model in cycles, which may not be collected for long."""
+        self.crew.agent = ReferenceAgent()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def admission(self, tokenizer_hash: str | None = None) -> Admission:
+        return Admission(self.lake, self.revisions, self.config.reward, tokenizer_hash)
+
+    def publish_start(self, policy: Policy, parent: str | None) -> None:
+        if self.config.red_team:
+            policy.mark_red_team()
+        self.record(PolicyPublished(policy=self.store.save(policy, None, "start", parent).policy))
+
+    def commit_update(
+        self,
+        stage: str,
+        trainer: Trainer,
+        uses: Sequence[SampleUse],
+        metrics: UpdateMetrics,
+        left_out: Counter[str],
+        **more: Any,
+    ) -> None:
+        """The checkpoint is synced first. The one event after it is what makes the update have happened."""
+        parent = self.history.latest("sft", stage).policy.policy_version
+        version = self.store.save(trainer.policy, trainer, stage, parent)
+        assert version.optimizer_hash is not None
+        self.record(
+            UpdateCommitted(
+                policy=version.policy,
+                optimizer_hash=version.optimizer_hash,
+                critic_hash=version.critic_hash,
+                seed=self.seed(stage, len(self.history.of_stage(stage))),
+                samples=tuple(uses),
+                left_out=dict(left_out),
+                metrics=metrics,
+                **more,
+            )
+        )
+        self.store.sweep(self._named_elsewhere)
+
+    def _named_elsewhere(self) -> set[str]:
+        """Versions that other runs start from or are taught by, or that were evaluated or released."""
+        query = """SELECT parent AS version FROM policies WHERE run_id <> ? UNION SELECT teacher FROM samples
+                   UNION SELECT policy_version FROM evaluations UNION SELECT policy_version FROM stored_releases"""
+        return {row["version"] for row in self.lake.query(query, self.id)}
+
+    @cached_property
+    def _mirror(self) -> Mirror | None:
+        if self.config.wandb is None:
+            return None
+        return self.cleanup.enter_context(Mirror(self.id, self.config, self.lake.home, self.announce))

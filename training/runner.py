@@ -1,0 +1,136 @@
+"""Starting, resuming and forking a run. Each stage asks the history what is left, so all take the same path."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.files import locked, make_folder
+from tracelake.fleet.abandonment import abandon
+from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.lakehouse.run_history import History, training_run
+from tracelake.learner.config import CORRECTION_DEFAULTS
+from tracelake.learner.network.ranks import ALONE, Ranks
+from tracelake.policy.config import FROM_SCRATCH
+from tracelake.policy.tuning import tune_process
+from tracelake.stream.control_events import Fork, RunResumed, RunStarted
+from tracelake.training import eval_run as standalone
+from tracelake.training.checkpoints import check_training_state
+from tracelake.training.config import ExperimentConfig, merged
+from tracelake.training.config_files import overridden
+from tracelake.training.plan import plan
+from tracelake.training.platform import this_platform
+from tracelake.training.reproduction.comparison import bring_back
+from tracelake.training.run import Progress, Run
+from tracelake.training.stages.sequence import Stages
+
+_FIXED_AT_A_FORK = ("model", "lora", "tiny", "red_team", "rl.method", "rl.critic.freeze_attention")
+
+
+@dataclass
+class Runner:
+    lake: Lake
+    progress: Progress
+    outside_workers: bool = False
+    """Whether `tracelake worker` processes play the RL episodes."""
+    ranks: Ranks = ALONE
+
+    def __post_init__(self) -> None:
+        self.lake = Lake(self.lake.home, remembering=True)
+        catch_up(self.lake)
+
+    @staticmethod
+    def new_id(config: ExperimentConfig) -> str:
+        return f"{config.name}-{secrets.token_hex(4)}"
+
+    def start(self, run_id: str, config: ExperimentConfig) -> None:
+        with self._opened(config, History(run_id)) as (run, stages):
+            # A model that cannot be loaded is bad input, and should leave no run behind.
+            named = None if config.model == FROM_SCRATCH else stages.named_policy()
+            with self._sole_learner(run_id):
+                self._begin(run)
+                if named:
+                    run.publish_start(*named)
+                    del named
+                stages.run_all()
+
+    def resume(self, run_id: str) -> None:
+        training_run(self.lake, run_id)
+        with self._sole_learner(run_id):
+            catch_up(self.lake)
+            history, config = training_run(self.lake, run_id)
+            if history.completed:
+                return
+            with self._opened(config, history) as (run, stages):
+                run.record(RunResumed(attempt=history.attempts + 1, platform=this_platform(config.device)))
+                run.router.recover()
+                abandon(self.lake, run_id, is_gone=lambda worker: worker is None)
+                stages.run_all()
+
+    def evaluate(self, run_id: str, config: ExperimentConfig, names: Sequence[str]) -> None:
+        with self._opened(config, History(run_id)) as (run, _):
+            found = standalone.subjects(run, names)
+            self._begin(
+                run, kind="evaluation", names={each.version: name for each, name in zip(found, names, strict=True)}
+            )
+            with run.recorded_to_its_end():
+                standalone.evaluate_all(run, names, found)
+
+    def fork_config(self, origin: Fork, overrides: Sequence[str]) -> ExperimentConfig:
+        history, before = training_run(self.lake, origin.run_id)
+        if origin.step not in history.versions:
+            raise BadInput(
+                f"run {origin.run_id} has no step {origin.step}; its steps are 0 to {len(history.versions) - 1}"
+            )
+        values, source = before.model_dump(mode="json"), f"run {origin.run_id}"
+        asked = overridden(values, overrides, source)
+        if asked.rl.correction != before.rl.correction:
+            values = merged(values, {"rl": CORRECTION_DEFAULTS.get(asked.rl.correction, {})})
+        if asked.dtype != before.dtype:
+            values = merged(values, {stage: {"precision": asked.dtype} for stage in ("sft", "rl")})
+        config = overridden(values, overrides, source)
+        for key in _FIXED_AT_A_FORK:
+            if attrgetter(key)(config) != attrgetter(key)(before):
+                way_out = (
+                    f"`run --set model={origin.run_id}:{origin.step}` starts a run of another kind from its weights"
+                )
+                raise BadInput(f"--set: {key} cannot change at a fork; {way_out}")
+        plan(config, forked=True)
+        return config
+
+    def fork(self, run_id: str, config: ExperimentConfig, origin: Fork) -> None:
+        """A new run that goes on from an earlier step of another, which stays as it is."""
+        history = History(run_id)
+        history.inherit(History.read(self.lake, origin.run_id), origin.step)
+        bring_back(self.lake, history.versions[origin.step], self.progress)
+        with self._opened(config, history) as (run, stages):
+            run.store.folder(history.versions[origin.step].policy)
+            check_training_state(self.lake.home.path, history.versions[origin.step])
+            with self._sole_learner(run_id):
+                self._begin(run, fork=origin)
+                stages.run_all()
+
+    def _begin(self, run: Run, **more: Any) -> None:
+        run.record(
+            RunStarted(config=run.config.model_dump(mode="json"), platform=this_platform(run.config.device), **more)
+        )
+        run.announce(f"run {run.id}")
+
+    @contextmanager
+    def _opened(self, config: ExperimentConfig, history: History) -> Iterator[tuple[Run, Stages]]:
+        tune_process(config.threads)
+        run = Run(self.lake, config, history, self.progress, self.ranks)
+        with run.cleanup:
+            yield run, Stages(run, outside_workers=self.outside_workers)
+
+    @contextmanager
+    def _sole_learner(self, run_id: str) -> Iterator[None]:
+        make_folder(folder := self.lake.home.path / "runs" / run_id)
+        with locked(folder / "lock", wait=False) as held:
+            if not held:
+                raise TracelakeError(f"run {run_id} is still held by another process")
+            yield

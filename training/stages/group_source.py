@@ -1,0 +1,126 @@
+"""Fresh episodes for RL. Groups are numbered, and updates take them in that order.
+
+So a batch never depends on which episodes were quick: a long one is waited for, not dropped, while later groups keep
+the workers busy. The staleness bound says how far ahead those may be.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import islice
+
+from tracelake.fleet.abandonment import abandon, is_silent
+from tracelake.fleet.local_workers import hired_workers
+from tracelake.fleet.remote_pool import Fleet
+from tracelake.fleet.router import Router
+from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.materializer.log_to_events import ingest
+from tracelake.policy.checkpoints import prompting_hash
+from tracelake.policy.model import Policy
+from tracelake.replay.buffer.sampler import TaskKey
+from tracelake.rollout.config import PlaySettings
+from tracelake.stream.control_events import Assignment, EpisodeRef, PublishedPolicy
+from tracelake.stream.home import Home
+from tracelake.training.run import Run
+from tracelake.training.stages import difficulty, tasks
+
+Publish = Callable[[PublishedPolicy, Policy], None]
+
+
+def startable(bound: int, batch: int, unspent: int) -> int:
+    """How many more groups may be begun, when `unspent` are running or waiting for this and later updates."""
+    return max(0, (bound + 1) * batch - unspent)
+
+
+class Supply:
+    def __init__(self, run: Run, router: Router, publish: Publish) -> None:
+        self._run, self.router, self.publish = run, router, publish
+        self.drawn = run.history.latest("rl").groups_drawn
+        weights, even_kinds = run.config.environment_weights, run.config.rl.even_kinds
+        order = tasks.practised(run.environments, weights, run.seed("tasks"), even_kinds=even_kinds)
+        self._tasks = filter(self._is_drawn, islice(enumerate(order), self.drawn, None))
+        self._ahead: deque[tuple[int, list[Assignment]]] = deque()
+        self._begun = 0
+
+    def next_tasks(self, count: int) -> set[TaskKey]:
+        return {(group[0].environment, group[0].task_id) for group in self._next(count)}
+
+    def take(self, count: int, update: int) -> dict[str, EpisodeRef]:
+        """The next groups' episodes, which are then in the lake."""
+        config = self._run.config.rl
+        least = config.fresh_groups(config.batch_size)
+        bound = min(config.staleness, config.updates - update - 1)
+        # What this update needs beyond the least is not taken from the later ones.
+        more = startable(bound, least, self._begun - (count - least))
+        self.router.want([each for group in self._next(self._begun + more)[self._begun :] for each in group])
+        numbers, groups = zip(*(self._ahead.popleft() for _ in range(count)), strict=True)
+        self._begun += more - count
+        self.drawn = numbers[-1] + 1
+        settled = self.router.settle([each for group in groups for each in group])
+        self._run.take_in_episodes()
+        return settled
+
+    def _next(self, count: int) -> list[list[Assignment]]:
+        more = islice(self._tasks, max(0, count - len(self._ahead)))
+        self._ahead += [(number, self._group(number, task)) for number, task in more]
+        return [group for _, group in islice(self._ahead, count)]
+
+    def _is_drawn(self, numbered: tuple[int, tasks.Drawn]) -> bool:
+        """Tasks are passed over and keep their numbers, so a number means the same task after a resume."""
+        run, (number, (environment, task_id)) = self._run, numbered
+        if not (focus := run.config.rl.focus):
+            return True
+        kind = difficulty.kind_of(environment.name, environment.task(task_id).tags)
+        return difficulty.is_drawn(kind, run.history.latest("rl").headroom, focus, run.seed("focus"), number)
+
+    def _group(self, number: int, task: tasks.Drawn) -> list[Assignment]:
+        members = range(self._run.config.rl.group_size)
+        return [self._run.assignment(f"rl/{number}/{member}", *task, f"rl/{number}") for member in members]
+
+
+@contextmanager
+def open_supply(run: Run, *, outside_workers: bool) -> Iterator[Supply]:
+    config = run.config
+    if not outside_workers and not config.rl.staleness:
+
+        def play_here(published: PublishedPolicy, policy: Policy) -> None:
+            run.crew.agent = run.agent(published, config.rl.temperature, policy)
+
+        yield Supply(run, run.router, play_here)
+        close_lost_episodes(run)
+        return
+    with ExitStack() as cleanup:
+        # A log's client serves one thread, and this router works while the learner trains.
+        lake = Lake(cleanup.enter_context(Home(run.lake.home.path)))
+        settings = PlaySettings(
+            environments=config.environment,
+            revisions=run.revisions,
+            budget=config.budget,
+            reward=config.reward,
+            temperature=config.rl.temperature,
+            dtype=config.dtype,
+            vllm=config.vllm,
+        )
+        fleet = Fleet(lake, run.id, settings, run.announce)
+        router = Router(lake, run.id, run.revisions, fleet)
+        if run.history.attempts > 1:
+            router.recover()
+        if not outside_workers:
+            hired = hired_workers(lake.home.path, config.rl.workers, config.concurrency, config.device)
+            fleet.check = cleanup.enter_context(hired)
+
+        def order_from_now_on(published: PublishedPolicy, _: Policy) -> None:
+            served = run.serve(published)
+            fleet.publish(published, prompting_hash(served) if served else None)
+
+        with router.in_background():
+            yield Supply(run, router, order_from_now_on)
+        fleet.wait_for_stragglers()
+        close_lost_episodes(run, fleet.is_gone)
+
+
+def close_lost_episodes(run: Run, is_gone: Callable[[str | None], bool] | None = None) -> None:
+    """Only at the end, because a worker that was merely slow would fork the episode by going on with it."""
+    ingest(run.lake, run.lake.home.log)
+    abandon(run.lake, run.id, is_gone or partial(is_silent, run.lake))

@@ -1,0 +1,155 @@
+"""The supervised stages: record the reference solution or select episodes, then imitate them."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator
+from itertools import count, islice
+
+from jinja2 import TemplateError
+
+from tracelake.core.errors import TracelakeError
+from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.learner.batches import check_samples
+from tracelake.learner.samples import TRAINING_COST, Sample
+from tracelake.policy.chat.conversation import tokenize_demonstration
+from tracelake.policy.model import Policy
+from tracelake.rollout.agents.scripted import ReferenceAgent
+from tracelake.sandbox.environment import Environment
+from tracelake.stream.control_events import AssignmentsAccepted, EpisodeRef, SampleUse
+from tracelake.stream.episode_record import Recording
+from tracelake.training.run import Run
+from tracelake.training.stages import tasks
+
+DEMONSTRATION_PREFIX = "demonstration/"
+_READ_AT_ONCE, _SPARE_FACTOR = 1000, 4
+
+
+class Demonstrations:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.left_out: Counter[str] = Counter()
+        self.recordings = self._select(run.config.sft.where) if run.config.sft.where else self._record()
+        if not self.recordings:
+            cause = f"all were left out: {dict(self.left_out)}" if self.left_out else "sft.tag_shares keeps no task"
+            raise TracelakeError(f"there is no demonstration to learn from; {cause}")
+        self._usable: list[tuple[SampleUse, Sample]] = []
+
+    def imitate(self, stage: str, compute_tokens: int | None = None) -> None:
+        """Train for the configured steps, or until at least `compute_tokens` have been spent."""
+        run, config = self._run, self._run.config.sft
+        trainer = run.store.trainer(stage, run.history.latest("sft", stage), config, None)
+        policy = trainer.policy
+        self._usable = self._usable or self._tokenized(policy)
+        steps = (
+            config.updates * config.steps_per_update
+            if compute_tokens is None
+            else self._steps_for(stage, compute_tokens)
+        )
+        first_step = len(run.history.of_stage(stage)) * config.steps_per_update
+        order = islice(self._order(stage), first_step * config.batch_size, None)
+        for first in range(first_step, steps, config.steps_per_update):
+            rates = [config.rate_at(step, step / steps) for step in range(first, steps)[: config.steps_per_update]]
+            picked = [self._usable[index] for index in islice(order, len(rates) * config.batch_size)]
+            uses, samples = [use for use, _ in picked], [sample for _, sample in picked]
+            check_samples(uses, samples, policy.vocabulary_size)
+            metrics = trainer.imitate(samples, rates)
+            run.commit_update(
+                stage, trainer, uses, metrics, self.left_out, optimizer_steps=len(rates), learning_rates=rates
+            )
+            run.tables.keep_up()
+            run.progress(stage, first + len(rates), steps, f"loss {metrics.loss:.3f}")
+
+    def _record(self) -> list[Recording]:
+        run, config = self._run, self._run.config.sft
+        weights, seed = run.config.environment_weights, run.seed("demonstrations")
+        drawn = tasks.demonstrated(run.environments, weights, config.tag_shares, seed, even_kinds=config.even_kinds)
+        numbered = enumerate(islice(drawn, config.demonstrations))
+        assignments = [run.assignment(f"{DEMONSTRATION_PREFIX}{index}", *task) for index, task in numbered]
+        episodes = run.play(ReferenceAgent(), assignments, "demonstrations")
+        if recordings := list(run.admission().read([*episodes.values()], self.left_out).values()):
+            run.router.accept(episodes)
+        return recordings
+
+    def _select(self, condition: str) -> list[Recording]:
+        """Some are spare, as only tokenizing shows which fit. The choice is recorded, for a resumed run to keep."""
+        run, config = self._run, self._run.config.sft
+        admission = run.admission()
+        admission.admit_foreign({(each.name, task) for each in run.environments for task in _held_out(each)})
+        catch_up(run.lake)
+        if earlier := accepted_demonstrations(run.lake, run.id):
+            return list(admission.read(earlier, self.left_out).values())
+        query = "SELECT episode_id, hash FROM episodes WHERE episode_id IN (SELECT unnest(?)) ORDER BY episode_id"
+        matching = [EpisodeRef(**row) for row in run.lake.query(query, ["", *run.lake.matching(condition)])]
+        random.Random(run.seed("demonstrations")).shuffle(matching)
+        wanted, candidates = max(_SPARE_FACTOR * config.draws, _READ_AT_ONCE), iter(matching)
+        recordings: list[Recording] = []
+        while some := list(islice(candidates, min(wanted - len(recordings), _READ_AT_ONCE))):
+            recordings += admission.read(some, self.left_out).values()
+        chosen = (each.ref for each in recordings)
+        run.router.accept({f"{DEMONSTRATION_PREFIX}{index}": each for index, each in enumerate(chosen)})
+        run.announce(f"{len(recordings)} of the {len(matching)} episodes that meet sft.where are drawn from")
+        return recordings
+
+    def _tokenized(self, policy: Policy) -> list[tuple[SampleUse, Sample]]:
+        config = self._run.config
+        usable: list[tuple[SampleUse, Sample]] = []
+        longest = min(config.budget.context_tokens, policy.context_limit)
+        for recording in self.recordings:
+            if config.sft.where and len(usable) == config.sft.draws:
+                break
+            try:
+                segments = tokenize_demonstration(policy.chat, recording)
+            except (TemplateError, LookupError, TypeError, ValueError):
+                if not config.sft.where:
+                    raise
+                segments = []
+            if config.sft.where and not (segments and all(any(each.action_mask) for each in segments)):
+                self.left_out["unfit_for_the_chat_template"] += 1
+            elif config.sft.where and max(len(each.token_ids) for each in segments) > longest:
+                self.left_out[f"over_{longest}_context_tokens"] += 1
+            else:
+                usable.append((_use(recording), Sample(segments)))
+        if not usable:
+            raise TracelakeError(f"there is no demonstration to learn from; all were left out: {dict(self.left_out)}")
+        if self.left_out:
+            self._run.announce(f"warning: demonstrations were left out: {dict(self.left_out)}")
+        return usable
+
+    def _order(self, stage: str) -> Iterator[int]:
+        for epoch in count():
+            indices = range(len(self._usable))
+            yield from random.Random(self._run.seed(stage, "epoch", epoch)).sample(indices, len(indices))
+
+    def _steps_for(self, stage: str, compute_tokens: int) -> int:
+        order, steps = self._order(stage), 0
+        while compute_tokens > 0:
+            batch = [self._usable[index][1] for index in islice(order, self._run.config.sft.batch_size)]
+            compute_tokens -= TRAINING_COST * sum(sample.token_count for sample in batch)
+            steps += 1
+        return steps
+
+
+def accepted_demonstrations(lake: Lake, run_id: str) -> list[EpisodeRef]:
+    """In the order in which the run took them."""
+    accepted = {
+        int(name.removeprefix(DEMONSTRATION_PREFIX)): episode
+        for payload in lake.control_payloads(run_id, [AssignmentsAccepted.type])
+        if isinstance(payload, AssignmentsAccepted)
+        for name, episode in payload.episodes.items()
+        if name.startswith(DEMONSTRATION_PREFIX)
+    }
+    return [each for _, each in sorted(accepted.items())]
+
+
+def _held_out(environment: Environment) -> list[str]:
+    return [*environment.task_ids("validation"), *environment.task_ids("test")]
+
+
+def _use(recording: Recording) -> SampleUse:
+    return SampleUse(
+        episode_id=recording.id,
+        hash=recording.last.hash,
+        origin="demonstration",
+        reward=recording.ended.reward,
+    )
