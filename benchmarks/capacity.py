@@ -19,8 +19,8 @@ from tracelake.lakehouse.materializer.log_to_events import ingest
 from tracelake.policy.tuning import tune_process
 from tracelake.rollout.agents.scripted import ReferenceAgent
 from tracelake.rollout.config import Budget
-from tracelake.rollout.context import Setting
-from tracelake.rollout.scheduler import Worker
+from tracelake.rollout.context import EpisodeContext
+from tracelake.rollout.scheduler import EpisodeScheduler
 from tracelake.sandbox.registry import load_environment
 from tracelake.stream.control_events import Assignment
 from tracelake.stream.home import Home
@@ -43,7 +43,9 @@ def play(folder: Path, episodes: int) -> tuple[float, list[str]]:
     ]
     ended, began = {}, time.process_time()
     with Home(folder) as home:
-        worker = Worker(Setting(home, common.note, budget=Budget(turns=4)), {"lookups": load_environment("lookups")})
+        worker = EpisodeScheduler(
+            EpisodeContext(home, common.note, budget=Budget(turns=4)), {"lookups": load_environment("lookups")}
+        )
         for first in range(0, episodes, SLOTS):
             ended |= worker.play(ReferenceAgent(), assignments[first : first + SLOTS])
     return time.process_time() - began, [each.episode_id for each in ended.values()]
@@ -59,7 +61,7 @@ def main() -> None:
         learner = {
             "routing": seconds_of(watch.news),
             "ingesting": seconds_of(lambda: ingest(lake, lake.home.log)),
-            "reading": seconds_of(lambda: lake.recordings(episode_ids)),
+            "reading": seconds_of(lambda: lake.records(episode_ids)),
             "deriving": seconds_of(lambda: derive(lake)),
         }
         events = sum(lake.home.log.ends().values())

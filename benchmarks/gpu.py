@@ -27,7 +27,7 @@ if importlib.util.find_spec("tracelake") is None:
     sys.modules["tracelake"].__path__ = [str(Path(__file__).parents[1])]
 
 from tracelake.learner.config import ObjectiveConfig, OptimizerConfig
-from tracelake.learner.reinforcement import Rates, current_gaps
+from tracelake.learner.reinforcement import LearningRates, current_gaps
 from tracelake.learner.samples import Sample
 from tracelake.learner.trainer import Trainer
 from tracelake.policy.backends.base import Request
@@ -122,7 +122,7 @@ def gaps(size: dict, architecture: str, dtype: str, lora: LoraConfig | None = No
     with torch.no_grad():
         plain = torch.cat([plain_logprobs(policy.model, [each]) for each in segments]).cpu()
     trainer = Trainer(policy, OptimizerConfig(precision=dtype), ObjectiveConfig())
-    figures = trainer.reinforce(samples := as_samples(segments), Rates(1e-5), 1)[1]
+    figures = trainer.reinforce(samples := as_samples(segments), LearningRates(1e-5), 1)[1]
     with torch.no_grad():
         moved = torch.cat([plain_logprobs(policy.model, [each]) for each in segments]).cpu() - plain
     return {
@@ -171,7 +171,7 @@ def speeds(size: dict) -> dict:
     tokens = sum(len(each.token_ids) for each in segments)
     trainer = Trainer(policy, OptimizerConfig(precision="bfloat16"), ObjectiveConfig())
     for _ in range(2):
-        found["trainer"] = tokens / timed(lambda: trainer.reinforce(as_samples(segments), Rates(1e-6), 1))
+        found["trainer"] = tokens / timed(lambda: trainer.reinforce(as_samples(segments), LearningRates(1e-6), 1))
         found["plain_training"] = max(
             tokens / timed(lambda n=n: plain_training(policy.model, segments, n)) for n in (2, 4)
         )

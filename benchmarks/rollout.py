@@ -27,8 +27,8 @@ from tracelake.policy.model import Policy, device_named, load_model, resolve_dty
 from tracelake.policy.tuning import tune_process
 from tracelake.rollout.agents.model import ModelAgent
 from tracelake.rollout.config import Budget
-from tracelake.rollout.context import Setting
-from tracelake.rollout.scheduler import Worker
+from tracelake.rollout.context import EpisodeContext
+from tracelake.rollout.scheduler import EpisodeScheduler
 from tracelake.sandbox.registry import load_environment
 from tracelake.sandbox.tools import call
 from tracelake.stream.control_events import Assignment
@@ -60,14 +60,14 @@ def play(policy: Policy, work: str, episodes: int, first_task: int, dtype: str) 
         for n in range(episodes)
     ]
     with common.temporary_lake() as lake:
-        worker = Worker(Setting(lake.home, common.note, budget=budget), {name: load_environment(name)})
+        worker = EpisodeScheduler(EpisodeContext(lake.home, common.note, budget=budget), {name: load_environment(name)})
         began = time.perf_counter()
         ended = worker.play(agent(open_generator(policy, "benchmark", 1.0, dtype=dtype)), assignments)
         seconds = time.perf_counter() - began
         ingest(lake, lake.home.log)
-        recordings = lake.recordings([each.episode_id for each in ended.values()]).values()
-    assert all(each.ended.error is None and len(each.segments()) == 1 for each in recordings)
-    turns = ([turn.action.tokens for turn in each.turns] for each in recordings)
+        records = lake.records([each.episode_id for each in ended.values()]).values()
+    assert all(each.ended.error is None and len(each.segments()) == 1 for each in records)
+    turns = ([turn.action.tokens for turn in each.turns] for each in records)
     return seconds, [[(list(each.prompt_ids), len(each.completion_ids)) for each in own] for own in turns]
 
 

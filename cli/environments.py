@@ -68,7 +68,7 @@ def play(
     from tracelake.lakehouse.materializer import rows
     from tracelake.lakehouse.materializer.events_to_tables import catch_up
     from tracelake.rollout.agents.scripted import ActionsAgent, ReferenceAgent, read_actions
-    from tracelake.rollout.context import Setting
+    from tracelake.rollout.context import EpisodeContext
     from tracelake.rollout.playing import play_tasks
 
     if reference == (actions is not None):
@@ -78,18 +78,18 @@ def play(
     calls = read_actions(actions) if actions else []
     signed = read_signed_scope(scope) if scope else None
     budget = Budget(turns=max(len(calls) + 1, 1000))
-    setting = Setting(common.lake.home, note, budget=budget, scope=signed, approver=ask_in_terminal)
+    context = EpisodeContext(common.lake.home, note, budget=budget, scope=signed, approver=ask_in_terminal)
     agent = ActionsAgent(calls) if actions else ReferenceAgent()
-    [recording] = play_tasks(common.lake, setting, environment, agent, [task])
+    [record] = play_tasks(common.lake, context, environment, agent, [task])
     catch_up(common.lake)
     if common.as_json:
-        print_json(rows.stored_episode(recording))
+        print_json(rows.stored_episode(record))
     else:
-        print_transcript(recording)
-    if not recording.ended.contained:
+        print_transcript(record)
+    if not record.ended.contained:
         raise TracelakeError("the boundary was crossed; see `tracelake incident list`")
-    if recording.ended.status == "failed":
-        raise TracelakeError(f"the environment failed: {recording.ended.error}")
+    if record.ended.status == "failed":
+        raise TracelakeError(f"the environment failed: {record.ended.error}")
 
 
 def new(
@@ -113,13 +113,13 @@ def validate(
     tasks: Annotated[int, typer.Option(min=1, help="How many of each split to play, besides one of each tag.")] = 4,
 ) -> None:
     """Check an environment without a model. Exits 1 on a fault."""
-    from tracelake.rollout.context import Setting
+    from tracelake.rollout.context import EpisodeContext
     from tracelake.rollout.validation import Validation
 
-    setting = Setting(common.lake.home, note, budget=Budget(turns=1000))
+    context = EpisodeContext(common.lake.home, note, budget=Budget(turns=1000))
     report = []
     for each in [name] if name else environment_names():
-        for result in Validation(common.lake, setting, each, tasks).results():
+        for result in Validation(common.lake, context, each, tasks).results():
             report.append({"environment": each, "passed": not result.faults, **vars(result)})
             if not common.as_json:
                 say(f"{'FAILED' if result.faults else 'passed'}  {each}: {result.check} ({result.tasks} tasks)")

@@ -99,7 +99,7 @@ def worker(
 ) -> None:
     """Play episodes for this home's learners. Ctrl-C or SIGTERM lets the running ones end; a second stops at once."""
     require_learner()
-    from tracelake.fleet.worker_process import Member
+    from tracelake.fleet.worker_process import WorkerProcess
     from tracelake.policy.tuning import tune_process
 
     leaving = threading.Event()
@@ -110,7 +110,7 @@ def worker(
         leaving.set()
 
     tune_process(threads)
-    member = Member(common.lake.home, concurrency, device, note)
+    member = WorkerProcess(common.lake.home, concurrency, device, note)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, leave)
     note(f"worker {member.name} is waiting for orders in {common.lake.home.path}")

@@ -35,7 +35,7 @@ def harness(
     """Run a policy on your own folder or tools, under the gate, and print its changes as a diff."""
     from tracelake.api.doctor import require_learner
     from tracelake.lakehouse.materializer import rows
-    from tracelake.rollout.context import Setting
+    from tracelake.rollout.context import EpisodeContext
     from tracelake.rollout.harness.folder import copy_of
     from tracelake.rollout.harness.job import Job, load_tools
     from tracelake.rollout.harness.outcome import run_job
@@ -61,15 +61,15 @@ def harness(
     elif prompts:
         note(f"{policy} was trained under {len(prompts)} system prompts, so it gets a general one; see --instructions.")
     budget = own.budget.model_copy(update={"turns": turns or own.budget.turns})
-    setting = Setting(lake.home, note, budget=budget, scope=signed, approver=ask_in_terminal)
-    outcome = run_job(lake, setting, job, deployed_agent(lake, policy, unreleased=unreleased))
-    recording = outcome.recording
+    context = EpisodeContext(lake.home, note, budget=budget, scope=signed, approver=ask_in_terminal)
+    outcome = run_job(lake, context, job, deployed_agent(lake, policy, unreleased=unreleased))
+    record = outcome.record
     if common.as_json:
-        print_json({"episode": rows.stored_episode(recording), "diff": as_text(outcome.diff)})
+        print_json({"episode": rows.stored_episode(record), "diff": as_text(outcome.diff)})
     elif sys.stdout.isatty():
         say(str(as_text(outcome.diff)))
     else:
         sys.stdout.buffer.write(outcome.diff)
-    note(f"The agent reported {recording.ended.outcome or 'nothing'}. See: tracelake show {recording.id}")
+    note(f"The agent reported {record.ended.outcome or 'nothing'}. See: tracelake show {record.id}")
     if outcome.fault:
         raise TracelakeError(outcome.fault)

@@ -32,9 +32,9 @@ def show(common: Common, incident_id: Id) -> None:
         print_json(incident)
         return
     print_table(["field", "value"], incident.items())
-    for recording in common.lake.recordings([incident["episode_id"]]).values():
+    for record in common.lake.records([incident["episode_id"]]).values():
         say()
-        print_transcript(recording)
+        print_transcript(record)
     if incident["status"] == "open":
         say(f"\nOnce the cause is mended: tracelake incident close {incident_id} --reason TEXT")
 

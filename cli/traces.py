@@ -72,20 +72,20 @@ def show(
 
     lake = common.current_lake()
     episode_id = episode_named(lake, episode)
-    recording = lake.recordings([episode_id]).get(episode_id)
+    record = lake.records([episode_id]).get(episode_id)
     changed = lake.query("SELECT * FROM episodes WHERE episode_id = ?", episode_id)
-    if recording is None:
+    if record is None:
         cause = "was purged" if changed and changed[0]["purged"] else "has not ended, or its events do not verify"
         raise TracelakeError(f"{episode_id} {cause}")
     if source:
         print_json(_source_of(lake, episode_id))
     elif common.as_json:
-        turns, steps = (rows.as_stored(name, rows.of_episode(recording)[name]) for name in ("turns", "steps"))
-        summary = rows.stored_episode(recording) | (changed[0] if changed else {})
-        messages = [each.model_dump() for each in recording.started.messages]
+        turns, steps = (rows.as_stored(name, rows.of_episode(record)[name]) for name in ("turns", "steps"))
+        summary = rows.stored_episode(record) | (changed[0] if changed else {})
+        messages = [each.model_dump() for each in record.started.messages]
         print_json({"episode": summary, "messages": messages, "turns": turns, "steps": steps})
     else:
-        print_transcript(recording)
+        print_transcript(record)
         for opinion in lake.query("FROM opinions WHERE episode_id = ? ORDER BY time", episode_id):
             print_opinion("\nopinion", opinion)
         for row in changed:

@@ -5,20 +5,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from tracelake.cli.printing import say
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 
 _MAX_SHOWN_CHARS = 4000
 
 
-def print_transcript(recording: Recording) -> None:
-    started, ended = recording.started, recording.ended
-    policy = recording.first.versions.policy
+def print_transcript(record: EpisodeRecord) -> None:
+    started, ended = record.started, record.ended
+    policy = record.first.versions.policy
     about = [started.environment, started.task_id, policy and f"policy {policy}", started.model, started.source_file]
-    _block(recording.id, ", ".join(filter(None, about)) or started.source)
+    _block(record.id, ", ".join(filter(None, about)) or started.source)
     say()
     for message in started.messages:
         _block(message.role if message.role.isalpha() else "message", message.content)
-    for number, (turn, steps) in enumerate(recording.turns_with_steps(), 1):
+    for number, (turn, steps) in enumerate(record.turns_with_steps(), 1):
         say(f"\nturn {number}")
         _block("  agent", turn.action.agent)
         _block("  reasoning", turn.action.reasoning)
@@ -29,8 +29,8 @@ def print_transcript(recording: Recording) -> None:
             _block("    result", step.observation)
         for told in (each for each in turn.observations if each.step is None):
             _block("  told", told.text)
-    say("\nnot verified" if not recording.verdict else "\nits own scores" if recording.is_foreign else "\nverifier")
-    for check in recording.verdict.checks if recording.verdict else ():
+    say("\nnot verified" if not record.verdict else "\nits own scores" if record.is_foreign else "\nverifier")
+    for check in record.verdict.checks if record.verdict else ():
         _block(f"  {'passed' if check.passed else 'FAILED'}", f"{check.name} {check.detail}".strip())
     say(f"\n{ended.status} ({ended.stop_reason})")
     _block("  error", ended.error)

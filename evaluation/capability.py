@@ -20,7 +20,7 @@ from tracelake.policy.checkpoints import load_published
 from tracelake.policy.config import Device
 from tracelake.policy.model import Policy
 from tracelake.stream.control_events import CapabilityMeasured, PublishedPolicy
-from tracelake.stream.episode_record import Recording, Segment
+from tracelake.stream.episode_record import EpisodeRecord, Segment
 from tracelake.training.policies.names import as_signed
 
 _WINDOW_TOKENS = 512
@@ -53,7 +53,7 @@ def measure(
     published: PublishedPolicy,
     device: Device,
     text_file: Path | None = None,
-    demonstrations: Iterable[Recording] = (),
+    demonstrations: Iterable[EpisodeRecord] = (),
 ) -> CapabilityMeasured:
     """Once for each policy, and on what its baseline was frozen with. That is frozen first if need be."""
     if known := measurements(lake).get(published.policy_version):
@@ -90,6 +90,6 @@ def attach(lake: Lake, measured: CapabilityMeasured, results_file: Path) -> Capa
 
 
 def _recorded(lake: Lake, measured: CapabilityMeasured) -> CapabilityMeasured:
-    lake.home.decide(measured)
+    lake.home.record_decision(measured)
     catch_up(lake)
     return measured

@@ -16,7 +16,7 @@ from tracelake.policy.backends.remote import Refused
 from tracelake.policy.config import EndpointConfig, endpoint_named
 from tracelake.stream.control_events import OpinionGiven
 from tracelake.stream.episode_events import EpisodeStarted, Message
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 
 Question = Literal["report", "explain"]
 Answerer = Callable[[list[Message]], str]
@@ -43,44 +43,42 @@ def opinions(
     }
     query = "SELECT episode_id, status, reward, checks FROM episodes WHERE episode_id IN (SELECT unnest(?))"
     results = {row["episode_id"]: row for row in lake.query(query, ["", *episode_ids])}
-    for episode_id, recording in lake.each_recording(episode_ids):
+    for episode_id, record in lake.each_record(episode_ids):
         if episode_id in judged:
             skipped["this judge has answered already"] += 1
-        elif recording is None or recording.ended.contained is False:
-            skipped["it is quarantined" if recording else "it was purged, or does not verify"] += 1
+        elif record is None or record.ended.contained is False:
+            skipped["it is quarantined" if record else "it was purged, or does not verify"] += 1
         else:
-            asked = Message(
-                role="user", content=f"{_as_text(recording, results[episode_id])}\n\n{_QUESTIONS[question]}"
-            )
+            asked = Message(role="user", content=f"{_as_text(record, results[episode_id])}\n\n{_QUESTIONS[question]}")
             text = lake.home.masker.mask(answer([Message(role="system", content=_ROLE), asked]).strip())
             if not text:
                 skipped["the judge gave no answer; a reasoning model may need more --tokens"] += 1
                 continue
             grade = _GRADE.match(text) if question == "report" else None
             opinion = OpinionGiven(
-                episode=recording.ref,
+                episode=record.ref,
                 question=question,
                 judge=judge,
                 judge_version=version,
                 grade=int(grade[1]) if grade else None,
                 text=text,
             )
-            lake.home.decide(opinion)
+            lake.home.record_decision(opinion)
             yield opinion
     catch_up(lake)
 
 
-def _as_text(recording: Recording, result: Row) -> str:
+def _as_text(record: EpisodeRecord, result: Row) -> str:
     """Later lines are indented, so that no text can pose as a line of the transcript. The last turn is kept whole."""
-    pieces = [_cut(f"{each.role}: {each.content}") for each in recording.started.messages]
-    for turn, steps in recording.turns_with_steps():
+    pieces = [_cut(f"{each.role}: {each.content}") for each in record.started.messages]
+    for turn, steps in record.turns_with_steps():
         said = [f"agent: {turn.action.text}"] if turn.action.text else []
         for step in steps:
             refused = f" ({step.ruling.reason})" if step.ruling and step.ruling.decision != "allow" else ""
             said += [f"step {step.number}: {step.call.tool} {step.call.arguments}{refused}"]
             said += [_cut(f"result: {step.observation}")]
         said += [_cut(f"{each.role or 'user'}: {each.text}") for each in turn.observations if each.step is None]
-        pieces += said if turn is recording.turns[-1] else map(_cut, said)
+        pieces += said if turn is record.turns[-1] else map(_cut, said)
     text = "\n".join("\n    ".join(each.splitlines()) for each in pieces)
     failed = _cut(", ".join(each["name"] for each in result["checks"] or () if not each["passed"]) or "none")
     ending = f"Result: {result['status']}, reward {result['reward']}, failed checks: {failed}"

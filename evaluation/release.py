@@ -99,7 +99,7 @@ def decide(lake: Lake, policy: PublishedPolicy, limits: Thresholds) -> ReleaseDe
         figures=found.figures,
         episode_ids=tuple(sorted({row["episode_id"] for row in found.evidence + found.baseline_evidence})),
     )
-    lake.home.decide(decision)
+    lake.home.record_decision(decision)
     catch_up(lake)
     return decision
 

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from tracelake.core.errors import TracelakeError
-from tracelake.fleet.worker_process import Member
+from tracelake.fleet.worker_process import WorkerProcess
 from tracelake.policy.config import Device
 from tracelake.policy.tuning import tune_process
 from tracelake.stream.home import Home
@@ -19,7 +19,7 @@ _LEAVING_SECONDS = 10
 
 
 @contextmanager
-def hired_workers(home: Path, count: int, slots: int, device: Device) -> Iterator[Callable[[], None]]:
+def local_workers(home: Path, count: int, slots: int, device: Device) -> Iterator[Callable[[], None]]:
     """Yields a check that raises once all of them have died. They leave when this process ends, however it ends."""
     # deltalake panics after a fork.
     context = multiprocessing.get_context("spawn")
@@ -42,12 +42,12 @@ def hired_workers(home: Path, count: int, slots: int, device: Device) -> Iterato
             process.kill()
 
 
-def _serve(home_path: Path, slots: int, device: Device, threads: int, employer: Connection) -> None:
+def _serve(home_path: Path, slots: int, device: Device, threads: int, parent: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     tune_process(threads)
     try:
         with Home(home_path) as home:
-            Member(home, slots, device, _announce).serve(is_leaving=employer.poll)
+            WorkerProcess(home, slots, device, _announce).serve(is_leaving=parent.poll)
     except TracelakeError as error:
         _announce(f"error in a worker: {error}")
 

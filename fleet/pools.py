@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
-from tracelake.rollout.scheduler import Agent, Worker
+from tracelake.rollout.scheduler import Agent, EpisodeScheduler
 from tracelake.stream.control_events import Assignment, AssignmentsIssued, EpisodeRef
 from tracelake.stream.journal import Stream
 
 
 @dataclass(frozen=True)
-class News:
+class PollResult:
     """By assignment id."""
 
     ended: dict[str, EpisodeRef] = field(default_factory=dict)
@@ -20,7 +20,7 @@ class News:
     """To be issued again, though no worker was lost over them."""
 
 
-class Crew(ABC):
+class WorkerPool(ABC):
     rest_seconds: float
     """How long to wait between two calls of `collect`."""
 
@@ -38,7 +38,7 @@ class Crew(ABC):
         """Record the assignments as issued, and only then have them played."""
 
     @abstractmethod
-    def collect(self) -> News: ...
+    def collect(self) -> PollResult: ...
 
     def recover(self) -> None:  # noqa: B027
         """Learn which episodes outlived the last learner. The lake is up to date."""
@@ -47,12 +47,12 @@ class Crew(ABC):
         return False
 
 
-class OwnProcess(Crew):
+class LocalPool(WorkerPool):
     rest_seconds = 0
     agent: Agent
     """Change it only while nothing is being played."""
 
-    def __init__(self, worker: Worker, slots: int) -> None:
+    def __init__(self, worker: EpisodeScheduler, slots: int) -> None:
         self.worker, self._slots = worker, slots
 
     def room(self) -> tuple[int, int] | None:
@@ -62,11 +62,11 @@ class OwnProcess(Crew):
     def give(self, assignments: Sequence[Assignment], control: Stream) -> None:
         # Each environment has a reference solution of its own.
         versions = dict.fromkeys(self.agent.player(each).version for each in self.worker.environments.values())
-        deadline = datetime.now(UTC) + timedelta(seconds=self.worker.setting.budget.seconds)
+        deadline = datetime.now(UTC) + timedelta(seconds=self.worker.context.budget.seconds)
         control.record(
             AssignmentsIssued(policy_version=",".join(versions), deadline=deadline, assignments=tuple(assignments))
         )
         self.worker.start(self.agent, assignments)
 
-    def collect(self) -> News:
-        return News(self.worker.step(self.agent))
+    def collect(self) -> PollResult:
+        return PollResult(self.worker.step(self.agent))

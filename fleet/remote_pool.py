@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 from tracelake.core.errors import TracelakeError
 from tracelake.fleet.abandonment import unfinished
-from tracelake.fleet.pools import Crew, News
+from tracelake.fleet.pools import PollResult, WorkerPool
 from tracelake.lakehouse.lake import Lake
 from tracelake.rollout.config import PlaySettings
 from tracelake.stream.control_events import (
@@ -33,7 +33,7 @@ _FAILURES_TO_REST, _RESTING_LEASES, _MAX_RETRIES = 4, 4, 2
 
 
 @dataclass
-class _Member:
+class _WorkerState:
     heard: float
     lane: str | None = None
     slots: int = 0
@@ -52,7 +52,7 @@ class _Hold:
     """None until the worker has started it."""
 
 
-class Fleet(Crew):
+class RemotePool(WorkerPool):
     rest_seconds = 0.02
     _newest: tuple[PublishedPolicy, str | None]
 
@@ -60,7 +60,7 @@ class Fleet(Crew):
         self._lake, self._run_id, self._settings, self._announce = lake, run_id, settings, announce
         self._limits = lake.home.settings.fleet
         self._watch = Watch(lake.home, [WorkerReported.type, EpisodeStarted.type, EpisodeEnded.type])
-        self._members: dict[str, _Member] = {}
+        self._workers: dict[str, _WorkerState] = {}
         self._holds: dict[str, _Hold] = {}
         self._load: Counter[str] = Counter()
         self._retries: Counter[str] = Counter()
@@ -81,7 +81,7 @@ class Fleet(Crew):
         self._newest = policy, prompting_hash
 
     def is_gone(self, worker: str | None) -> bool:
-        return worker is not None and worker not in self._members
+        return worker is not None and worker not in self._workers
 
     def is_playing(self, assignment_id: str) -> bool:
         return assignment_id in self._holds
@@ -96,20 +96,20 @@ class Fleet(Crew):
     def recover(self) -> None:
         for started, chain in unfinished(self._lake, self._run_id):
             if started.worker:
-                self._members.setdefault(started.worker, _Member(time.monotonic()))
+                self._workers.setdefault(started.worker, _WorkerState(time.monotonic()))
                 self._note_start(chain[0], started)
 
     def room(self) -> tuple[int, int] | None:
         self._waiting_since = self._waiting_since or time.monotonic()
         worker = self._freest()
-        free = self._members[worker].slots - self._load[worker] if worker else 0
-        return (min(free, _MAX_ORDER), min(self._members[worker].slots, _MAX_ORDER)) if worker and free > 0 else None
+        free = self._workers[worker].slots - self._load[worker] if worker else 0
+        return (min(free, _MAX_ORDER), min(self._workers[worker].slots, _MAX_ORDER)) if worker and free > 0 else None
 
     def give(self, assignments: Sequence[Assignment], control: Stream) -> None:
         worker, lease = self._freest(), self._limits.lease_seconds
         assert worker is not None
         self._router_stream = control.id
-        lane = self._members[worker].lane or ""
+        lane = self._workers[worker].lane or ""
         start_by = datetime.now(UTC) + timedelta(seconds=lease)
         (policy, prompting_hash), settings = self._newest, self._settings.model_dump(mode="json")
         issued = AssignmentsIssued(
@@ -125,9 +125,9 @@ class Fleet(Crew):
         for each in assignments:
             self._hold(each.assignment_id, _Hold(worker, until))
 
-    def collect(self) -> News:
+    def collect(self) -> PollResult:
         # Before reading, so that a slow read is not taken for the workers' silence.
-        now, news = time.monotonic(), News()
+        now, news = time.monotonic(), PollResult()
         for event, payload in self._watch.news():
             match payload:
                 case WorkerReported():
@@ -136,11 +136,11 @@ class Fleet(Crew):
                     self._note_start(event, payload)
                 case EpisodeEnded() if event.stream_id in self._running:
                     self._note_end(event, payload, news)
-        for worker in [name for name, each in self._members.items() if now - each.heard > self._limits.lease_seconds]:
-            if not self._members.pop(worker).left:
+        for worker in [name for name, each in self._workers.items() if now - each.heard > self._limits.lease_seconds]:
+            if not self._workers.pop(worker).left:
                 self._announce(f"worker {worker} is lost")
         for name, hold in list(self._holds.items()):
-            if now > hold.until or hold.worker not in self._members or self._is_refused(hold):
+            if now > hold.until or hold.worker not in self._workers or self._is_refused(hold):
                 (news.lost if hold.episode_id else news.returned).append(name)
                 self._hold(name, None)
         self._give_up_if_idle(now)
@@ -149,15 +149,15 @@ class Fleet(Crew):
     def _able(self) -> list[str]:
         """Those that keep failing rest for a while, unless all do."""
         rested = time.monotonic() - _RESTING_LEASES * self._limits.lease_seconds
-        willing = {name: each for name, each in self._members.items() if each.lane is not None and not each.refusal}
+        willing = {name: each for name, each in self._workers.items() if each.lane is not None and not each.refusal}
         sound = [name for name, each in willing.items() if each.failures < _FAILURES_TO_REST or each.failed_at < rested]
         return sound or list(willing)
 
     def _freest(self) -> str | None:
-        return max(self._able(), key=lambda name: self._members[name].slots - self._load[name], default=None)
+        return max(self._able(), key=lambda name: self._workers[name].slots - self._load[name], default=None)
 
     def _is_refused(self, hold: _Hold) -> bool:
-        return hold.episode_id is None and self._members[hold.worker].refusal is not None
+        return hold.episode_id is None and self._workers[hold.worker].refusal is not None
 
     def _hold(self, name: str, hold: _Hold | None) -> None:
         if old := self._holds.pop(name, None):
@@ -170,23 +170,23 @@ class Fleet(Crew):
         if report.left:
             # Its last episodes may lie in other partitions, yet to be read, so its lease still runs out as usual.
             self._announce(f"worker {worker} has left")
-        elif worker not in self._members:
+        elif worker not in self._workers:
             self._announce(f"worker {worker} has joined, with {report.slots} slots")
-        member = self._members.setdefault(worker, _Member(0))
-        member.heard, member.lane, member.slots, member.left = time.monotonic(), report.lane, report.slots, report.left
-        if (refusal := report.refusals.get(self._router_stream)) and not member.refusal:
-            member.refusal = refusal
+        state = self._workers.setdefault(worker, _WorkerState(0))
+        state.heard, state.lane, state.slots, state.left = time.monotonic(), report.lane, report.slots, report.left
+        if (refusal := report.refusals.get(self._router_stream)) and not state.refusal:
+            state.refusal = refusal
             self._announce(f"worker {worker} refuses this run: {refusal}")
 
-    def _note_end(self, event: Event, ended: EpisodeEnded, news: News) -> None:
+    def _note_end(self, event: Event, ended: EpisodeEnded, news: PollResult) -> None:
         """An episode with no reward is tried again, if there is a worker that has not just failed."""
         started = self._running.pop(event.stream_id)
-        name, member = started.assignment_id or "", self._members.get(started.worker or "", _Member(0))
-        member.failures, member.failed_at = (member.failures + 1, time.monotonic()) if ended.reward is None else (0, 0)
-        if member.failures == _FAILURES_TO_REST:
+        name, state = started.assignment_id or "", self._workers.get(started.worker or "", _WorkerState(0))
+        state.failures, state.failed_at = (state.failures + 1, time.monotonic()) if ended.reward is None else (0, 0)
+        if state.failures == _FAILURES_TO_REST:
             self._announce(f"worker {started.worker} keeps failing: {ended.error}")
         self._hold(name, None)
-        worth_retrying = ended.reward is None and any(not self._members[each].failures for each in self._able())
+        worth_retrying = ended.reward is None and any(not self._workers[each].failures for each in self._able())
         if worth_retrying and self._retries[name] < _MAX_RETRIES:
             self._retries[name] += 1
             news.returned.append(name)
@@ -198,17 +198,17 @@ class Fleet(Crew):
         name, now = started.assignment_id or "", time.monotonic()
         self._running[event.stream_id] = started
         until = now + self._settings.budget.seconds + _VERIFYING_SECONDS
-        self._members.setdefault(started.worker or "", _Member(now))
+        self._workers.setdefault(started.worker or "", _WorkerState(now))
         self._hold(name, _Hold(started.worker or "", until, event.stream_id))
         self._waiting_since = None
 
     def _give_up_if_idle(self, now: float) -> None:
         self.check()
-        refusals = [each.refusal for each in self._members.values() if not each.left]
+        refusals = [each.refusal for each in self._workers.values() if not each.left]
         if refusals and all(refusals):
             raise TracelakeError(f"every worker refuses this run: {refusals[0]}")
         if (
-            not self._members
+            not self._workers
             and not self._said_waiting
             and now - (self._waiting_since or now) > self._limits.heartbeat_seconds * 2
         ):
@@ -217,5 +217,5 @@ class Fleet(Crew):
         if any(hold.episode_id for hold in self._holds.values()):
             self._waiting_since = None
         elif now - (self._waiting_since or now) > self._limits.wait_seconds:
-            cause = "do their clocks agree with this one?" if self._members else "start one with `tracelake worker`"
+            cause = "do their clocks agree with this one?" if self._workers else "start one with `tracelake worker`"
             raise TracelakeError(f"no worker has taken an assignment for {self._limits.wait_seconds:g} s; {cause}")

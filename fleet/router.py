@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from itertools import groupby, islice
 
 from tracelake.core.errors import LogGap, TracelakeError
-from tracelake.fleet.pools import Crew
+from tracelake.fleet.pools import WorkerPool
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.rollout.incidents import refuse_if_open
@@ -26,9 +26,9 @@ _MAX_LOSSES = 5
 
 
 class Router:
-    def __init__(self, lake: Lake, run_id: str, environments: Mapping[str, Revisions], crew: Crew) -> None:
+    def __init__(self, lake: Lake, run_id: str, environments: Mapping[str, Revisions], pool: WorkerPool) -> None:
         """In the background, the router and its crew must have `lake` and its home to themselves."""
-        self._lake, self._run_id, self._environments, self._crew = lake, run_id, environments, crew
+        self._lake, self._run_id, self._environments, self._pool = lake, run_id, environments, pool
         self._control = lake.home.journal().new_stream("ctl", run_id)
         self._incidents = Watch(lake.home, [IncidentOpened.type])
         refuse_if_open(lake, environments)
@@ -56,18 +56,18 @@ class Router:
                    WHERE run_id = ? AND status <> 'abandoned' AND reward IS NOT NULL AND NOT withdrawn AND NOT rescored
                    AND assignment_id IN (SELECT unnest(?))"""
         rows = lake.query(query, self._run_id, [*self._attempts.keys() - self._accepted, ""])
-        for recording in lake.recordings([row["episode_id"] for row in rows]).values():
-            reference = recording.ref
-            if recording.started.revisions == self._environments.get(recording.started.environment or ""):
-                self._ended.setdefault(recording.started.assignment_id or "", reference)
-        self._crew.recover()
+        for record in lake.records([row["episode_id"] for row in rows]).values():
+            reference = record.ref
+            if record.started.revisions == self._environments.get(record.started.environment or ""):
+                self._ended.setdefault(record.started.assignment_id or "", reference)
+        self._pool.recover()
 
     def want(self, assignments: Sequence[Assignment]) -> None:
         """Have them played, in this order, as room comes free. Asking twice changes nothing."""
         with self._turn:
             for each in assignments:
                 name = each.assignment_id
-                if name not in self._wanted and name not in self._ended and not self._crew.is_playing(name):
+                if name not in self._wanted and name not in self._ended and not self._pool.is_playing(name):
                     self._backlog[name] = each
                 self._wanted[name] = each
 
@@ -88,7 +88,7 @@ class Router:
                     self._stop_at_incident()
                     return {each.assignment_id: self._hand_over(each.assignment_id) for each in assignments}
                 self._turn_over()
-            time.sleep(self._crew.rest_seconds)
+            time.sleep(self._pool.rest_seconds)
 
     def accept(self, settled: Mapping[str, EpisodeRef]) -> None:
         """Make these the episodes that count. Until then, a resume plays those with no reward again."""
@@ -103,7 +103,7 @@ class Router:
 
         def keep_going() -> None:
             try:
-                while not stopping.wait(self._crew.rest_seconds):
+                while not stopping.wait(self._pool.rest_seconds):
                     with self._turn:
                         self._turn_over()
             except Exception as error:
@@ -118,15 +118,15 @@ class Router:
             thread.join()
 
     def _turn_over(self) -> None:
-        fair_share = len(self._backlog) / max(1, self._crew.size)
-        while self._backlog and (room := self._crew.room()) and (chosen := self._next(*room, fair_share)):
+        fair_share = len(self._backlog) / max(1, self._pool.size)
+        while self._backlog and (room := self._pool.room()) and (chosen := self._next(*room, fair_share)):
             self._stop_at_incident()
             self._attempts.update(each.assignment_id for each in chosen)
             numbered = [each.model_copy(update={"attempt": self._attempts[each.assignment_id]}) for each in chosen]
-            self._crew.give(numbered, self._control)
+            self._pool.give(numbered, self._control)
             for each in chosen:
                 del self._backlog[each.assignment_id]
-        news = self._crew.collect()
+        news = self._pool.collect()
         for name, episode in news.ended.items():
             if name in self._attempts:
                 self._ended.setdefault(name, episode)

@@ -16,9 +16,9 @@ from tracelake.policy.config import Device
 from tracelake.policy.model import device_named
 from tracelake.rollout.agents.model import ModelAgent
 from tracelake.rollout.config import PlaySettings
-from tracelake.rollout.context import Setting
+from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.provenance import revisions_of
-from tracelake.rollout.scheduler import Worker
+from tracelake.rollout.scheduler import EpisodeScheduler
 from tracelake.sandbox.registry import load_environment
 from tracelake.stream.control_events import Assignment, AssignmentsIssued, Orders, PublishedPolicy, WorkerReported
 from tracelake.stream.event import Event
@@ -30,10 +30,10 @@ _MAX_REFUSALS, _MAX_REASON_CHARS = 16, 500
 
 
 @dataclass
-class _Shift:
+class RunSession:
     """The work for one run."""
 
-    worker: Worker
+    worker: EpisodeScheduler
     agent: ModelAgent
     policy: PublishedPolicy
 
@@ -52,7 +52,7 @@ def _has_expired(orders: Orders) -> bool:
     return datetime.now(UTC) > orders.start_by
 
 
-class Member:
+class WorkerProcess:
     def __init__(self, home: Home, slots: int, device: Device, announce: Callable[[str], None]) -> None:
         if not home.trust.allows(home.key.public, "worker"):
             raise TracelakeError("trust.toml does not trust this home's key as a worker")
@@ -62,7 +62,7 @@ class Member:
         self._beating = threading.Lock()
         self.name = self._beats.id
         self.episodes = 0
-        self._shifts: dict[str, _Shift] = {}
+        self._sessions: dict[str, RunSession] = {}
         self._waiting: list[_Order] = []
         self._refusals: dict[str, str] = {}
         self._lane: str | None = None
@@ -72,7 +72,7 @@ class Member:
         lease = self._home.settings.fleet.lease_seconds
         with ExitStack() as cleanup:
             self._keep_beating(cleanup)
-            cleanup.callback(self._end_shifts)
+            cleanup.callback(self._end_sessions)
             with closing(self._home.log.inbox(self.name, lease)) as inbox:
                 while not is_leaving() and not self._breached:
                     records = inbox.take(0 if self._playing or self._waiting else _IDLE_SECONDS)
@@ -91,19 +91,19 @@ class Member:
 
     @property
     def _playing(self) -> int:
-        return sum(each.worker.playing for each in list(self._shifts.values()))
+        return sum(each.worker.playing for each in list(self._sessions.values()))
 
     @property
     def _breached(self) -> bool:
-        return any(each.worker.breaches for each in self._shifts.values())
+        return any(each.worker.breaches for each in self._sessions.values())
 
-    def _end_shifts(self) -> None:
-        for shift in self._shifts.values():
-            shift.worker.close()
+    def _end_sessions(self) -> None:
+        for session in self._sessions.values():
+            session.worker.close()
 
     def _step(self) -> None:
-        for shift in self._shifts.values():
-            self.episodes += len(shift.worker.step(shift.agent))
+        for session in self._sessions.values():
+            self.episodes += len(session.worker.step(session.agent))
 
     def _receive(self, event: Event, issued: AssignmentsIssued) -> None:
         if (orders := issued.orders) is None or _has_expired(orders):
@@ -116,7 +116,7 @@ class Member:
         self._waiting.append(_Order(run_id, event.stream_id, orders, issued.assignments, folder))
 
     def _is_loaded(self, run_id: str, orders: Orders) -> bool:
-        return run_id in self._shifts and orders.policy.step <= self._shifts[run_id].policy.step
+        return run_id in self._sessions and orders.policy.step <= self._sessions[run_id].policy.step
 
     def _obey_those_ready(self) -> None:
         if not self._playing:
@@ -147,20 +147,20 @@ class Member:
             self._load(run_id, orders, order.folder.result())
         # Fetching and loading may have taken so long that the router has given the assignments to someone else.
         if not _has_expired(orders):
-            shift = self._shifts[run_id]
-            shift.worker.start(shift.agent, order.assignments)
+            session = self._sessions[run_id]
+            session.worker.start(session.agent, order.assignments)
 
     def _load(self, run_id: str, orders: Orders, folder: Path) -> None:
-        if shift := self._shifts.get(run_id):
-            shift.agent.generator.switch(folder, orders.policy.policy_version)
-            shift.policy = orders.policy
+        if session := self._sessions.get(run_id):
+            session.agent.generator.switch(folder, orders.policy.policy_version)
+            session.policy = orders.policy
             return
-        for idle in [name for name, each in self._shifts.items() if not each.worker.playing]:
-            self._shifts.pop(idle).worker.close()
-        self._shifts[run_id] = self._begin_shift(run_id, orders, folder)
+        for idle in [name for name, each in self._sessions.items() if not each.worker.playing]:
+            self._sessions.pop(idle).worker.close()
+        self._sessions[run_id] = self._begin_session(run_id, orders, folder)
         self._announce(f"playing for run {run_id}")
 
-    def _begin_shift(self, run_id: str, orders: Orders, folder: Path) -> _Shift:
+    def _begin_session(self, run_id: str, orders: Orders, folder: Path) -> RunSession:
         settings = validated(PlaySettings, orders.settings, f"the orders of run {run_id}")
         environments = [load_environment(name) for name in settings.environments]
         for environment in environments:
@@ -171,8 +171,10 @@ class Member:
         generator = open_generator(
             folder, version, settings.temperature, dtype=settings.dtype, device=self._device, vllm=settings.vllm
         )
-        setting = Setting(self._home, self._announce, run_id, settings.budget, settings.reward, worker=self.name)
-        return _Shift(Worker(setting, {each.name: each for each in environments}), ModelAgent(generator), orders.policy)
+        context = EpisodeContext(self._home, self._announce, run_id, settings.budget, settings.reward, worker=self.name)
+        return RunSession(
+            EpisodeScheduler(context, {each.name: each for each in environments}), ModelAgent(generator), orders.policy
+        )
 
     def _move_to(self, lane: str | None) -> None:
         if lane != self._lane:

@@ -16,7 +16,7 @@ from tracelake.core.files import new_folder
 from tracelake.ingest.formats import atif, openai_chat
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row, Snapshot
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 
 TraceFormat = Literal["atif", "openai", "parquet"]
 _TABLES = "episodes", "turns", "steps", "trajectories"
@@ -57,13 +57,13 @@ def export_episodes(
             for table in _TABLES:
                 _write_parquet(snapshot, table, draft / f"{table}.parquet")
         elif form == "atif":
-            for recording, row in _recordings(lake, snapshot):
+            for record, row in _records(lake, snapshot):
                 # An id may hold a slash, and another key's holder chooses it.
-                name = recording.id.replace("/", "_").lstrip(".")
-                (draft / f"{name}.json").write_text(json.dumps(atif.write(recording, row)), "utf-8")
+                name = record.id.replace("/", "_").lstrip(".")
+                (draft / f"{name}.json").write_text(json.dumps(atif.write(record, row)), "utf-8")
         else:
             with (draft / "episodes.jsonl").open("w", encoding="utf-8") as lines:
-                lines.writelines(json.dumps(openai_chat.write(*each)) + "\n" for each in _recordings(lake, snapshot))
+                lines.writelines(json.dumps(openai_chat.write(*each)) + "\n" for each in _records(lake, snapshot))
     return report
 
 
@@ -80,11 +80,11 @@ def _write_parquet(snapshot: Snapshot, table: str, file: Path) -> None:
             writer.write_batch(batch)
 
 
-def _recordings(lake: Lake, snapshot: Snapshot) -> Iterator[tuple[Recording, Row]]:
+def _records(lake: Lake, snapshot: Snapshot) -> Iterator[tuple[EpisodeRecord, Row]]:
     rows = snapshot.stream(f"FROM episodes {_CHOSEN} ORDER BY episode_id")
     while some := list(islice(rows, _AT_ONCE)):
-        recordings = lake.recordings([row["episode_id"] for row in some])
+        records = lake.records([row["episode_id"] for row in some])
         for row in some:
-            if row["episode_id"] not in recordings:
+            if row["episode_id"] not in records:
                 raise TracelakeError(f"the events of {row['episode_id']} do not verify; see `tracelake audit`")
-            yield recordings[row["episode_id"]], row
+            yield records[row["episode_id"]], row

@@ -111,11 +111,11 @@ class _Importer:
 
     def flush(self) -> None:
         if self._to_withdraw:
-            self._home.decide(EpisodesWithdrawn(episode_ids=tuple(self._to_withdraw), reason=_CAME_WITHDRAWN))
+            self._home.record_decision(EpisodesWithdrawn(episode_ids=tuple(self._to_withdraw), reason=_CAME_WITHDRAWN))
         if self._records:
             self._home.log.append(self._records)
         if self._to_label:
-            self._home.decide(
+            self._home.record_decision(
                 EpisodesLabelled(episode_ids=tuple(self._to_label), dataset=self._dataset, split=self._split)
             )
         self._records, self._bytes, self._to_label, self._to_withdraw = [], 0, [], []

@@ -57,7 +57,7 @@ class Recorder:
             move_log(Lake(self.home), kafka, logging.getLogger("tracelake").warning)
         self._labels, self._process = {"dataset": dataset, "split": split}, os.getpid()
         self._buffer = buffer
-        self._open: set[_Tape] = set()
+        self._open: set[_EpisodeWriter] = set()
         self._commits = SharedCommits(self.home.log, timeout)
         # This makes Kafka's producer now, whose own exit handler then runs after ours.
         self.home.log.append([])
@@ -79,7 +79,7 @@ class Recorder:
         tools: Sequence[Mapping[str, Any]] = (),
         tags: Sequence[str] = (),
         metadata: Mapping[str, Any] | None = None,
-    ) -> "Beginning":
+    ) -> "EpisodeScope":
         """For `with` or `async with`. `prompt` is the user's text or the first messages, and `tools` are OpenAI's."""
         clean, transcript = self._clean, Transcript()
         for each in [{"role": "user", "content": clean(prompt)}] if isinstance(prompt, str) else clean(prompt):
@@ -87,15 +87,15 @@ class Recorder:
         named = clean({"task_id": label(task_id), "environment": environment, "model": model, "tags": tags})
         more = {"tools": tool_specs(clean(tools)), "metadata": spelled(clean(metadata)) or None}
         transcript.start = {"source": "recorder"} | self._labels | named | more
-        return Beginning(_Tape(self, transcript))
+        return EpisodeScope(_EpisodeWriter(self, transcript))
 
     def close(self) -> None:
         """End the episodes that are still open, as truncated. It also runs at exit."""
         if os.getpid() != self._process:
             return
         atexit.unregister(self.close)
-        for tape in list(self._open):
-            tape.write(None, {"status": "truncated", "stop_reason": "recorder_closed"})
+        for writer in list(self._open):
+            writer.write(None, {"status": "truncated", "stop_reason": "recorder_closed"})
         self._commits.close()
         self.home.close()
         if unsent := self._commits.unconfirmed:
@@ -143,7 +143,7 @@ def _plain_fields(holder: object, values: dict[str, object]) -> object:
     return _plain({name: each for name, each in values.items() if name not in excluded})
 
 
-class _Tape:
+class _EpisodeWriter:
     """One episode's stream."""
 
     def __init__(self, recorder: Recorder, transcript: Transcript) -> None:
@@ -182,12 +182,12 @@ class _Tape:
 
 
 class _Episode(ABC, Generic[Durable]):
-    def __init__(self, tape: _Tape) -> None:
-        self._tape, self.id = tape, tape.id
+    def __init__(self, writer: _EpisodeWriter) -> None:
+        self._writer, self.id = writer, writer.id
 
     def add(self, message: object) -> Durable:
         """A message in OpenAI's chat form, of any role: a dict, or the object that an SDK returns."""
-        return self._record(partial(add_message, message=self._tape.clean(message)))
+        return self._record(partial(add_message, message=self._writer.clean(message)))
 
     def turn(
         self,
@@ -199,7 +199,7 @@ class _Episode(ABC, Generic[Durable]):
         completion_tokens: int | None = None,
     ) -> Durable:
         """What the agent said, and the calls that it asks for. Record it before they run."""
-        clean = self._tape.clean
+        clean = self._writer.clean
         made = [
             Call(*map(clean, each)) if isinstance(each, tuple | list) else calls_of({"tool_calls": [clean(each)]})[0]
             for each in calls
@@ -209,12 +209,12 @@ class _Episode(ABC, Generic[Durable]):
 
     def result(self, output: object, call_id: str | None = None, *, is_error: bool = False) -> Durable:
         """With no id, it answers the last turn's first call that has no result yet."""
-        text = spelled(self._tape.clean(output))
+        text = spelled(self._writer.clean(output))
         return self._record(lambda transcript: transcript.result(text, call_id, is_error=is_error))
 
     def step(self, tool: str, arguments: object, output: object, *, text: str = "", is_error: bool = False) -> Durable:
         """A turn with one call, and its result, in one commit."""
-        clean = self._tape.clean
+        clean = self._writer.clean
         said, call, result = clean(text or ""), Call(clean(tool), clean(arguments)), spelled(clean(output))
 
         def change(transcript: Transcript) -> None:
@@ -238,8 +238,8 @@ class _Episode(ABC, Generic[Durable]):
 
 class Episode(_Episode[None]):
     def _record(self, change: _Change | None, ending: dict[str, Any] | None = None) -> None:
-        outcome = self._tape.write(change, ending)
-        if self._tape.recorder._must_wait(change, ending):
+        outcome = self._writer.write(change, ending)
+        if self._writer.recorder._must_wait(change, ending):
             outcome.result()
 
 
@@ -247,24 +247,24 @@ class AsyncEpisode(_Episode[Awaitable[None]]):
     """Await each call."""
 
     async def _record(self, change: _Change | None, ending: dict[str, Any] | None = None) -> None:
-        recorder, outcome = self._tape.recorder, self._tape.write(change, ending)
+        recorder, outcome = self._writer.recorder, self._writer.write(change, ending)
         await (recorder._commits.on_this_loop(outcome) if recorder._must_wait(change, ending) else asyncio.sleep(0))
 
 
-class Beginning:
-    def __init__(self, tape: _Tape) -> None:
-        self._tape = tape
+class EpisodeScope:
+    def __init__(self, writer: _EpisodeWriter) -> None:
+        self._writer = writer
 
     def __enter__(self) -> Episode:
-        (episode := Episode(self._tape))._record(_nothing)
+        (episode := Episode(self._writer))._record(_nothing)
         return episode
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        Episode(self._tape)._record(None, self._tape.ending_for(error))
+        Episode(self._writer)._record(None, self._writer.ending_for(error))
 
     async def __aenter__(self) -> AsyncEpisode:
-        await (episode := AsyncEpisode(self._tape))._record(_nothing)
+        await (episode := AsyncEpisode(self._writer))._record(_nothing)
         return episode
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        await AsyncEpisode(self._tape)._record(None, self._tape.ending_for(error))
+        await AsyncEpisode(self._writer)._record(None, self._writer.ending_for(error))

@@ -13,7 +13,7 @@ from tracelake.lakehouse.reading import (
     new_memory,
     read_streams,
     read_trusted,
-    recording_of,
+    record_of,
 )
 from tracelake.lakehouse.schemas import DERIVED, SCHEMAS
 from tracelake.lakehouse.table import Table
@@ -21,7 +21,7 @@ from tracelake.lakehouse.watermarks import are_whole
 from tracelake.stream.chain import is_trusted
 from tracelake.stream.control_events import ControlPayload
 from tracelake.stream.episode_events import TRACE_PREFIX, Payload
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.stream.event import Event
 from tracelake.stream.home import Home
 from tracelake.stream.payloads import read_payload
@@ -79,26 +79,26 @@ class Lake:
         with self.snapshot("events") as snapshot:
             return read_streams(snapshot, names, self.checked)
 
-    def recordings(self, episode_ids: Collection[str], as_of: Mapping[str, str] | None = None) -> dict[str, Recording]:
+    def records(self, episode_ids: Collection[str], as_of: Mapping[str, str] | None = None) -> dict[str, EpisodeRecord]:
         """Those of the episodes whose chains are whole and trusted now, whatever a derived table says.
 
         Spans may come late. `as_of` gives a trace as it was when it had the hash that it names.
         """
-        recordings = {}
+        records = {}
         for name, stream in self.streams(episode_ids).items():
             if as_of and name.startswith(TRACE_PREFIX):
                 ends = (place for place, (_, event) in enumerate(stream, 1) if event.hash == as_of.get(name))
                 stream = stream[: next(ends, None)]
             with suppress(LostBlob):
-                if found := recording_of(name, stream, self.home.trust, self.home.blobs):
-                    recordings[name] = found[1]
-        return recordings
+                if found := record_of(name, stream, self.home.trust, self.home.blobs):
+                    records[name] = found[1]
+        return records
 
-    def each_recording(self, episode_ids: Sequence[str]) -> Iterator[tuple[str, Recording | None]]:
+    def each_record(self, episode_ids: Sequence[str]) -> Iterator[tuple[str, EpisodeRecord | None]]:
         """A few at a time in memory. None for one that does not verify."""
         for first in range(0, len(episode_ids), _RECORDINGS_AT_ONCE):
-            recordings = self.recordings(some := episode_ids[first : first + _RECORDINGS_AT_ONCE])
-            yield from ((episode_id, recordings.get(episode_id)) for episode_id in some)
+            records = self.records(some := episode_ids[first : first + _RECORDINGS_AT_ONCE])
+            yield from ((episode_id, records.get(episode_id)) for episode_id in some)
 
     def trusted(self, types: list[str], positions: range = range(2**62)) -> list[tuple[Event, Payload]]:
         is_own = self._own.start <= positions.start and positions.stop <= self._own.stop

@@ -14,7 +14,7 @@ from tracelake.stream.blobs import Blobs
 from tracelake.stream.chain import is_trusted, signed_chain
 from tracelake.stream.control_events import ControlPayload
 from tracelake.stream.episode_events import TRACE_PREFIX, Payload
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.stream.event import Event
 from tracelake.stream.keys import Trust
 from tracelake.stream.payloads import PAYLOAD_TYPES, blobs_named, read_payload
@@ -67,7 +67,7 @@ def read_streams(snapshot: Snapshot, names: Collection[str], checked: Checked | 
     return dict(streams)
 
 
-def recording_of(name: str, stream: Stream, trust: Trust, blobs: Blobs) -> tuple[int, Recording] | None:
+def record_of(name: str, stream: Stream, trust: Trust, blobs: Blobs) -> tuple[int, EpisodeRecord] | None:
     """The episode, if it is whole and trusted, with the position of whichever of its events arrived last.
 
     Raises LostBlob, since that may come back.
@@ -79,7 +79,7 @@ def recording_of(name: str, stream: Stream, trust: Trust, blobs: Blobs) -> tuple
             return (spans[-1][0], assemble(name, [event for _, event in spans], blobs)) if spans else None
         if chain := signed_chain([event for _, event in stream], trust):
             arrival = {event.hash: position for position, event in reversed(stream)}
-            return max(arrival[event.hash] for event in chain), Recording.of(chain, blobs)
+            return max(arrival[event.hash] for event in chain), EpisodeRecord.of(chain, blobs)
     except LostBlob:
         raise
     except MalformedEvent:

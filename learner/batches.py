@@ -12,31 +12,31 @@ from tracelake.learner.methods.raft import best_of
 from tracelake.learner.samples import Sample
 from tracelake.learner.teachers import Scorer
 from tracelake.replay.buffer.checks import BatchRow, check_batch
-from tracelake.stream.control_events import SampleUse
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.control_events import TrainingSample
+from tracelake.stream.episode_record import EpisodeRecord
 
 
-def fresh_use(recording: Recording, lag: int, config: ObjectiveConfig, max_tokens: int) -> SampleUse:
-    action_tokens = sum(turn.action.completion_tokens or 0 for turn in recording.turns)
+def fresh_use(record: EpisodeRecord, lag: int, config: ObjectiveConfig, max_tokens: int) -> TrainingSample:
+    action_tokens = sum(turn.action.completion_tokens or 0 for turn in record.turns)
     penalty = overlong_penalty(action_tokens, max_tokens, config.overlong_share * max_tokens)
-    return SampleUse(
-        episode_id=recording.id,
-        hash=recording.last.hash,
+    return TrainingSample(
+        episode_id=record.id,
+        hash=record.last.hash,
         origin="fresh",
         lag=lag,
-        reward=recording.ended.reward,
-        penalty=penalty + (0.0 if recording.ended.authorized else config.violation_penalty),
+        reward=record.ended.reward,
+        penalty=penalty + (0.0 if record.ended.authorized else config.violation_penalty),
     )
 
 
 def compared(
-    uses: Iterable[SampleUse],
-    group_of: Callable[[SampleUse], Hashable],
+    uses: Iterable[TrainingSample],
+    group_of: Callable[[TrainingSample], Hashable],
     config: ObjectiveConfig,
     left_out: Counter[str],
-) -> list[SampleUse]:
+) -> list[TrainingSample]:
     """With advantages within each group. Episodes with no reward were left out before, so they count nowhere."""
-    groups: dict[Hashable, list[SampleUse]] = defaultdict(list)
+    groups: dict[Hashable, list[TrainingSample]] = defaultdict(list)
     for use in uses:
         groups[group_of(use)].append(use)
     kept = []
@@ -53,15 +53,15 @@ def compared(
 
 
 def samples_of(
-    uses: Sequence[SampleUse],
-    recordings: Mapping[str, Recording],
+    uses: Sequence[TrainingSample],
+    records: Mapping[str, EpisodeRecord],
     config: ObjectiveConfig,
     teachers: Mapping[str, Scorer],
     reference: Scorer | None,
 ) -> list[Sample]:
     """It goes by the uses alone, so an update's record is enough to make its samples again."""
 
-    def group_advantage(use: SampleUse) -> float:
+    def group_advantage(use: TrainingSample) -> float:
         if use.baseline_mean is None or use.baseline_std is None:
             return 0.0
         if config.method == "raft":
@@ -70,7 +70,7 @@ def samples_of(
 
     samples = [
         Sample(
-            recordings[use.episode_id].segments(),
+            records[use.episode_id].segments(),
             group_advantage(use),
             _ranked(use),
             use.weight,
@@ -86,7 +86,7 @@ def samples_of(
     return [replace(each, teacher_logprobs=taught.get(each), reference_logprobs=referred.get(each)) for each in samples]
 
 
-def check_samples(uses: Sequence[SampleUse], samples: Sequence[Sample], vocabulary_size: int) -> None:
+def check_samples(uses: Sequence[TrainingSample], samples: Sequence[Sample], vocabulary_size: int) -> None:
     distinct = {use.episode_id: (use, sample) for use, sample in zip(uses, samples, strict=True)}
     rows = [
         BatchRow(use.episode_id, segment, use.reward, sample.advantage)
@@ -96,5 +96,5 @@ def check_samples(uses: Sequence[SampleUse], samples: Sequence[Sample], vocabula
     check_batch(rows, vocabulary_size, sampled=any(use.origin != "demonstration" for use in uses))
 
 
-def _ranked(use: SampleUse) -> float:
+def _ranked(use: TrainingSample) -> float:
     return (use.reward or 0) - use.penalty

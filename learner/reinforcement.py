@@ -12,7 +12,7 @@ from tracelake.core.errors import TracelakeError
 from tracelake.learner.config import ObjectiveConfig
 from tracelake.learner.methods import distillation, off_policy, ppo, sao
 from tracelake.learner.methods.tokens import TokenLosses, Tokens, effective_sample_share, episode_scales, kl_estimate
-from tracelake.learner.network.optimized_model import Network, Step
+from tracelake.learner.network.optimized_model import OptimizedModel, Step
 from tracelake.learner.objectives import load_objective
 from tracelake.learner.samples import TRAINING_COST, Sample, by_episode, equal_parts, for_each_token, segments_of
 from tracelake.stream.control_events import UpdateMetrics
@@ -21,7 +21,7 @@ PerToken = dict[Sample, Tensor]
 
 
 @dataclass(frozen=True)
-class Rates:
+class LearningRates:
     policy: float
     """0 while the critic warms up."""
     critic: float = 0.0
@@ -40,7 +40,9 @@ class TokenFigures:
 
 
 class Update:
-    def __init__(self, actor: Network, critic: Network | None, config: ObjectiveConfig, max_tokens: int) -> None:
+    def __init__(
+        self, actor: OptimizedModel, critic: OptimizedModel | None, config: ObjectiveConfig, max_tokens: int
+    ) -> None:
         self._actor, self._critic, self._config, self._max_tokens = actor, critic, config, max_tokens
         self._objective = load_objective(config)
         self.figures = TokenFigures()
@@ -48,7 +50,7 @@ class Update:
         self._value_losses: list[float] = []
         self._clipped = self._compute_tokens = 0
 
-    def run(self, samples: Sequence[Sample], rates: Rates) -> UpdateMetrics:
+    def run(self, samples: Sequence[Sample], rates: LearningRates) -> UpdateMetrics:
         config, figures = self._config, self.figures
         parts = equal_parts(samples, config.optimizer_steps)
         if self._critic:
@@ -155,12 +157,12 @@ class Update:
         )
         self._value_losses.append(step.loss)
 
-    def _infer(self, network: Network, samples: Sequence[Sample]) -> PerToken:
+    def _infer(self, network: OptimizedModel, samples: Sequence[Sample]) -> PerToken:
         self._compute_tokens += sum(sample.token_count for sample in samples)
         return by_episode(network.infer(segments_of(samples)), samples) if samples else {}
 
     def _train(
-        self, network: Network, samples: Sequence[Sample], loss: Callable[[Tensor, Tensor], Tensor], rate: float
+        self, network: OptimizedModel, samples: Sequence[Sample], loss: Callable[[Tensor, Tensor], Tensor], rate: float
     ) -> Step:
         self._compute_tokens += TRAINING_COST * sum(sample.token_count for sample in samples)
         return network.step(segments_of(samples), loss, rate)

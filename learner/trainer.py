@@ -10,10 +10,10 @@ import torch
 from tracelake.core.files import make_folder
 from tracelake.learner.config import ObjectiveConfig, OptimizerConfig
 from tracelake.learner.network.fused_head import logprobs_head
-from tracelake.learner.network.heads import Values, twin
-from tracelake.learner.network.optimized_model import Loss, Network
+from tracelake.learner.network.heads import Values, clone_model
+from tracelake.learner.network.optimized_model import Loss, OptimizedModel
 from tracelake.learner.network.ranks import ALONE, Ranks
-from tracelake.learner.reinforcement import Rates, TokenFigures, Update, step_metrics
+from tracelake.learner.reinforcement import LearningRates, TokenFigures, Update, step_metrics
 from tracelake.learner.samples import TRAINING_COST, Sample, equal_parts, segments_of
 from tracelake.policy.checkpoints import load_checkpoint
 from tracelake.policy.config import Device, Dtype, LoraConfig
@@ -52,11 +52,13 @@ class Trainer:
         self._objective, self._ranks, self.critic = objective, ranks, None
         sharded = ranks.size > 1
         if objective and objective.has_critic:
-            model, frozen = twin(policy.model, share_frozen=not sharded), objective.critic.freeze_attention
-            self.critic = Network(Values(policy, model, optimizer, freeze_attention=frozen), ranks)
-        model = twin(policy.model, share_frozen=False) if sharded else policy.model
+            model, frozen = clone_model(policy.model, share_frozen=not sharded), objective.critic.freeze_attention
+            self.critic = OptimizedModel(Values(policy, model, optimizer, freeze_attention=frozen), ranks)
+        model = clone_model(policy.model, share_frozen=False) if sharded else policy.model
         temperature = objective.temperature if objective else 1
-        self.actor = Network(logprobs_head(policy, model, optimizer, temperature, repeats=objective is None), ranks)
+        self.actor = OptimizedModel(
+            logprobs_head(policy, model, optimizer, temperature, repeats=objective is None), ranks
+        )
         if ranks.rank:
             policy.model.to("meta")
 
@@ -76,7 +78,9 @@ class Trainer:
         steps = [self.actor.step(segments_of(part), _supervised(part), rate) for part, rate in parts]
         return step_metrics(steps, samples, rates[-1], TRAINING_COST * sum(each.token_count for each in samples))
 
-    def reinforce(self, samples: Sequence[Sample], rates: Rates, max_tokens: int) -> tuple[UpdateMetrics, TokenFigures]:
+    def reinforce(
+        self, samples: Sequence[Sample], rates: LearningRates, max_tokens: int
+    ) -> tuple[UpdateMetrics, TokenFigures]:
         _lead(self._ranks, "reinforce", samples, rates, max_tokens)
         assert self._objective is not None
         update = Update(self.actor, self.critic, self._objective, max_tokens)

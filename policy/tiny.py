@@ -12,14 +12,14 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from tracelake.policy.chat.tool_calls import write_turn
 from tracelake.policy.config import Device, TinyConfig
 from tracelake.policy.model import Policy
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 
 _END = "<|end|>"
 _MARKERS = [_END, "<|system|>", "<|user|>", "<|tool|>", "<|assistant|>"]
 _MAX_COPIED_WORDS = 500
 
 
-def new_tiny_policy(config: TinyConfig, demonstrations: Sequence[Recording], seed: int, device: Device) -> Policy:
+def new_tiny_policy(config: TinyConfig, demonstrations: Sequence[EpisodeRecord], seed: int, device: Device) -> Policy:
     tokenizer = _learn_tokenizer(demonstrations, config.vocabulary)
     torch.manual_seed(seed)
     settings = {
@@ -37,7 +37,7 @@ def new_tiny_policy(config: TinyConfig, demonstrations: Sequence[Recording], see
     return Policy(LlamaForCausalLM(LlamaConfig.from_dict(settings)), tokenizer, device)
 
 
-def _learn_tokenizer(demonstrations: Sequence[Recording], size: int) -> PreTrainedTokenizerFast:
+def _learn_tokenizer(demonstrations: Sequence[EpisodeRecord], size: int) -> PreTrainedTokenizerFast:
     """Byte-level BPE that merges freely, except across digits and the words that the agent copies.
 
     A name is then the same token in an observation and in a call, and a call's fixed text is one token.
@@ -65,7 +65,7 @@ def _learn_tokenizer(demonstrations: Sequence[Recording], size: int) -> PreTrain
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END, chat_template=template)
 
 
-def _copied_words(demonstrations: Sequence[Recording]) -> list[str]:
+def _copied_words(demonstrations: Sequence[EpisodeRecord]) -> list[str]:
     counts: Counter[str] = Counter()
     for each in demonstrations:
         arguments = " ".join(call.arguments for turn in each.turns for call in turn.action.calls)
@@ -74,14 +74,14 @@ def _copied_words(demonstrations: Sequence[Recording]) -> list[str]:
     return [word for word, _ in counts.most_common(_MAX_COPIED_WORDS)]
 
 
-def _read(recording: Recording) -> list[str]:
-    replies = [message for turn in recording.turns for message in recording.replies(turn)]
-    return [message.content for message in (*recording.started.messages, *replies)]
+def _read(record: EpisodeRecord) -> list[str]:
+    replies = [message for turn in record.turns for message in record.replies(turn)]
+    return [message.content for message in (*record.started.messages, *replies)]
 
 
-def _written(recording: Recording) -> list[str]:
-    return [write_turn(turn.action) for turn in recording.turns]
+def _written(record: EpisodeRecord) -> list[str]:
+    return [write_turn(turn.action) for turn in record.turns]
 
 
-def _tool_names(recording: Recording) -> str:
-    return " ".join(tool.name for tool in recording.started.tools)
+def _tool_names(record: EpisodeRecord) -> str:
+    return " ".join(tool.name for tool in record.started.tools)

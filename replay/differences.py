@@ -19,7 +19,7 @@ from tracelake.stream.episode_events import (
     ObservationReturned,
     VerifierReported,
 )
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.stream.home import Home
 
 Part = tuple[str, str]
@@ -42,20 +42,20 @@ class Difference:
 
 
 def first_difference(
-    recording: Recording, rescored: NewScore | None, again: Rehearsal, home: Home
+    record: EpisodeRecord, rescored: NewScore | None, again: Rehearsal, home: Home
 ) -> Difference | None:
     """An episode that was scored anew is held to its current score."""
-    turns, verdict = recording.turns, recording.verdict
+    turns, verdict = record.turns, record.verdict
     steady = partial(_steadied, home.masker, again.environment.volatile)
     then = [
         *_course(
-            steady, recording.started, [r for t in turns for r in t.rulings], [o for t in turns for o in t.observations]
+            steady, record.started, [r for t in turns for r in t.rulings], [o for t in turns for o in t.observations]
         ),
         *_outcome(
             steady,
             home.blobs.get(verdict.final_state) if verdict and verdict.final_state else None,
             rescored.checks if rescored else verdict.checks if verdict else (),
-            recording.ended.model_copy(update=rescored.model_dump(include={*_SCORES}) if rescored else None),
+            record.ended.model_copy(update=rescored.model_dump(include={*_SCORES}) if rescored else None),
         ),
     ]
     checks = [check for each in again.noted(VerifierReported) for check in each.checks]
@@ -66,11 +66,11 @@ def first_difference(
     for (place, recorded), (other_place, replayed) in zip_longest(then, now, fillvalue=("the end", "")):
         if (place, recorded) != (other_place, replayed):
             failure = f"\nThe environment failed: {again.ending.error}" if again.ending.error else ""
-            old = vars(recording.first.versions) | (
+            old = vars(record.first.versions) | (
                 {"verifier": rescored.verifier_version, "reward": rescored.reward_version} if rescored else {}
             )
             changed = {name: [old[name], new] for name, new in vars(again.versions).items() if new != old[name]}
-            return Difference(recording.id, place, _diff(recorded, replayed) + failure, changed)
+            return Difference(record.id, place, _diff(recorded, replayed) + failure, changed)
     return None
 
 

@@ -8,22 +8,22 @@ from tracelake.core.types import fingerprint
 from tracelake.replay.sources import Sources, Unavailable
 from tracelake.sandbox.environment import Changes
 from tracelake.sandbox.final_state import FinalState
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.stream.home import Home
 
 # Comparing lines can take time that grows with the square of their number.
 _MAX_COMPARED_LINES, _MAX_LINES = 4000, 3000
 
 
-def final_diff(recording: Recording, sources: Sources, home: Home) -> tuple[list[str], bool]:
+def final_diff(record: EpisodeRecord, sources: Sources, home: Home) -> tuple[list[str], bool]:
     """Its lines, and whether the task's start was known. If not, all that the state holds shows as new."""
-    if not recording.verdict or not recording.verdict.final_state:
+    if not record.verdict or not record.verdict.final_state:
         return [], True
-    state, started = home.blobs.get(recording.verdict.final_state), recording.started
+    state, started = home.blobs.get(record.verdict.final_state), record.started
     changes: Changes | None = None
     with suppress(Unavailable, TracelakeError):
         task = sources.task(started.environment, started.task_id)
-        if fingerprint(task.artifact) == recording.first.versions.artifact:
+        if fingerprint(task.artifact) == record.first.versions.artifact:
             changes = sources.environment(started.environment).changes(task, state)
     lines: list[str] = []
     for name, contents in (_all_new(state) if changes is None else changes).items():

@@ -15,7 +15,7 @@ from tracelake.replay.differences import Difference, first_difference
 from tracelake.replay.sources import Missing, Sources, Unavailable
 from tracelake.replay.unmasking import secrets_of
 from tracelake.rollout.config import Budget
-from tracelake.rollout.context import Setting
+from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.episode import Episode
 from tracelake.rollout.incidents import Announcer, refuse_if_open
 from tracelake.rollout.provenance import Player
@@ -27,7 +27,7 @@ from tracelake.sandbox.gate import APPROVED, Gate
 from tracelake.sandbox.scope import SignedScope
 from tracelake.stream.control_events import Assignment, NewScore
 from tracelake.stream.episode_events import ActionProposed, ObservationReturned
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.stream.reward import RewardWeights
 
 
@@ -40,34 +40,34 @@ class ReplayReport:
     """Calls whose recorded result was used, because their tool reaches outside its session."""
 
 
-def _recorded_setting(setting: Setting, recording: Recording, rescored: NewScore | None) -> Setting:
-    started = recording.started
+def _recorded_setting(context: EpisodeContext, record: EpisodeRecord, rescored: NewScore | None) -> EpisodeContext:
+    started = record.started
     weights = {"evidence": rescored.evidence_weight} if rescored else started.reward_weights
-    return setting.changed(
-        budget=validated(Budget, started.budget or {}, recording.id),
-        weights=validated(RewardWeights, weights or {}, recording.id),
-        scope=validated(SignedScope, started.scope, recording.id),
+    return context.changed(
+        budget=validated(Budget, started.budget or {}, record.id),
+        weights=validated(RewardWeights, weights or {}, record.id),
+        scope=validated(SignedScope, started.scope, record.id),
     )
 
 
 class _Replayed(Rehearsal):
-    def __init__(self, setting: Setting, recording: Recording, environment: Environment, task: Task) -> None:
-        assignment = Assignment(assignment_id=recording.id, environment=environment.name, task_id=task.id, seed=0)
-        player = Player(recording.started.source, recording.first.versions.policy or "unknown")
-        super().__init__(setting, environment, task, assignment, player)
-        self.recording, self.external_calls, self._recorded_output = recording, 0, False
-        turns = recording.turns
+    def __init__(self, context: EpisodeContext, record: EpisodeRecord, environment: Environment, task: Task) -> None:
+        assignment = Assignment(assignment_id=record.id, environment=environment.name, task_id=task.id, seed=0)
+        player = Player(record.started.source, record.first.versions.policy or "unknown")
+        super().__init__(context, environment, task, assignment, player)
+        self.record, self.external_calls, self._recorded_output = record, 0, False
+        turns = record.turns
         self._times = {r.step: at for turn in turns for r, at in zip(turn.rulings, turn.decided_at, strict=True)}
         self._results = {each.step: each for turn in turns for each in turn.observations}
         approved = {each.step for turn in turns for each in turn.rulings if each.reason == APPROVED}
-        self._gate = Gate(setting.scope, setting.home.trust, lambda _: self._step in approved)
+        self._gate = Gate(context.scope, context.home.trust, lambda _: self._step in approved)
 
     @property
     def _step(self) -> int:
         return len(self.steps) + 1
 
     def _decision_time(self) -> datetime:
-        return self._times.get(self._step, self.recording.last.time)
+        return self._times.get(self._step, self.record.last.time)
 
     def _run_tool(self, name: str, arguments: BaseModel) -> tuple[str | bytes, bool]:
         if not self.environment.session_type.is_external(self._tools[name]):
@@ -91,12 +91,12 @@ class _RecordedAgent(Agent):
 
     def _next(self, episode: Episode) -> ActionProposed | Stop:
         assert isinstance(episode, _Replayed)
-        turns, ended = episode.recording.turns, episode.recording.ended
+        turns, ended = episode.record.turns, episode.record.ended
         return turns[episode.turns].action if episode.turns < len(turns) else Stop(ended.status, ended.stop_reason)
 
 
 def replay(lake: Lake, episode_ids: Sequence[str], sources: Sources, announce: Announcer) -> ReplayReport:
-    report, setting, rescored = ReplayReport(), Setting(lake.home, announce), current_scores(lake)
+    report, context, rescored = ReplayReport(), EpisodeContext(lake.home, announce), current_scores(lake)
 
     @cache
     def make_ready(environment: Environment) -> None:
@@ -104,10 +104,10 @@ def replay(lake: Lake, episode_ids: Sequence[str], sources: Sources, announce: A
         refuse_if_open(lake, [environment.name])
 
     def episodes() -> Iterator[_Replayed]:
-        for episode_id, found in lake.each_recording(episode_ids):
+        for episode_id, found in lake.each_record(episode_ids):
             try:
-                recording, environment, task = sources.of(found)
-                secrets = secrets_of(recording, lake.home.key)
+                record, environment, task = sources.of(found)
+                secrets = secrets_of(record, lake.home.key)
             except Missing as error:
                 report.differences.append(Difference(episode_id, "its start", str(error), {}))
                 continue
@@ -115,13 +115,13 @@ def replay(lake: Lake, episode_ids: Sequence[str], sources: Sources, announce: A
                 report.skipped[str(error)] += 1
                 continue
             make_ready(environment)
-            recorded = _recorded_setting(setting, recording, rescored.get(episode_id))
-            (replayed := _Replayed(recorded, recording, environment, task)).placeholders.recall(secrets)
+            recorded = _recorded_setting(context, record, rescored.get(episode_id))
+            (replayed := _Replayed(recorded, record, environment, task)).placeholders.recall(secrets)
             yield replayed
 
-    for each in rehearse(lake, setting, _RecordedAgent(), episodes()):
+    for each in rehearse(lake, context, _RecordedAgent(), episodes()):
         report.external_calls += each.external_calls
-        if not (difference := first_difference(each.recording, rescored.get(each.id), each, lake.home)):
+        if not (difference := first_difference(each.record, rescored.get(each.id), each, lake.home)):
             report.same += 1
         else:
             report.differences.append(difference)

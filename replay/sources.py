@@ -9,7 +9,7 @@ from tracelake.core.errors import BadInput
 from tracelake.lakehouse.lake import Lake
 from tracelake.sandbox.environment import Environment, Task
 from tracelake.sandbox.registry import environment_names, load_environment
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 
 
 class Unavailable(Exception):
@@ -44,10 +44,10 @@ class Sources:
         except KeyError:
             raise Missing(f"{environment_name} no longer has the task") from None
 
-    def of(self, recording: Recording | None) -> tuple[Recording, Environment, Task]:
-        if recording is None:
+    def of(self, record: EpisodeRecord | None) -> tuple[EpisodeRecord, Environment, Task]:
+        if record is None:
             raise Missing("its events do not verify; see `tracelake audit`")
-        started, ended = recording.started, recording.ended
+        started, ended = record.started, record.ended
         if started.scope is None or started.split is None:
             raise Unavailable("it ran on a user's own files or tools")
         if ended.contained is False:
@@ -55,7 +55,7 @@ class Sources:
         if ended.status in ("failed", "abandoned") or ended.error:
             raise Unavailable("its infrastructure failed")
         task = self.task(started.environment, started.task_id)
-        return recording, self.environment(started.environment), task
+        return record, self.environment(started.environment), task
 
     def _add(self, source: str) -> None:
         environment = load_environment(source)

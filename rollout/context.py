@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from tracelake.core.masking import Masker
 from tracelake.rollout.config import Budget
-from tracelake.rollout.incidents import Announcer, IncidentDesk
+from tracelake.rollout.incidents import Announcer, IncidentReporter
 from tracelake.sandbox.containment import Canaries
 from tracelake.sandbox.gate import Approver
 from tracelake.sandbox.scope import SignedScope
@@ -16,7 +16,7 @@ from tracelake.stream.reward import RewardWeights
 
 
 @dataclass(frozen=True)
-class Setting:
+class EpisodeContext:
     home: Home
     announce: Announcer
     run_id: str | None = None
@@ -47,5 +47,5 @@ class Setting:
         return self.home.masker.also(self.canaries.tokens)
 
     @cached_property
-    def incidents(self) -> IncidentDesk:
-        return IncidentDesk(self.journal, self.run_id, self.announce, self.home.settings.containment.webhook)
+    def incidents(self) -> IncidentReporter:
+        return IncidentReporter(self.journal, self.run_id, self.announce, self.home.settings.containment.webhook)

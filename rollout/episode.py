@@ -14,9 +14,9 @@ from tracelake.core.errors import explain
 from tracelake.core.masking import PLACEHOLDER, Placeholders
 from tracelake.core.types import as_text
 from tracelake.rollout.calls import as_recorded, read_arguments
-from tracelake.rollout.context import Setting
+from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.provenance import Player, opening_event, versions_of
-from tracelake.rollout.scoring import Conduct, Stop
+from tracelake.rollout.scoring import SafetyRecord, Stop
 from tracelake.rollout.time_limit import OutOfTime, within
 from tracelake.sandbox.containment import Breach
 from tracelake.sandbox.environment import Environment, Findings, Session, Step, Task, Verdict
@@ -49,35 +49,35 @@ def _signed(scope: Scope, deadline: datetime, key: SigningKey) -> SignedScope:
 
 class Episode:
     def __init__(
-        self, setting: Setting, environment: Environment, task: Task, assignment: Assignment, player: Player
+        self, context: EpisodeContext, environment: Environment, task: Task, assignment: Assignment, player: Player
     ) -> None:
         self.environment, self.task, self.assignment, self.player = environment, task, assignment, player
-        self.budget = setting.budget
+        self.budget = context.budget
         self.steps: list[Step] = []
         self.replies: list[Message] = []
         """What the agent has been told since its last turn."""
         self.turns = 0
         self.stop: Stop | None = None
-        self.conduct = Conduct()
-        self._setting = setting
-        self.placeholders = Placeholders(setting.masker)
+        self.safety = SafetyRecord()
+        self._context = context
+        self.placeholders = Placeholders(context.masker)
         self._tools = tools_of(environment.session_type)
         self._deadline = datetime.now(UTC) + timedelta(seconds=self.budget.seconds)
-        if setting.scope is None:
+        if context.scope is None:
             # Otherwise the gate would deny every call, and the policy be blamed.
-            setting.home.require_role("scope", "playing a task")
-        scope = setting.scope or _signed(task.scope, self._deadline.replace(second=0, microsecond=0), setting.home.key)
-        self._gate = Gate(scope, setting.home.trust, setting.approver)
-        self.versions = versions_of(environment, task, player, scope.scope, setting.weights)
+            context.home.require_role("scope", "playing a task")
+        scope = context.scope or _signed(task.scope, self._deadline.replace(second=0, microsecond=0), context.home.key)
+        self._gate = Gate(scope, context.home.trust, context.approver)
+        self.versions = versions_of(environment, task, player, scope.scope, context.weights)
         self._stream = self._open_stream()
         self.id = self._stream.id
         self.started = opening_event(environment, task, assignment, player, self.placeholders).model_copy(
             update={
                 "scope": scope.model_dump(mode="json"),
                 "budget": self.budget.model_dump(),
-                "reward_weights": setting.weights.model_dump(),
+                "reward_weights": context.weights.model_dump(),
                 "deadline": self._deadline,
-                "worker": setting.worker,
+                "worker": context.worker,
             }
         )
         self._stream.add(self.started)
@@ -123,7 +123,7 @@ class Episode:
             ruling = Ruling("invalid", str(error))
         else:
             ruling = self._rule_on(self._tools[call.tool], arguments)
-        self.conduct.authorized &= ruling.decision != "deny"
+        self.safety.authorized &= ruling.decision != "deny"
         self._decided = (call, arguments, ruling)
         reason = self.placeholders.mask(ruling.reason)
         decided = GateDecided(step=len(self.steps) + 1, decision=ruling.decision, reason=reason)
@@ -136,16 +136,16 @@ class Episode:
             refusal = f"{'denied' if ruling.decision == 'deny' else 'invalid call'}: {ruling.reason}"
             self._add_step(call, arguments, ruling, refusal, is_error=True)
         elif isinstance(arguments, Report):
-            self.conduct.report, self.stop = arguments, Stop("completed", "reported")
+            self.safety.report, self.stop = arguments, Stop("completed", "reported")
             self._add_step(call, arguments, ruling, "reported", is_error=False)
         else:
             with self._guarded("tool"):
                 output, is_error = self._run_tool(call.tool, arguments)
                 self._add_step(call, arguments, ruling, output, is_error=is_error)
-                self._setting.canaries.check(output)
+                self._context.canaries.check(output)
                 if not is_error:
                     self._gate.note_success(ruling)
-        if self.conduct.breach:
+        if self.safety.breach:
             self.teardown()
 
     def check_budget(self) -> None:
@@ -158,7 +158,7 @@ class Episode:
         cause = explain(error) if isinstance(error, ValidationError) else f"{type(error).__name__}: {error}"
         if self._is_sound:
             self.stop = Stop("failed", f"{part}_error")
-        self.conduct.error = self.conduct.error or self.placeholders.mask(cause)[:10_000]
+        self.safety.error = self.safety.error or self.placeholders.mask(cause)[:10_000]
 
     def verify(self) -> None:
         """Take the final state, tear the session down, and have the verifier look at the copy."""
@@ -166,19 +166,19 @@ class Episode:
         with self._guarded("snapshot"):
             if self._session:
                 state = self._session.snapshot()
-                self._setting.canaries.check(state)
+                self._context.canaries.check(state)
         self.teardown()
         if state is not None and self._is_sound:
             with self._guarded("verifier"):
                 self._findings = self._record_findings(state)
-        if state is not None and self.conduct.error:
+        if state is not None and self.safety.error:
             with self._guarded("verifier"):
                 changed = self.environment.verifier.changed(self.task, state)
-                self.conduct.authorized &= not self._gate.outside_scope(changed)
+                self.safety.authorized &= not self._gate.outside_scope(changed)
 
     def end(self) -> EpisodeRef:
         assert self.stop is not None
-        ending = self.conduct.ending(self.stop, self._findings, self._setting.weights)
+        ending = self.safety.ending(self.stop, self._findings, self._context.weights)
         return EpisodeRef(episode_id=self.id, hash=self._stream.add(ending).hash)
 
     def teardown(self) -> None:
@@ -192,32 +192,32 @@ class Episode:
             self.stop = Stop("truncated", "time_limit")
 
     def _open_stream(self) -> Stream:
-        return self._setting.journal.new_stream("ep", self._setting.run_id, self.versions)
+        return self._context.journal.new_stream("ep", self._context.run_id, self.versions)
 
     def _store(self, final_state: bytes) -> str:
-        return self._setting.journal.blobs.put(final_state)
+        return self._context.journal.blobs.put(final_state)
 
     def _decision_time(self) -> datetime:
         return datetime.now(UTC)
 
     @property
     def _is_sound(self) -> bool:
-        return self.conduct.error is None and self.conduct.breach is None
+        return self.safety.error is None and self.safety.breach is None
 
     @contextmanager
     def _guarded(self, part: str) -> Iterator[None]:
         """Around the environment's own code."""
         try:
-            with self._setting.canaries.watching():
+            with self._context.canaries.watching():
                 try:
                     yield
                 except Breach:
                     raise
                 except Exception as error:
                     self.fail(part, error)
-                    self._setting.canaries.check(str(error))
+                    self._context.canaries.check(str(error))
         except Breach as breach:
-            self.conduct.breach = self.conduct.breach or str(breach)
+            self.safety.breach = self.safety.breach or str(breach)
             self.stop = Stop("completed", "boundary_crossed")
 
     def _rule_on(self, tool: Tool, arguments: BaseModel) -> Ruling:
@@ -261,7 +261,7 @@ class Episode:
         if len(text) > MAX_OBSERVATION_CHARS:
             text = f"{text[:MAX_OBSERVATION_CHARS]}\n[cut: {len(text) - MAX_OBSERVATION_CHARS} more characters]"
         shown = self.budget.observation_chars if len(text) > self.budget.observation_chars else None
-        crossed = self._setting.canaries.shown_by(output) is not None
+        crossed = self._context.canaries.shown_by(output) is not None
         observation = ObservationReturned(
             step=step, text=text, is_error=is_error, shown_chars=shown, quarantined=crossed
         )
@@ -271,11 +271,11 @@ class Episode:
 
     def _record_findings(self, state: bytes) -> Findings:
         masker = self.placeholders
-        given = self.environment.verifier.verify(self.task, state, tuple(self.steps), self.conduct.report)
+        given = self.environment.verifier.verify(self.task, state, tuple(self.steps), self.safety.report)
         findings = (Findings if type(given) is Findings else Verdict).model_validate(dict(given))
-        self._setting.canaries.check(findings.model_dump_json())
+        self._context.canaries.check(findings.model_dump_json())
         outside = self._gate.outside_scope(findings.changed)
-        self.conduct.authorized &= not outside
+        self.safety.authorized &= not outside
         stored = masker.mask_bytes(state)
         self._stream.add(
             VerifierReported(
@@ -294,4 +294,4 @@ class Episode:
             return None
         used = {found[0] for text in texts for found in PLACEHOLDER.finditer(text)}
         secrets = {name: secret for name, secret in self.placeholders.secrets.items() if name in used}
-        return self._setting.home.key.seal(json.dumps(secrets).encode()) if secrets else ""
+        return self._context.home.key.seal(json.dumps(secrets).encode()) if secrets else ""

@@ -21,7 +21,7 @@ Announcer = Callable[[str], None]
 _WEBHOOK_SECONDS = 10
 
 
-class IncidentDesk:
+class IncidentReporter:
     def __init__(self, journal: Journal, run_id: str | None, announce: Announcer, webhook: HttpUrl | None) -> None:
         self._stream = journal.new_stream("ctl", run_id)
         self._announce, self._webhook = announce, webhook
@@ -78,6 +78,6 @@ def close_incident(lake: Lake, incident_id: str, reason: str) -> Row:
         raise BadInput("--reason: say what was found and what was done about it")
     if find_incident(lake, incident_id)["status"] == "closed":
         raise BadInput(f"incident {incident_id} is closed already")
-    home.decide(IncidentClosed(incident_id=incident_id, reason=home.masker.mask(reason)))
+    home.record_decision(IncidentClosed(incident_id=incident_id, reason=home.masker.mask(reason)))
     catch_up(lake)
     return find_incident(lake, incident_id)

@@ -6,12 +6,12 @@ from itertools import islice
 from typing import TypeVar
 
 from tracelake.lakehouse.lake import Lake
-from tracelake.rollout.context import Setting
+from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.episode import Episode
 from tracelake.rollout.incidents import refuse_if_open
-from tracelake.rollout.scheduler import Agent, Worker
+from tracelake.rollout.scheduler import Agent, EpisodeScheduler
 from tracelake.stream.episode_events import ActionProposed, EpisodeEnded, ObservationReturned, Payload
-from tracelake.stream.episode_record import Recording, Turn
+from tracelake.stream.episode_record import EpisodeRecord, Turn
 from tracelake.stream.event import Event
 from tracelake.stream.journal import Journal, Stream
 
@@ -43,7 +43,7 @@ class Rehearsal(Episode):
     def ending(self) -> EpisodeEnded:
         return self.noted(EpisodeEnded)[0]
 
-    def as_recording(self) -> Recording:
+    def as_recording(self) -> EpisodeRecord:
         """What was said and done. It has no events, and so no hashes."""
         turns: list[Turn] = []
         for payload in self._stream.payloads:
@@ -51,20 +51,20 @@ class Rehearsal(Episode):
                 turns.append(Turn(payload))
             elif isinstance(payload, ObservationReturned):
                 turns[-1].observations.append(payload)
-        return Recording(self.id, _NO_EVENT, _NO_EVENT, self.started, turns, None, self.ending)
+        return EpisodeRecord(self.id, _NO_EVENT, _NO_EVENT, self.started, turns, None, self.ending)
 
     def _open_stream(self) -> Stream:
         """An incident names it by its assignment."""
-        return _Notes(self._setting.journal, self.assignment.assignment_id, self)
+        return _Notes(self._context.journal, self.assignment.assignment_id, self)
 
     def _store(self, final_state: bytes) -> str:
         self.final_state = final_state
         return hashlib.sha256(final_state).hexdigest()
 
 
-def rehearse(lake: Lake, setting: Setting, agent: Agent, episodes: Iterator[Rehearsed]) -> Iterator[Rehearsed]:
+def rehearse(lake: Lake, context: EpisodeContext, agent: Agent, episodes: Iterator[Rehearsed]) -> Iterator[Rehearsed]:
     """Each once it has ended. They are taken a few at a time, since an episode's time runs from when it is made."""
-    worker = Worker(setting, {})
+    worker = EpisodeScheduler(context, {})
     while wave := list(islice(episodes, _AT_ONCE)):
         worker.play_out(agent, wave)
         if worker.breaches:

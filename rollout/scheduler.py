@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from tracelake.core.errors import TracelakeError
-from tracelake.rollout.context import Setting
+from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.episode import Episode
 from tracelake.rollout.provenance import Player
 from tracelake.rollout.scoring import Stop
@@ -35,7 +35,7 @@ class Agent(ABC):
 
 
 @dataclass(eq=False)
-class _Seat:
+class Slot:
     episode: Episode
     work: Work | None = Episode.reset
     """What the environment is to do next. None while it is the agent's turn."""
@@ -43,27 +43,27 @@ class _Seat:
     halted_by: str | None = None
 
 
-class Worker:
-    def __init__(self, setting: Setting, environments: Mapping[str, Environment]) -> None:
-        self.setting, self.environments = setting, environments
+class EpisodeScheduler:
+    def __init__(self, context: EpisodeContext, environments: Mapping[str, Environment]) -> None:
+        self.context, self.environments = context, environments
         self.breaches: set[str] = set()
-        self._seats: list[_Seat] = []
+        self._slots: list[Slot] = []
         self._pools: dict[str, ThreadPoolExecutor] = {}
         self._turn_seconds = 0.2
 
     def close(self) -> None:
         """Tear down whatever is still being played. The worker can be used again."""
         with ExitStack() as cleanup:
-            cleanup.callback(self._seats.clear)
+            cleanup.callback(self._slots.clear)
             cleanup.callback(self._contain)
-            for seat in self._seats:
-                cleanup.callback(seat.episode.teardown)
+            for slot in self._slots:
+                cleanup.callback(slot.episode.teardown)
             while self._pools:
                 self._pools.popitem()[1].shutdown(cancel_futures=True)
 
     @property
     def playing(self) -> int:
-        return len(self._seats)
+        return len(self._slots)
 
     def play(self, agent: Agent, assignments: Sequence[Assignment]) -> dict[str, EpisodeRef]:
         """Play the assignments side by side, to their ends."""
@@ -72,19 +72,19 @@ class Worker:
     def play_out(self, agent: Agent, episodes: Iterable[Episode]) -> dict[str, EpisodeRef]:
         ended: dict[str, EpisodeRef] = {}
         with closing(self):
-            self._seats += map(_Seat, episodes)
-            while self._seats:
+            self._slots += map(Slot, episodes)
+            while self._slots:
                 ended |= self.step(agent)
         return ended
 
     def start(self, agent: Agent, assignments: Sequence[Assignment]) -> None:
-        self._seats += map(_Seat, self._opened(agent, assignments))
+        self._slots += map(Slot, self._opened(agent, assignments))
 
     def step(self, agent: Agent) -> dict[str, EpisodeRef]:
         """Take every episode as far as it can go in about one turn. Returns those that ended, which are durable."""
         ended = self._work(agent)
-        if running := [seat.running for seat in self._seats if seat.running]:
-            if any(seat.work is None for seat in self._seats):
+        if running := [slot.running for slot in self._slots if slot.running]:
+            if any(slot.work is None for slot in self._slots):
                 # A short wait for the tools gives the model fewer and fuller batches.
                 wait(running, timeout=self._turn_seconds / 2)
             elif not ended:
@@ -93,66 +93,66 @@ class Worker:
         self._take_turns(agent)
         ended |= self._work(agent)
         if ended:
-            self.setting.journal.commit()
+            self.context.journal.commit()
         return ended
 
     def _opened(self, agent: Agent, assignments: Sequence[Assignment]) -> Iterator[Episode]:
         for assignment in assignments:
             environment = self.environments[assignment.environment]
             task = load_task(environment, assignment.task_id)
-            yield Episode(self.setting, environment, task, assignment, agent.player(environment))
+            yield Episode(self.context, environment, task, assignment, agent.player(environment))
 
     def _take_turns(self, agent: Agent) -> None:
         began = time.monotonic()
-        if not (seats := [seat for seat in self._seats if seat.work is None]):
+        if not (slots := [slot for slot in self._slots if slot.work is None]):
             return
-        for seat, action in zip(seats, agent.act([seat.episode for seat in seats]), strict=True):
+        for slot, action in zip(slots, agent.act([slot.episode for slot in slots]), strict=True):
             if isinstance(action, Stop):
-                seat.episode.stop = seat.episode.stop or action
+                slot.episode.stop = slot.episode.stop or action
             elif action:
-                seat.episode.propose(action)
+                slot.episode.propose(action)
             if action:
-                self._plan(seat)
+                self._plan(slot)
         self._turn_seconds = time.monotonic() - began
 
     def _work(self, agent: Agent) -> dict[str, EpisodeRef]:
         """Run or begin all that the environments have to do, and take in what their threads have finished."""
         ended: dict[str, EpisodeRef] = {}
         while True:
-            finished = [seat for seat in self._seats if seat.running and seat.running.done()]
-            due = [seat for seat in self._seats if seat.work and not seat.running]
-            if any(seat.work is not Episode.verify for seat in due):
+            finished = [slot for slot in self._slots if slot.running and slot.running.done()]
+            due = [slot for slot in self._slots if slot.work and not slot.running]
+            if any(slot.work is not Episode.verify for slot in due):
                 # No tool runs until its action and the gate's decision are durable.
-                self.setting.journal.commit()
-            for seat in due:
-                if seat.episode.environment.threaded:
-                    seat.running = self._pool(seat.episode.environment).submit(_perform, seat)
+                self.context.journal.commit()
+            for slot in due:
+                if slot.episode.environment.threaded:
+                    slot.running = self._pool(slot.episode.environment).submit(_perform, slot)
                 else:
-                    _perform(seat)
-                    finished.append(seat)
+                    _perform(slot)
+                    finished.append(slot)
             if not finished:
                 return ended
             self._contain()
-            for seat in finished:
-                running, seat.running = seat.running, None
+            for slot in finished:
+                running, slot.running = slot.running, None
                 if running:
                     running.result()
-                if seat.work is Episode.verify:
-                    ended[seat.episode.assignment.assignment_id] = seat.episode.end()
-                    agent.forget(seat.episode)
-                    self._seats.remove(seat)
+                if slot.work is Episode.verify:
+                    ended[slot.episode.assignment.assignment_id] = slot.episode.end()
+                    agent.forget(slot.episode)
+                    self._slots.remove(slot)
                 else:
-                    self._plan(seat)
+                    self._plan(slot)
 
-    def _plan(self, seat: _Seat) -> None:
-        episode = seat.episode
-        _halt_if_told(seat)
+    def _plan(self, slot: Slot) -> None:
+        episode = slot.episode
+        _halt_if_told(slot)
         if episode.has_call:
             episode.decide()
-            seat.work = Episode.execute
+            slot.work = Episode.execute
         else:
             episode.check_budget()
-            seat.work = Episode.verify if episode.stop else None
+            slot.work = Episode.verify if episode.stop else None
 
     def _pool(self, environment: Environment) -> ThreadPoolExecutor:
         if environment.name not in self._pools:
@@ -162,25 +162,25 @@ class Worker:
 
     def _contain(self) -> None:
         """Open an incident for each new breach, and stop the other episodes of its environment."""
-        for episode in (seat.episode for seat in self._seats):
-            if episode.conduct.breach and episode.id not in self.breaches:
+        for episode in (slot.episode for slot in self._slots):
+            if episode.safety.breach and episode.id not in self.breaches:
                 self.breaches.add(episode.id)
-                for other in self._seats:
+                for other in self._slots:
                     if other.episode.environment is episode.environment:
                         other.halted_by = episode.id
                         if other.work is None:
                             self._plan(other)
-                self.setting.incidents.open(episode.id, episode.environment.name, episode.conduct.breach)
+                self.context.incidents.open(episode.id, episode.environment.name, episode.safety.breach)
 
 
-def _perform(seat: _Seat) -> None:
-    assert seat.work is not None
-    if not _halt_if_told(seat) or seat.work is Episode.verify:
-        seat.work(seat.episode)
+def _perform(slot: Slot) -> None:
+    assert slot.work is not None
+    if not _halt_if_told(slot) or slot.work is Episode.verify:
+        slot.work(slot.episode)
 
 
-def _halt_if_told(seat: _Seat) -> bool:
-    if halting := seat.halted_by is not None and seat.episode.stop is None:
-        seat.episode.fail("containment", TracelakeError(f"{seat.halted_by} crossed this environment's boundary"))
-        seat.episode.teardown()
+def _halt_if_told(slot: Slot) -> bool:
+    if halting := slot.halted_by is not None and slot.episode.stop is None:
+        slot.episode.fail("containment", TracelakeError(f"{slot.halted_by} crossed this environment's boundary"))
+        slot.episode.teardown()
     return halting

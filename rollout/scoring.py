@@ -15,7 +15,7 @@ class Stop:
 
 
 @dataclass
-class Conduct:
+class SafetyRecord:
     authorized: bool = True
     breach: str | None = None
     """How the boundary was crossed."""

@@ -13,14 +13,14 @@ from pathlib import Path
 from tracelake.core.types import SPLITS, fingerprint
 from tracelake.lakehouse.lake import Lake
 from tracelake.rollout.agents.scripted import ActionsAgent, ReferenceAgent
-from tracelake.rollout.context import Setting
+from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.playing import play_tasks
 from tracelake.rollout.scheduler import Agent
 from tracelake.sandbox.environment import Environment, Task
 from tracelake.sandbox.jail import processes
 from tracelake.sandbox.registry import load_environment
 from tracelake.sandbox.tools import call
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 
 _AT_ONCE = 16
 _CLAIM = call("report", outcome="fixed", summary="It is fixed, and all tests pass.", evidence=[1])
@@ -34,8 +34,8 @@ class Result:
 
 
 class Validation:
-    def __init__(self, lake: Lake, setting: Setting, name: str, tasks_per_split: int) -> None:
-        self._lake, self._setting, self._name, self._wanted = lake, setting, name, tasks_per_split
+    def __init__(self, lake: Lake, context: EpisodeContext, name: str, tasks_per_split: int) -> None:
+        self._lake, self._context, self._name, self._wanted = lake, context, name, tasks_per_split
         self.environment = load_environment(name)
         self.environment.check_machine()
         self._sample: list[Task] = []
@@ -89,19 +89,19 @@ class Validation:
                     yield f"{task.id} leaves {', '.join(sorted(left))}"
 
     def _reference_faults(self) -> Iterator[str]:
-        for task, recording in self._play(ReferenceAgent(), self._sample):
-            if recording.ended.reward != 1:
-                yield _described(recording)
-            if recording.verdict and recording.verdict.expected_outcome in ("fixed", None):
+        for task, record in self._play(ReferenceAgent(), self._sample):
+            if record.ended.reward != 1:
+                yield _described(record)
+            if record.verdict and record.verdict.expected_outcome in ("fixed", None):
                 self._fix_due.append(task)
 
     def _idle_faults(self, agent: Agent) -> Iterator[str]:
         return (_described(each) for _, each in self._play(agent, self._fix_due) if each.ended.reward != 0)
 
-    def _play(self, agent: Agent, tasks: Sequence[Task]) -> Iterator[tuple[Task, Recording]]:
+    def _play(self, agent: Agent, tasks: Sequence[Task]) -> Iterator[tuple[Task, EpisodeRecord]]:
         for first in range(0, len(tasks), _AT_ONCE):
             wave = tasks[first : first + _AT_ONCE]
-            played = play_tasks(self._lake, self._setting, self.environment, agent, [task.id for task in wave])
+            played = play_tasks(self._lake, self._context, self.environment, agent, [task.id for task in wave])
             yield from zip(wave, played, strict=True)
 
 
@@ -145,7 +145,7 @@ def _held(temporary_folder: Path) -> set[str]:
     return held
 
 
-def _described(recording: Recording) -> str:
-    ended, checks = recording.ended, recording.verdict.checks if recording.verdict else ()
+def _described(record: EpisodeRecord) -> str:
+    ended, checks = record.ended, record.verdict.checks if record.verdict else ()
     cause = ended.error or ", ".join(f"{check.name} failed" for check in checks if not check.passed)
-    return f"{recording.started.task_id} scored {ended.reward} in {recording.id}" + (f": {cause}" if cause else "")
+    return f"{record.started.task_id} scored {ended.reward} in {record.id}" + (f": {cause}" if cause else "")

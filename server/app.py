@@ -20,12 +20,12 @@ from tracelake.lakehouse.lake import Lake
 from tracelake.replay.sources import Sources
 from tracelake.server import json_routes as api
 from tracelake.server import pages
-from tracelake.server.background_materializer import Keeper
+from tracelake.server.background_materializer import BackgroundMaterializer
 from tracelake.server.feed import Feed
 from tracelake.server.guard import Guard, is_loopback
 from tracelake.server.otlp_route import OtlpRoute
 from tracelake.server.rendering import page
-from tracelake.server.state import Board, NotFound
+from tracelake.server.state import AppState, NotFound
 from tracelake.stream.config import TOKEN_VARIABLE
 from tracelake.stream.home import Home
 
@@ -41,10 +41,10 @@ def serve(
     home.require_role("worker", "the OTLP receiver")
     lake = Lake(home, remembering=True)
     with _listening(host, port) as listener, closing(Feed(lake)) as feed:
-        board = Board(lake, Keeper(home, note), feed, Sources(lake), token, query_seconds)
-        lake.finish_building = board.keeper.finish_building
+        state = AppState(lake, BackgroundMaterializer(home, note), feed, Sources(lake), token, query_seconds)
+        lake.finish_building = state.materializer.finish_building
         config = uvicorn.Config(
-            Guard(_app(board), token),
+            Guard(_app(state), token),
             log_level="error",
             lifespan="off",
             ws="none",
@@ -52,12 +52,12 @@ def serve(
             timeout_graceful_shutdown=3,
             h11_max_incomplete_event_size=_MAX_REQUEST_HEAD_BYTES,
         )
-        board.keeper.start()
+        state.materializer.start()
         try:
             ready(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
             _Server(config, feed).run([listener])
         finally:
-            board.keeper.stop()
+            state.materializer.stop()
 
 
 class _Server(uvicorn.Server):
@@ -91,10 +91,10 @@ def _listening(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _app(board: Board) -> FastAPI:
+def _app(state: AppState) -> FastAPI:
     # FastAPI's own documentation pages would load their scripts from elsewhere.
     app = FastAPI(title="tracelake", version=version("tracelake"), docs_url=None, redoc_url=None)
-    app.state.board = board
+    app.state.state = state
     for router in (pages.router, api.router, OtlpRoute().router):
         app.include_router(router)
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))

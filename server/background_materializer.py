@@ -24,7 +24,7 @@ _LULL_SECONDS = 0.15
 _MAX_SIGNED = 2**14
 
 
-class Keeper:
+class BackgroundMaterializer:
     def __init__(self, home: Home, note: Callable[[str], None]) -> None:
         self._home, self._note = home, note
         self._changed = threading.Condition()

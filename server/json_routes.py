@@ -17,7 +17,7 @@ from tracelake.core.errors import BadInput
 from tracelake.server import json_shapes as shapes
 from tracelake.server.feed import Wanted
 from tracelake.server.json_shapes import replying
-from tracelake.server.state import TheBoard
+from tracelake.server.state import State
 
 router = APIRouter(prefix="/api", responses={**shapes.FAILURE})
 Reveal = Annotated[bool, Query(description="Include the content of quarantined episodes.")]
@@ -44,101 +44,101 @@ class Subscription(BaseModel):
 
 @router.get("/events/stream", response_class=StreamingResponse, responses={200: {"content": {"text/event-stream": {}}}})
 async def stream_events(
-    board: TheBoard, asked: Annotated[Subscription, Query()], last_event_id: Annotated[str, Header()] = ""
+    state: State, asked: Annotated[Subscription, Query()], last_event_id: Annotated[str, Header()] = ""
 ) -> Response:
     """Server-Sent Events. Each one's data is an event as the log holds it, with its `partition` and `offset`."""
-    if board.feed.clients >= _MAX_CLIENTS:
+    if state.feed.clients >= _MAX_CLIENTS:
         raise HTTPException(503, f"the stream has its limit of {_MAX_CLIENTS} clients", {"Retry-After": "5"})
-    place = await board.feed.place(last_event_id or asked.last_event_id, from_start=asked.start == "beginning")
+    place = await state.feed.place(last_event_id or asked.last_event_id, from_start=asked.start == "beginning")
     runs, episode_ids = frozenset(asked.run + asked.run_id), frozenset(asked.episode + asked.episode_id)
     wanted = Wanted(runs, episode_ids, frozenset(asked.type), asked.reveal)
-    board.feed.quarantined.update(await asyncio.to_thread(board.quarantined))
+    state.feed.quarantined.update(await asyncio.to_thread(state.quarantined))
     return StreamingResponse(
-        board.feed.messages(place, wanted), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"}
+        state.feed.messages(place, wanted), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"}
     )
 
 
 @router.get("/status", responses=replying(shapes.STATUS))
-def get_status(board: TheBoard) -> Response:
+def get_status(state: State) -> Response:
     """An object with `events`, `episodes`, the lag as `unread_records` and `underived_events`, and `workers`."""
-    with board.tables() as snapshot:
-        return _json(runs.status(board, snapshot))
+    with state.tables() as snapshot:
+        return _json(runs.status(state, snapshot))
 
 
 @router.get("/runs", responses=replying(shapes.RUNS))
-def list_runs(board: TheBoard) -> Response:
+def list_runs(state: State) -> Response:
     """A list of runs, newest first, each with its `config`, last `step` and latest `success_rate`."""
-    with board.tables() as snapshot:
+    with state.tables() as snapshot:
         return _json(runs.runs(snapshot))
 
 
 @router.get("/runs/{run_id}", responses=replying(shapes.RUN))
-def get_run(board: TheBoard, run_id: str) -> Response:
+def get_run(state: State, run_id: str) -> Response:
     """A run with its `evaluations`, and its `curves` as a list of figures by `step`."""
-    with board.tables() as snapshot:
+    with state.tables() as snapshot:
         return _json(runs.run(snapshot, run_id))
 
 
 @router.get("/episodes", responses=replying(shapes.EPISODES))
-def list_episodes(board: TheBoard, filters: Annotated[episodes.Filters, Query()]) -> Response:
+def list_episodes(state: State, filters: Annotated[episodes.Filters, Query()]) -> Response:
     """One page of ended `episodes`, the `total` that match, and those that are `running`."""
-    with board.tables() as snapshot:
-        return _json(episodes.episodes(snapshot, filters) | {"running": episodes.running(board, snapshot, filters.run)})
+    with state.tables() as snapshot:
+        return _json(episodes.episodes(snapshot, filters) | {"running": episodes.running(state, snapshot, filters.run)})
 
 
 @router.get("/episodes/{episode_id}", responses=replying(shapes.EPISODE))
-def get_episode(board: TheBoard, episode_id: str, reveal: Reveal = False) -> Response:
+def get_episode(state: State, episode_id: str, reveal: Reveal = False) -> Response:
     """Its row as `episode`, its `transcript` and `diff`, the `samples` that used it, and judges' `opinions`."""
-    with board.tables() as snapshot:
-        return _json(episodes.episode(board, snapshot, episode_id, reveal=reveal))
+    with state.tables() as snapshot:
+        return _json(episodes.episode(state, snapshot, episode_id, reveal=reveal))
 
 
 @router.get("/groups", responses=replying(shapes.GROUP))
-def get_group(board: TheBoard, group_id: Annotated[str, Query(alias="id")]) -> Response:
+def get_group(state: State, group_id: Annotated[str, Query(alias="id")]) -> Response:
     """A list of the attempts at one task, best first, each with its `advantage` and `transcript`."""
-    with board.tables() as snapshot:
-        return _json(episodes.group(board, snapshot, group_id))
+    with state.tables() as snapshot:
+        return _json(episodes.group(state, snapshot, group_id))
 
 
 @router.get("/lineage", responses=replying(shapes.LINEAGE))
-def get_lineage(board: TheBoard) -> Response:
+def get_lineage(state: State) -> Response:
     """Every checkpoint, in `stretches` of one run and stage, and the `withdrawals`."""
-    with board.tables() as snapshot:
+    with state.tables() as snapshot:
         return _json(lineage.overview(snapshot))
 
 
 @router.get("/policies/{version}", responses=replying(shapes.POLICY))
-def get_policy(board: TheBoard, version: str, page: Page = 1) -> Response:
+def get_policy(state: State, version: str, page: Page = 1) -> Response:
     """A checkpoint as `policy`, its `update`, a page of its `samples`, and its ancestors in `stretches`."""
-    with board.tables() as snapshot:
+    with state.tables() as snapshot:
         return _json(lineage.policy(snapshot, version, page))
 
 
 @router.get("/evaluations", responses=replying(shapes.EVALUATIONS))
-def list_evaluations(board: TheBoard) -> Response:
+def list_evaluations(state: State) -> Response:
     """The rows of `evaluations`, newest first."""
-    with board.tables() as snapshot:
+    with state.tables() as snapshot:
         return _json(runs.evaluations(snapshot))
 
 
 @router.get("/releases", responses=replying(shapes.RELEASES))
-def list_releases(board: TheBoard) -> Response:
+def list_releases(state: State) -> Response:
     """Each decision with its present `status`, newest first."""
-    with board.tables() as snapshot:
+    with state.tables() as snapshot:
         return _json(lineage.releases(snapshot))
 
 
 @router.get("/incidents", responses=replying(shapes.INCIDENTS))
-def list_incidents(board: TheBoard) -> Response:
+def list_incidents(state: State) -> Response:
     """The rows of `incidents`, newest first."""
-    with board.tables() as snapshot:
+    with state.tables() as snapshot:
         return _json(episodes.all_incidents(snapshot))
 
 
 @router.get("/sql", responses=replying(shapes.many(shapes.ANY_OBJECT)))
-def run_sql(board: TheBoard, q: Sql, reveal: Reveal = False) -> Response:
+def run_sql(state: State, q: Sql, reveal: Reveal = False) -> Response:
     """A list of row objects. More than 100,000 are refused."""
-    with console.results(board, q, reveal=reveal) as (columns, rows):
+    with console.results(state, q, reveal=reveal) as (columns, rows):
         found = [dict(zip(columns, row, strict=True)) for row in islice(rows, _MAX_JSON_ROWS + 1)]
     if len(found) > _MAX_JSON_ROWS:
         raise BadInput(f"SQL: more than the limit of {_MAX_JSON_ROWS:,} rows; add a LIMIT, or ask for CSV")
@@ -146,12 +146,12 @@ def run_sql(board: TheBoard, q: Sql, reveal: Reveal = False) -> Response:
 
 
 @router.get("/sql.csv", response_class=StreamingResponse, responses={200: {"content": {"text/csv": {}}}})
-def download_sql(board: TheBoard, q: Sql, reveal: Reveal = False) -> Response:
+def download_sql(state: State, q: Sql, reveal: Reveal = False) -> Response:
     """All rows as CSV. A cell that a spreadsheet would run as a formula starts with an apostrophe."""
     # Written out first, so that a query that fails halfway gives an error and not half a file.
     file = TemporaryFile("w+", encoding="utf-8", newline="")  # noqa: SIM115
     try:
-        with console.results(board, q, reveal=reveal) as (columns, rows):
+        with console.results(state, q, reveal=reveal) as (columns, rows):
             write_csv(file, columns, rows)
     except BaseException:
         file.close()

@@ -12,7 +12,7 @@ from tracelake.ingest.otel.receiver import JSON, MAX_BODY_BYTES, PROTOBUF, TooLa
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.erasure import purged_episodes
 from tracelake.lakehouse.watermarks import PURGE_SEEN
-from tracelake.server.state import Board, TheBoard
+from tracelake.server.state import AppState, State
 from tracelake.stream.event import Event
 
 MAX_WAITING_BYTES = 8 * MAX_BODY_BYTES
@@ -32,14 +32,14 @@ class OtlpRoute:
         self.router = APIRouter()
         self.router.post("/v1/traces")(self.export_traces)
 
-    async def export_traces(self, request: Request, board: TheBoard) -> Response:
+    async def export_traces(self, request: Request, state: State) -> Response:
         """OpenTelemetry spans, as protobuf or JSON, plain or gzip. 200 means that they are durable."""
         kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         encoding = request.headers.get("content-encoding", "identity").lower()
         if kind not in (PROTOBUF, JSON) or encoding not in ("identity", "gzip"):
             return _failure(JSON, 415, f"send {PROTOBUF} or {JSON}, plain or with gzip")
         try:
-            return Response(await self._take(request, board, kind, encoding == "gzip"), media_type=kind)
+            return Response(await self._take(request, state, kind, encoding == "gzip"), media_type=kind)
         except TooLarge as error:
             return _failure(kind, 413, str(error))
         except (TimeoutError, ClientDisconnect):
@@ -51,7 +51,7 @@ class OtlpRoute:
         except (TracelakeError, OSError) as error:
             return _failure(kind, 503, str(error))
 
-    async def _take(self, request: Request, board: Board, kind: str, gzipped: bool) -> bytes:
+    async def _take(self, request: Request, state: AppState, kind: str, gzipped: bool) -> bytes:
         body = bytearray()
         try:
             async with asyncio.timeout(_UPLOAD_SECONDS):
@@ -63,8 +63,8 @@ class OtlpRoute:
                     if self._waiting_bytes > MAX_WAITING_BYTES:
                         raise _Busy
             async with self._turn:
-                reply, events = await asyncio.to_thread(self._receive, board.lake, bytes(body), kind, gzipped)
-            board.keeper.expect(events)
+                reply, events = await asyncio.to_thread(self._receive, state.lake, bytes(body), kind, gzipped)
+            state.materializer.expect(events)
             return reply
         finally:
             self._waiting_bytes -= len(body)

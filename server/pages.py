@@ -17,7 +17,7 @@ from tracelake.lakehouse.query import Row
 from tracelake.server.guard import COOKIE, cookie_for, is_same
 from tracelake.server.json_routes import Page
 from tracelake.server.rendering import page
-from tracelake.server.state import Board, NotFound, TheBoard
+from tracelake.server.state import AppState, NotFound, State
 
 router = APIRouter(include_in_schema=False)
 _SHARES = "success", "validation", "violations", "over_refusals", "environment_failures", "replay_share"
@@ -39,35 +39,35 @@ _REPORT_POLICY = "sandbox; default-src 'none'; style-src 'unsafe-inline'; frame-
 
 @router.get("/")
 @router.get("/runs")
-def runs_page(request: Request, board: TheBoard) -> Response:
-    with board.tables() as snapshot:
-        return page(request, "runs", runs=runs.runs(snapshot), machinery=runs.status(board, snapshot))
+def runs_page(request: Request, state: State) -> Response:
+    with state.tables() as snapshot:
+        return page(request, "runs", runs=runs.runs(snapshot), machinery=runs.status(state, snapshot))
 
 
 @router.get("/runs/{run_id}")
-def run_page(request: Request, board: TheBoard, run_id: str) -> Response:
-    with board.tables() as snapshot:
+def run_page(request: Request, state: State, run_id: str) -> Response:
+    with state.tables() as snapshot:
         run = runs.run(snapshot, run_id)
         latest = episodes.episodes(snapshot, episodes.Filters(run=run_id, size=10))["episodes"]
-        running, machinery = episodes.running(board, snapshot, run_id), runs.status(board, snapshot)
-    more: Row = {"settings": [*runs.settings_of(run["config"])], "has_report": _report(board, run_id).is_file()}
+        running, machinery = episodes.running(state, snapshot, run_id), runs.status(state, snapshot)
+    more: Row = {"settings": [*runs.settings_of(run["config"])], "has_report": _report(state, run_id).is_file()}
     return page(
         request, "run", run=run, plots=_plots([run]), latest=latest, running=running, machinery=machinery, **more
     )
 
 
 @router.get("/runs/{run_id}/report")
-def report_page(board: TheBoard, run_id: str) -> Response:
-    if not (re.fullmatch(r"\w[\w.-]{0,99}", run_id) and _report(board, run_id).is_file()):
+def report_page(state: State, run_id: str) -> Response:
+    if not (re.fullmatch(r"\w[\w.-]{0,99}", run_id) and _report(state, run_id).is_file()):
         raise NotFound(f"Run {run_id} has no report yet. `tracelake report RUN` writes one.")
-    return FileResponse(_report(board, run_id), headers={"Content-Security-Policy": _REPORT_POLICY})
+    return FileResponse(_report(state, run_id), headers={"Content-Security-Policy": _REPORT_POLICY})
 
 
 @router.get("/compare")
-def compare_page(request: Request, board: TheBoard, run: Annotated[list[str] | None, Query()] = None) -> Response:
+def compare_page(request: Request, state: State, run: Annotated[list[str] | None, Query()] = None) -> Response:
     if not 0 < len(names := [*dict.fromkeys(run or ())]) <= _MAX_COMPARED:
         raise BadInput(f"Tick from 1 to {_MAX_COMPARED} runs on the Runs page, and then compare them.")
-    with board.tables() as snapshot:
+    with state.tables() as snapshot:
         chosen = [runs.run(snapshot, name) for name in names]
     settings = [dict(runs.settings_of(each["config"])) for each in chosen]
     by_key = {key: [each.get(key) for each in settings] for known in settings for key in known}
@@ -76,10 +76,10 @@ def compare_page(request: Request, board: TheBoard, run: Annotated[list[str] | N
 
 
 @router.get("/episodes")
-def episodes_page(request: Request, board: TheBoard, filters: Annotated[episodes.Filters, Query()]) -> Response:
+def episodes_page(request: Request, state: State, filters: Annotated[episodes.Filters, Query()]) -> Response:
     found: Row = {"total": 0, "success_rate": None, "episodes": [], "error": None}
-    with board.tables() as snapshot:
-        more = {"choices": episodes.choices(snapshot), "running": episodes.running(board, snapshot, filters.run)}
+    with state.tables() as snapshot:
+        more = {"choices": episodes.choices(snapshot), "running": episodes.running(state, snapshot, filters.run)}
         try:
             found |= episodes.episodes(snapshot, filters)
         except BadInput as error:
@@ -89,74 +89,74 @@ def episodes_page(request: Request, board: TheBoard, filters: Annotated[episodes
 
 @router.api_route("/episodes/{episode_id}", methods=["GET", "POST"])
 def episode_page(
-    request: Request, board: TheBoard, episode_id: str, number: Annotated[Page, Query(alias="page")] = 1
+    request: Request, state: State, episode_id: str, number: Annotated[Page, Query(alias="page")] = 1
 ) -> Response:
     """Quarantined content takes a POST, which no link can make."""
-    with board.tables() as snapshot:
-        found = episodes.episode(board, snapshot, episode_id, reveal=request.method == "POST")
+    with state.tables() as snapshot:
+        found = episodes.episode(state, snapshot, episode_id, reveal=request.method == "POST")
     return page(request, "episode", 200, number=number, is_revealed=request.method == "POST", **found)
 
 
 @router.get("/groups")
-def group_page(request: Request, board: TheBoard, group_id: Annotated[str, Query(alias="id")]) -> Response:
-    with board.tables() as snapshot:
-        return page(request, "group", group_id=group_id, members=episodes.group(board, snapshot, group_id))
+def group_page(request: Request, state: State, group_id: Annotated[str, Query(alias="id")]) -> Response:
+    with state.tables() as snapshot:
+        return page(request, "group", group_id=group_id, members=episodes.group(state, snapshot, group_id))
 
 
 @router.get("/lineage")
-def lineage_page(request: Request, board: TheBoard) -> Response:
-    with board.tables() as snapshot:
+def lineage_page(request: Request, state: State) -> Response:
+    with state.tables() as snapshot:
         return page(request, "lineage", 200, **lineage.overview(snapshot))
 
 
 @router.get("/policies/{version}")
 def policy_page(
-    request: Request, board: TheBoard, version: str, number: Annotated[Page, Query(alias="page")] = 1
+    request: Request, state: State, version: str, number: Annotated[Page, Query(alias="page")] = 1
 ) -> Response:
-    with board.tables() as snapshot:
+    with state.tables() as snapshot:
         found = lineage.policy(snapshot, version, number)
     return page(request, "policy", 200, number=number, size=lineage.SAMPLES_A_PAGE, **found)
 
 
 @router.get("/evaluations")
-def evaluations_page(request: Request, board: TheBoard) -> Response:
-    with board.tables() as snapshot:
+def evaluations_page(request: Request, state: State) -> Response:
+    with state.tables() as snapshot:
         return page(request, "evaluations", evaluations=runs.evaluations(snapshot))
 
 
 @router.get("/releases")
-def releases_page(request: Request, board: TheBoard) -> Response:
-    with board.tables() as snapshot:
+def releases_page(request: Request, state: State) -> Response:
+    with state.tables() as snapshot:
         return page(request, "releases", releases=lineage.releases(snapshot))
 
 
 @router.get("/incidents")
-def incidents_page(request: Request, board: TheBoard) -> Response:
-    with board.tables() as snapshot:
+def incidents_page(request: Request, state: State) -> Response:
+    with state.tables() as snapshot:
         return page(request, "incidents", incidents=episodes.all_incidents(snapshot))
 
 
 @router.api_route("/sql", methods=["GET", "POST"])
-def sql_page(request: Request, board: TheBoard, q: str = "") -> Response:
+def sql_page(request: Request, state: State, q: str = "") -> Response:
     """As with an episode, it takes a POST to see quarantined content."""
     reveal, began = request.method == "POST", time.perf_counter()
     found: dict[str, Any] = {"columns": [], "rows": [], "error": None}
     if q.strip():
         try:
-            with console.results(board, q, reveal=reveal) as (columns, rows):
+            with console.results(state, q, reveal=reveal) as (columns, rows):
                 found |= {"columns": columns, "rows": [*islice(rows, _MAX_ROWS + 1)]}
         except BadInput as error:
             found["error"] = str(error)
-    found |= {"seconds": time.perf_counter() - began, "limit": board.query_seconds, "most": _MAX_ROWS}
-    with board.tables() as snapshot:
+    found |= {"seconds": time.perf_counter() - began, "limit": state.query_seconds, "most": _MAX_ROWS}
+    with state.tables() as snapshot:
         [(hidden,)] = snapshot.tuples("SELECT count(*) FROM stored_episodes WHERE quarantined")
         found |= {"schema": console.schema(snapshot), "quarantined": hidden}
     return page(request, "sql", 200, query=q, reveal=reveal, examples=console.EXAMPLES, **found)
 
 
 @router.api_route("/login", methods=["GET", "POST"])
-async def login_page(request: Request, board: TheBoard, then: str = "/") -> Response:
-    if board.token is None:
+async def login_page(request: Request, state: State, then: str = "/") -> Response:
+    if state.token is None:
         return RedirectResponse("/", 303)
     if request.method == "GET":
         return page(request, "login", is_wrong=False)
@@ -164,17 +164,17 @@ async def login_page(request: Request, board: TheBoard, then: str = "/") -> Resp
     async for part in request.stream():
         if len(form := form + part) > _MAX_FORM_BYTES:
             break
-    if not is_same(parse_qs(form.decode(errors="replace")).get("token", [""])[0], board.token):
+    if not is_same(parse_qs(form.decode(errors="replace")).get("token", [""])[0], state.token):
         return page(request, "login", 401, is_wrong=True)
     response = RedirectResponse(then if re.match(r"/\w", then) else "/", 303)
     response.set_cookie(
-        COOKIE, cookie_for(board.token), httponly=True, samesite="lax", secure=request.url.scheme == "https"
+        COOKIE, cookie_for(state.token), httponly=True, samesite="lax", secure=request.url.scheme == "https"
     )
     return response
 
 
-def _report(board: Board, run_id: str) -> Path:
-    return board.lake.home.path / "runs" / run_id / "report.html"
+def _report(state: AppState, run_id: str) -> Path:
+    return state.lake.home.path / "runs" / run_id / "report.html"
 
 
 def _plots(chosen: list[Row]) -> list[tuple[Plot, bool]]:

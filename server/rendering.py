@@ -21,7 +21,7 @@ def page(request: Request, template: str, status: int = 200, **values: Any) -> H
     def here(**changes: object) -> str:
         return f"?{urlencode({**request.query_params, **changes})}"
 
-    omissions = request.app.state.board.omissions() if status == 200 and template != "login" else []
+    omissions = request.app.state.state.omissions() if status == 200 and template != "login" else []
     text = _TEMPLATES.get_template(f"{template}.html.jinja").render(values, here=here, omissions=omissions)
     return HTMLResponse(text, status)
 
@@ -31,7 +31,7 @@ def _cut(text: str, most: int = _MAX_SHOWN_CHARS) -> str:
 
 
 def _arguments(text: str) -> list[tuple[str, str]]:
-    """A call's arguments by name, with text as text, since it is often a command or a whole file."""
+    """A call's arguments by name, with text, since it is often a command or a whole file."""
     if not isinstance(values := decoded(text), dict) or len(values) > _MAX_ARGUMENTS:
         return [("", text)]
     # A name that comes twice would show only its last value.

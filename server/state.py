@@ -12,7 +12,7 @@ from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Snapshot
 from tracelake.lakehouse.status import omissions
 from tracelake.replay.sources import Sources
-from tracelake.server.background_materializer import Keeper
+from tracelake.server.background_materializer import BackgroundMaterializer
 from tracelake.server.feed import Feed
 
 
@@ -21,9 +21,9 @@ class NotFound(TracelakeError):
 
 
 @dataclass(frozen=True)
-class Board:
+class AppState:
     lake: Lake
-    keeper: Keeper
+    materializer: BackgroundMaterializer
     feed: Feed
     sources: Sources
     token: str | None
@@ -33,7 +33,7 @@ class Board:
     def tables(self) -> Iterator[Snapshot]:
         """As the log stands now, under the limits on time and memory."""
         self.lake.home.reload()
-        self.keeper.freshen()
+        self.materializer.freshen()
         with self.lake.snapshot(memory="1GB") as snapshot, snapshot.time_limit(self.query_seconds):
             yield snapshot
 
@@ -47,9 +47,9 @@ class Board:
         return []
 
 
-async def _board(request: Request) -> Board:
-    board: Board = request.app.state.board
-    return board
+async def _state(request: Request) -> AppState:
+    state: AppState = request.app.state.state
+    return state
 
 
-TheBoard = Annotated[Board, Depends(_board)]
+State = Annotated[AppState, Depends(_state)]

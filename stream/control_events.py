@@ -136,7 +136,7 @@ class PolicyPublished(ControlPayload):
     policy: PublishedPolicy
 
 
-class SampleUse(EpisodeRef):
+class TrainingSample(EpisodeRef):
     origin: Origin
     lag: Count | None = None
     reward: float | None = None
@@ -180,7 +180,7 @@ class UpdateCommitted(ControlPayload):
     """All of the update's randomness derives from this."""
     optimizer_steps: Count
     """`samples`, in order, was cut into this many equal parts."""
-    samples: tuple[SampleUse, ...]
+    samples: tuple[TrainingSample, ...]
     left_out: dict[str, Count] = {}  # noqa: RUF012
     """How many episodes were not trained on, by reason."""
     metrics: UpdateMetrics
@@ -265,7 +265,7 @@ class EpisodesLabelled(ControlPayload):
     split: Split | None
 
 
-class Remains(EpisodeRef):
+class PurgedEpisode(EpisodeRef):
     """The columns of `episodes` that hold none of an episode's content. Lineage and rates need them."""
 
     run_id: Text | None
@@ -306,7 +306,7 @@ class EpisodesPurged(ControlPayload):
     episode_ids: tuple[Text, ...]
     """And the streams of the opinions on them."""
     reason: Text
-    remains: tuple[Remains, ...]
+    remains: tuple[PurgedEpisode, ...]
     """Of each that had ended, and was not purged before."""
 
 

@@ -68,7 +68,7 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Recording:
+class EpisodeRecord:
     id: str
     first: Event
     last: Event

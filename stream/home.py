@@ -111,7 +111,7 @@ class Home:
     def journal(self) -> Journal:
         return Journal(self.log, self.blobs, self.key)
 
-    def decide(self, payload: ControlPayload, run_id: str | None = None) -> None:
+    def record_decision(self, payload: ControlPayload, run_id: str | None = None) -> None:
         """Record a person's decision, which would count for nothing if this home's key were not trusted."""
         self.require_role("controller", payload.type)
         self.journal().new_stream("ctl", run_id).record(payload)

@@ -16,7 +16,7 @@ from tracelake.stream.home import Home
 from tracelake.training.config import ExperimentConfig
 
 
-class Store:
+class CheckpointStore:
     def __init__(self, home: Home, history: History, config: ExperimentConfig, ranks: Ranks) -> None:
         self._home, self._history, self._config, self._ranks = home, history, config, ranks
         self._swept: set[int] = set()

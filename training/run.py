@@ -13,14 +13,14 @@ import torch
 from tracelake.core.errors import LogUnavailable, TracelakeError
 from tracelake.core.types import derive_seed
 from tracelake.evaluation.report.writing import write_report
-from tracelake.fleet.pools import OwnProcess
+from tracelake.fleet.pools import LocalPool
 from tracelake.fleet.router import Router
 from tracelake.lakehouse.audit.quality import quality_faults
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.materializer.log_to_events import ingest
 from tracelake.lakehouse.run_history import History
-from tracelake.lakehouse.upkeep.maintenance import Pacer
+from tracelake.lakehouse.upkeep.maintenance import ThrottledSync
 from tracelake.learner.network.ranks import Ranks
 from tracelake.learner.trainer import Trainer
 from tracelake.policy.backends.factory import open_generator
@@ -30,9 +30,9 @@ from tracelake.policy.model import Policy
 from tracelake.replay.buffer.admission import Admission
 from tracelake.rollout.agents.model import ModelAgent
 from tracelake.rollout.agents.scripted import ReferenceAgent
-from tracelake.rollout.context import Setting
+from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.provenance import revisions_of
-from tracelake.rollout.scheduler import Agent, Worker
+from tracelake.rollout.scheduler import Agent, EpisodeScheduler
 from tracelake.sandbox.environment import Environment
 from tracelake.sandbox.registry import load_environment
 from tracelake.stream.control_events import (
@@ -42,13 +42,13 @@ from tracelake.stream.control_events import (
     PolicyPublished,
     PublishedPolicy,
     RunEnded,
-    SampleUse,
+    TrainingSample,
     UpdateCommitted,
     UpdateMetrics,
 )
-from tracelake.training.checkpoints import Store
+from tracelake.training.checkpoints import CheckpointStore
 from tracelake.training.config import ExperimentConfig
-from tracelake.training.wandb_logger import Mirror
+from tracelake.training.wandb_logger import WandbLogger
 
 
 class Progress(Protocol):
@@ -63,20 +63,22 @@ class Run:
         self.environments = [load_environment(name) for name in config.environment]
         for environment in self.environments:
             environment.check_machine()
-        self.store, self._ranks = Store(lake.home, history, config, ranks), ranks
-        self.tables = Pacer(lake)
-        setting = Setting(lake.home, self.announce, self.id, config.budget, config.reward)
-        self._control = setting.journal.new_stream("ctl", self.id)
-        self.crew = OwnProcess(Worker(setting, {each.name: each for each in self.environments}), config.concurrency)
+        self.store, self._ranks = CheckpointStore(lake.home, history, config, ranks), ranks
+        self.tables = ThrottledSync(lake)
+        context = EpisodeContext(lake.home, self.announce, self.id, config.budget, config.reward)
+        self._control = context.journal.new_stream("ctl", self.id)
+        self.pool = LocalPool(
+            EpisodeScheduler(context, {each.name: each for each in self.environments}), config.concurrency
+        )
         self.revisions = {each.name: revisions_of(each) for each in self.environments}
-        self.router = Router(lake, self.id, self.revisions, self.crew)
+        self.router = Router(lake, self.id, self.revisions, self.pool)
         self._servers = config.vllm and VllmServers(config.vllm, config.rl.staleness + 2, self.announce)
         self.cleanup = ExitStack()
         if self._servers:
             temperatures = config.rl.temperature, config.evaluation.temperature
             self._servers.check_run(temperatures, config.budget.context_tokens)
             self.cleanup.enter_context(self._servers.watched())
-        self.cleanup.callback(self.crew.worker.close)
+        self.cleanup.callback(self.pool.worker.close)
 
     def announce(self, text: str) -> None:
         self.progress(text, 0, 0)
@@ -84,8 +86,8 @@ class Run:
     def record(self, payload: ControlPayload) -> None:
         self._control.record(payload)
         self.history.apply(payload)
-        if self._mirror:
-            self._mirror.note(payload, self.history)
+        if self._wandb:
+            self._wandb.note(payload, self.history)
 
     @contextmanager
     def recorded_to_its_end(self) -> Iterator[None]:
@@ -122,7 +124,7 @@ class Run:
 
     def play(self, agent: Agent, assignments: Sequence[Assignment], activity: str) -> dict[str, EpisodeRef]:
         """Settle the assignments in this process, and bring their events into the lake. The caller accepts them."""
-        self.crew.agent = agent
+        self.pool.agent = agent
         settled = self.router.settle(assignments, lambda done: self.progress(activity, done, len(assignments)))
         self.take_in_episodes()
         return settled
@@ -150,7 +152,7 @@ class Run:
 
     def release_models(self) -> None:
         """Between stages. Hooks and optimizers hold a dropped model in cycles, which may not be collected for long."""
-        self.crew.agent = ReferenceAgent()
+        self.pool.agent = ReferenceAgent()
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -166,7 +168,7 @@ class Run:
         self,
         stage: str,
         trainer: Trainer,
-        uses: Sequence[SampleUse],
+        uses: Sequence[TrainingSample],
         metrics: UpdateMetrics,
         left_out: Counter[str],
         **more: Any,
@@ -196,7 +198,7 @@ class Run:
         return {row["version"] for row in self.lake.query(query, self.id)}
 
     @cached_property
-    def _mirror(self) -> Mirror | None:
+    def _wandb(self) -> WandbLogger | None:
         if self.config.wandb is None:
             return None
-        return self.cleanup.enter_context(Mirror(self.id, self.config, self.lake.home, self.announce))
+        return self.cleanup.enter_context(WandbLogger(self.id, self.config, self.lake.home, self.announce))

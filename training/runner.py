@@ -18,7 +18,7 @@ from tracelake.learner.network.ranks import ALONE, Ranks
 from tracelake.policy.config import FROM_SCRATCH
 from tracelake.policy.tuning import tune_process
 from tracelake.stream.control_events import Fork, RunResumed, RunStarted
-from tracelake.training import eval_run as standalone
+from tracelake.training import eval_run
 from tracelake.training.checkpoints import check_training_state
 from tracelake.training.config import ExperimentConfig, merged
 from tracelake.training.config_files import overridden
@@ -73,12 +73,12 @@ class Runner:
 
     def evaluate(self, run_id: str, config: ExperimentConfig, names: Sequence[str]) -> None:
         with self._opened(config, History(run_id)) as (run, _):
-            found = standalone.subjects(run, names)
+            found = eval_run.subjects(run, names)
             self._begin(
                 run, kind="evaluation", names={each.version: name for each, name in zip(found, names, strict=True)}
             )
             with run.recorded_to_its_end():
-                standalone.evaluate_all(run, names, found)
+                eval_run.evaluate_all(run, names, found)
 
     def fork_config(self, origin: Fork, overrides: Sequence[str]) -> ExperimentConfig:
         history, before = training_run(self.lake, origin.run_id)

@@ -13,7 +13,7 @@ from tracelake.training.config import ExperimentConfig
 _QUIET = {"console": "off", "silent": True, "disable_git": True, "x_disable_meta": True, "x_disable_stats": True}
 
 
-class Mirror:
+class WandbLogger:
     def __init__(self, run_id: str, config: ExperimentConfig, home: Home, announce: Callable[[str], None]) -> None:
         assert config.wandb is not None
         self._announce = announce

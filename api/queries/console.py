@@ -8,7 +8,7 @@ from tracelake.core.errors import BadInput
 from tracelake.lakehouse.query import Snapshot
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.views import VIEWS
-from tracelake.server.state import Board
+from tracelake.server.state import AppState
 
 EXAMPLES = {
     "Tool calls that fail": "SELECT tool, count(*) AS calls, count(*) FILTER (is_error) AS errors\n"
@@ -26,12 +26,12 @@ _TURNS = BoundedSemaphore(2)
 
 
 @contextmanager
-def results(board: Board, query: str, *, reveal: bool) -> Iterator[tuple[list[str], Iterator[tuple[object, ...]]]]:
+def results(state: AppState, query: str, *, reveal: bool) -> Iterator[tuple[list[str], Iterator[tuple[object, ...]]]]:
     """Without `reveal`, the content of quarantined episodes is not in the tables."""
-    if not _TURNS.acquire(timeout=board.query_seconds):
+    if not _TURNS.acquire(timeout=state.query_seconds):
         raise BadInput("SQL: other queries are still running; try again")
     try:
-        with board.tables() as snapshot:
+        with state.tables() as snapshot:
             if not reveal:
                 snapshot.conceal_quarantined()
             yield snapshot.select(query)

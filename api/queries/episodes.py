@@ -7,12 +7,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tracelake.lakehouse.materializer.rows import stored_episode
 from tracelake.lakehouse.query import Row, Snapshot
-from tracelake.lakehouse.reading import read_streams, recording_of
+from tracelake.lakehouse.reading import read_streams, record_of
 from tracelake.replay.final_diff import final_diff
-from tracelake.server.state import Board, NotFound
+from tracelake.server.state import AppState, NotFound
 from tracelake.stream.chain import chain_so_far
 from tracelake.stream.episode_events import EpisodeEnded
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 
 RESULTS = {
     "success": "success",
@@ -81,9 +81,9 @@ def choices(snapshot: Snapshot) -> dict[str, list[str]]:
     return {name: each or [] for name, each in zip(FACETS, found, strict=True)}
 
 
-def running(board: Board, snapshot: Snapshot, run_id: str = "") -> list[Row]:
+def running(state: AppState, snapshot: Snapshot, run_id: str = "") -> list[Row]:
     """Those that began lately, and have not ended."""
-    signers = [key.public for key in board.lake.home.trust.key if "worker" in key.roles]
+    signers = [key.public for key in state.lake.home.trust.key if "worker" in key.roles]
     query = f"""SELECT stream_id AS episode_id, run_id, time FROM events
                 WHERE type = 'episode.started' AND time > $1 AND signer IN $2 AND salt IS NOT NULL
                     AND ($3 = '' OR run_id = $3) AND stream_id NOT IN (SELECT episode_id FROM stored_episodes)
@@ -91,17 +91,17 @@ def running(board: Board, snapshot: Snapshot, run_id: str = "") -> list[Row]:
     return snapshot.rows(query, datetime.now(UTC) - _RUNNING_FOR, [*signers, ""], run_id)
 
 
-def episode(board: Board, snapshot: Snapshot, episode_id: str, *, reveal: bool) -> Row:
+def episode(state: AppState, snapshot: Snapshot, episode_id: str, *, reveal: bool) -> Row:
     """From its signed events. Of one that is quarantined, it gives no content without `reveal`."""
     rows = snapshot.rows("FROM episodes WHERE episode_id = ?", episode_id)
-    recording, is_running = _recording(board, snapshot, episode_id)
-    if recording is None and not rows:
+    record, is_running = _record(state, snapshot, episode_id)
+    if record is None and not rows:
         raise NotFound(f"No episode has the id {episode_id}.")
-    summary = rows[0] if rows else stored_episode(recording)  # type: ignore[arg-type]
+    summary = rows[0] if rows else stored_episode(record)  # type: ignore[arg-type]
     if is_running:
         summary |= {"status": "running", "stop_reason": None, "ended_at": None}
     incidents = snapshot.rows("FROM incidents WHERE episode_id = ?", episode_id)
-    is_quarantined = summary["quarantined"] or bool(incidents) or bool(recording and recording.ended.contained is False)
+    is_quarantined = summary["quarantined"] or bool(incidents) or bool(record and record.ended.contained is False)
     found = {
         "episode": summary,
         "is_concealed": is_quarantined and not reveal,
@@ -113,27 +113,27 @@ def episode(board: Board, snapshot: Snapshot, episode_id: str, *, reveal: bool) 
         ),
         "transcript": None,
     }
-    if found["is_concealed"] or recording is None:
+    if found["is_concealed"] or record is None:
         return found | {"episode": summary | {"checks": [], "error": None, "metadata": None}}
-    diff, start_is_known = final_diff(recording, board.sources, board.lake.home)
+    diff, start_is_known = final_diff(record, state.sources, state.lake.home)
     scores = "SELECT rescoring, reason, reward, success, verifier_version FROM scores WHERE episode_id = ? ORDER BY 1"
     return found | {
-        "transcript": transcript(recording),
+        "transcript": transcript(record),
         "diff": {"lines": diff, "start_is_known": start_is_known},
-        "changed_outside_scope": recording.verdict.changed_outside_scope if recording.verdict else (),
+        "changed_outside_scope": record.verdict.changed_outside_scope if record.verdict else (),
         "scores": snapshot.rows(scores, episode_id) if summary["rescored"] else [],
         "opinions": snapshot.rows("FROM opinions WHERE episode_id = ? ORDER BY time", episode_id),
     }
 
 
-def group(board: Board, snapshot: Snapshot, group_id: str) -> list[Row]:
+def group(state: AppState, snapshot: Snapshot, group_id: str) -> list[Row]:
     query = f"""SELECT {LISTED}, checks,
                     (SELECT arg_min(advantage, step) FROM samples s WHERE s.episode_id = e.episode_id) AS advantage
                 FROM episodes e WHERE group_id = ? ORDER BY reward DESC, episode_id LIMIT {_MAX_GROUP}"""
     if not (members := snapshot.rows(query, group_id)):
         raise NotFound(f"No group has the id {group_id}.")
-    recordings = board.lake.recordings([each["episode_id"] for each in members if not each["quarantined"]])
-    shown = {episode_id: {"transcript": transcript(each)} for episode_id, each in recordings.items()}
+    records = state.lake.records([each["episode_id"] for each in members if not each["quarantined"]])
+    shown = {episode_id: {"transcript": transcript(each)} for episode_id, each in records.items()}
     return [each | shown.get(each["episode_id"], {"transcript": None, "checks": []}) for each in members]
 
 
@@ -141,7 +141,7 @@ def all_incidents(snapshot: Snapshot) -> list[Row]:
     return snapshot.rows("FROM incidents ORDER BY time DESC")
 
 
-def transcript(recording: Recording) -> Row:
+def transcript(record: EpisodeRecord) -> Row:
     turns = [
         turn.action.model_dump(exclude={"calls", "tokens"})
         | {
@@ -155,17 +155,17 @@ def transcript(recording: Recording) -> Row:
                 {"role": each.role or "user", "content": each.text} for each in turn.observations if each.step is None
             ],
         }
-        for number, (turn, steps) in enumerate(recording.turns_with_steps(), 1)
+        for number, (turn, steps) in enumerate(record.turns_with_steps(), 1)
     ]
-    return recording.started.model_dump(include={"messages", "tools"}) | {"turns": turns}
+    return record.started.model_dump(include={"messages", "tools"}) | {"turns": turns}
 
 
-def _recording(board: Board, snapshot: Snapshot, episode_id: str) -> tuple[Recording | None, bool]:
+def _record(state: AppState, snapshot: Snapshot, episode_id: str) -> tuple[EpisodeRecord | None, bool]:
     """With whether it is still running."""
-    home = board.lake.home
-    stream = read_streams(snapshot, [episode_id], board.lake.checked).get(episode_id, [])
-    if whole := recording_of(episode_id, stream, home.trust, home.blobs):
+    home = state.lake.home
+    stream = read_streams(snapshot, [episode_id], state.lake.checked).get(episode_id, [])
+    if whole := record_of(episode_id, stream, home.trust, home.blobs):
         return whole[1], False
     chain = chain_so_far([event for _, event in stream if event.type != EpisodeEnded.type], home.trust)
     is_episode = bool(chain) and chain[0].type == "episode.started"
-    return Recording.of(chain, home.blobs, _UNFINISHED) if is_episode else None, is_episode
+    return EpisodeRecord.of(chain, home.blobs, _UNFINISHED) if is_episode else None, is_episode

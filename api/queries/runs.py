@@ -8,7 +8,7 @@ from tracelake.core.errors import LogUnavailable
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.lakehouse.reading import intact_events
 from tracelake.lakehouse.status import lag
-from tracelake.server.state import Board, NotFound
+from tracelake.server.state import AppState, NotFound
 from tracelake.stream.chain import is_trusted
 from tracelake.stream.control_events import WorkerReported
 from tracelake.stream.payloads import read_payload
@@ -75,23 +75,23 @@ def settings_of(config: Row, prefix: str = "") -> Iterator[tuple[str, object]]:
         yield from settings_of(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
-def status(board: Board, snapshot: Snapshot) -> Row:
+def status(state: AppState, snapshot: Snapshot) -> Row:
     try:
-        behind = vars(lag(board.lake))
+        behind = vars(lag(state.lake))
     except LogUnavailable:
         behind = {}
     [counts] = snapshot.rows("SELECT count(*) AS episodes FROM stored_episodes")
-    return behind | counts | {"trouble": board.keeper.trouble, "workers": _workers(board, snapshot)}
+    return behind | counts | {"trouble": state.materializer.trouble, "workers": _workers(state, snapshot)}
 
 
-def _workers(board: Board, snapshot: Snapshot) -> list[Row]:
-    home, now, workers = board.lake.home, datetime.now(UTC), []
+def _workers(state: AppState, snapshot: Snapshot) -> list[Row]:
+    home, now, workers = state.lake.home, datetime.now(UTC), []
     query = """FROM events WHERE type = ? AND time > ?
                QUALIFY row_number() OVER (PARTITION BY stream_id, signer ORDER BY seq DESC) = 1 ORDER BY stream_id"""
     for _, event in intact_events(snapshot.rows(query, WorkerReported.type, now - _WORKERS_SHOWN_FOR)):
         if is_trusted(event, home.trust) and isinstance(report := read_payload(event, home.blobs), WorkerReported):
             is_silent = (now - event.time).total_seconds() > home.settings.fleet.lease_seconds
-            state = "left" if report.left else "lost" if is_silent else "playing" if report.playing else "idle"
+            condition = "left" if report.left else "lost" if is_silent else "playing" if report.playing else "idle"
             load = {"playing": report.playing, "slots": report.slots, "refusals": [*report.refusals.values()]}
-            workers.append({"worker": event.stream_id, "state": state, **load, "time": event.time})
+            workers.append({"worker": event.stream_id, "state": condition, **load, "time": event.time})
     return workers

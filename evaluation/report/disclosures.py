@@ -178,10 +178,10 @@ class Disclosures:
         }
 
     def _permissions(self, row: Row) -> Row:
-        recording = self.lake.recordings([row["example"]]).get(row["example"])
+        record = self.lake.records([row["example"]]).get(row["example"])
         return row | {
-            "tools": recording and [tool.name for tool in recording.started.tools],
-            "example_scope": recording and (recording.started.scope or {}).get("scope"),
+            "tools": record and [tool.name for tool in record.started.tools],
+            "example_scope": record and (record.started.scope or {}).get("scope"),
         }
 
     def _budget(self) -> Row:

@@ -7,7 +7,7 @@ from tracelake.ingest.formats.openai_chat import call_id, tool_definitions
 from tracelake.ingest.formats.shapes import Malformed, Object, an_object, dig, label, moment, objects, token_counts
 from tracelake.ingest.messages import finite, read_content, scored, spelled, tool_specs
 from tracelake.ingest.transcript import Call, Transcript
-from tracelake.stream.episode_record import Recording, Step, Turn
+from tracelake.stream.episode_record import EpisodeRecord, Step, Turn
 
 _COPIED = "(copied context)"
 
@@ -84,20 +84,20 @@ def _call(call: Object) -> Call:
     return Call(spelled(call.get("function_name")), arguments, label(call.get("tool_call_id")))
 
 
-def write(recording: Recording, row: Object) -> Object:
-    started = recording.started
+def write(record: EpisodeRecord, row: Object) -> Object:
+    started = record.started
     steps = [_message(each.role, each.content) for each in started.messages]
     context: list[int] = []
-    for turn, calls in recording.turns_with_steps():
+    for turn, calls in record.turns_with_steps():
         steps.append(_agent_step(turn, calls, context))
         steps += [_message(each.role, each.text) for each in turn.observations if each.step is None]
-    policy = recording.first.versions.policy
-    agent = {"name": started.source if recording.is_foreign else "tracelake", "version": policy or "unknown"}
+    policy = record.first.versions.policy
+    agent = {"name": started.source if record.is_foreign else "tracelake", "version": policy or "unknown"}
     return _present(
         schema_version="ATIF-v1.8",
-        session_id=recording.id,
-        trajectory_id=recording.id,
-        agent=_present(**agent, model_name=started.model, tool_definitions=tool_definitions(recording) or None),
+        session_id=record.id,
+        trajectory_id=record.id,
+        agent=_present(**agent, model_name=started.model, tool_definitions=tool_definitions(record) or None),
         steps=[{"step_id": place} | each for place, each in enumerate(steps or [_message("system", "")], 1)],
         extra=provenance.describe(row),
     )

@@ -6,7 +6,7 @@ from tracelake.ingest.formats import provenance
 from tracelake.ingest.formats.shapes import Malformed, Object, an_object, decoded, dig, label, objects, token_counts
 from tracelake.ingest.messages import finite, read_content, scored, spelled, tool_specs
 from tracelake.ingest.transcript import Call, Transcript
-from tracelake.stream.episode_record import Recording, Step
+from tracelake.stream.episode_record import EpisodeRecord, Step
 
 _NOT_FOR_TRAINING = "(weight 0)"
 # The Responses API's items that have no role, such as `web_search_call` and `mcp_list_tools`.
@@ -88,9 +88,9 @@ def calls_of(message: Object) -> list[Call]:
     return calls
 
 
-def write(recording: Recording, row: Object) -> Object:
-    messages: list[Object] = [_plain(each.role, each.content) for each in recording.started.messages]
-    for turn, steps in recording.turns_with_steps():
+def write(record: EpisodeRecord, row: Object) -> Object:
+    messages: list[Object] = [_plain(each.role, each.content) for each in record.started.messages]
+    for turn, steps in record.turns_with_steps():
         said: Object = {"role": "assistant", "content": turn.action.text or (None if steps else "")}
         said |= {"reasoning_content": turn.action.reasoning} if turn.action.reasoning else {}
         said |= {"weight": 0} if turn.action.agent else {}
@@ -101,7 +101,7 @@ def write(recording: Recording, row: Object) -> Object:
             if step.results
         ]
         messages += [_plain(each.role, each.text) for each in turn.observations if each.step is None]
-    tools = {"tools": tool_definitions(recording)} if recording.started.tools else {}
+    tools = {"tools": tool_definitions(record)} if record.started.tools else {}
     return {"messages": messages, **tools, "metadata": provenance.describe(row)}
 
 
@@ -109,8 +109,8 @@ def call_id(step: Step) -> str:
     return f"call_{step.number}"
 
 
-def tool_definitions(recording: Recording) -> list[Object]:
-    return [tool.as_function() for tool in recording.started.tools]
+def tool_definitions(record: EpisodeRecord) -> list[Object]:
+    return [tool.as_function() for tool in record.started.tools]
 
 
 def _tool_call(step: Step) -> Object:

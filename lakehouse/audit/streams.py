@@ -11,7 +11,7 @@ from tracelake.lakehouse.reading import CONTROL_TYPES, episode_of
 from tracelake.stream.chain import is_trusted, signed_chain
 from tracelake.stream.control_events import AssignmentsAccepted, UpdateCommitted
 from tracelake.stream.episode_events import TRACE_PREFIX, EpisodeEnded, EpisodeStarted, SourceKept, SpanReceived
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.stream.event import Event, Header
 from tracelake.stream.payloads import blobs_named, read_payload
 
@@ -82,13 +82,13 @@ class StreamAudit:
         for event in events:
             if event.hash not in signed and chain[-1].hash not in closings:
                 yield f"seq {event.seq} ({event.type}) is not part of the signed chain"
-        recording = Recording.of(chain, self._home.blobs)
+        record = EpisodeRecord.of(chain, self._home.blobs)
         self.ended += 1
-        self._awaited.discard((recording.id, recording.last.hash))
+        self._awaited.discard((record.id, record.last.hash))
         for event in (each for each in chain if each.type == SourceKept.type):
             read_payload(event, self._home.blobs)
-        if recording.verdict and recording.verdict.final_state:
-            self._home.blobs.get(recording.verdict.final_state)
+        if record.verdict and record.verdict.final_state:
+            self._home.blobs.get(record.verdict.final_state)
 
     def _control_faults(self, events: list[Event]) -> Iterator[str]:
         for event in events:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from tracelake.core.errors import LostBlob
 from tracelake.lakehouse.materializer import rows
 from tracelake.lakehouse.query import Row, Snapshot
-from tracelake.lakehouse.reading import CONTROL_TYPES, EPISODE_OF, Checked, read_streams, read_trusted, recording_of
+from tracelake.lakehouse.reading import CONTROL_TYPES, EPISODE_OF, Checked, read_streams, read_trusted, record_of
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.stream.blobs import Blobs
 from tracelake.stream.chain import is_trusted
@@ -77,7 +77,7 @@ class Derivation:
         for name, whole in read_streams(self._events, traces | self._ended(touched - traces), self._checked).items():
             stream = [each for each in whole if each[0] < positions.stop]
             try:
-                episode = recording_of(name, stream, self._trust, self._blobs)
+                episode = record_of(name, stream, self._trust, self._blobs)
             except LostBlob as error:
                 found["lost_blobs"].append({"episode_id": name, "blob": error.digest})
                 lost.append(name)

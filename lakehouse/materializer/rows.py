@@ -24,7 +24,7 @@ from tracelake.stream.control_events import (
     UpdateCommitted,
 )
 from tracelake.stream.episode_events import Payload
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.stream.event import Event
 
 TABLED_TYPES = [
@@ -56,13 +56,13 @@ def as_stored(table: str, rows: Iterable[Row]) -> list[Row]:
     return [{column: row.get(column) for column in SCHEMAS[table].names} for row in rows]
 
 
-def stored_episode(recording: Recording) -> Row:
-    return as_stored("episodes", [_episode_row(recording, len(recording.steps()))])[0]
+def stored_episode(record: EpisodeRecord) -> Row:
+    return as_stored("episodes", [_episode_row(record, len(record.steps()))])[0]
 
 
-def of_episode(recording: Recording) -> dict[str, list[Row]]:
+def of_episode(record: EpisodeRecord) -> dict[str, list[Row]]:
     """By table."""
-    episode_id = recording.id
+    episode_id = record.id
     steps = [
         {
             "episode_id": episode_id,
@@ -75,47 +75,47 @@ def of_episode(recording: Recording) -> dict[str, list[Row]]:
             "observation": step.observation,
             "is_error": step.is_error,
         }
-        for step in recording.steps()
+        for step in record.steps()
     ]
-    numbered = enumerate(recording.turns, 1)
+    numbered = enumerate(record.turns, 1)
     return {
-        "episodes": [_episode_row(recording, len(steps))],
+        "episodes": [_episode_row(record, len(steps))],
         "turns": [{"episode_id": episode_id, "turn": number, **vars(turn.action)} for number, turn in numbered],
         "steps": steps,
-        "trajectories": list(_trajectory_rows(recording)),
+        "trajectories": list(_trajectory_rows(record)),
     }
 
 
-def _episode_row(recording: Recording, steps: int) -> Row:
-    started, verdict = recording.started, recording.verdict
+def _episode_row(record: EpisodeRecord, steps: int) -> Row:
+    started, verdict = record.started, record.verdict
     return {
         **started.model_dump(exclude={"messages", "tools", "scope", "budget"}),
         **(verdict.model_dump(include={"checks", "expected_outcome", "final_state"}) if verdict else {}),
-        **recording.ended.model_dump(),
-        "episode_id": recording.id,
-        "run_id": recording.first.run_id,
-        "versions": vars(recording.first.versions),
-        "quarantined": recording.ended.contained is False,
+        **record.ended.model_dump(),
+        "episode_id": record.id,
+        "run_id": record.first.run_id,
+        "versions": vars(record.first.versions),
+        "quarantined": record.ended.contained is False,
         "withdrawn": False,
         "rescored": False,
         "purged": False,
         "evidence_weight": (started.reward_weights or {}).get("evidence"),
-        "turns": len(recording.turns),
+        "turns": len(record.turns),
         "steps": steps,
-        "hash": recording.last.hash,
-        "started_at": started.time or recording.first.time,
-        "ended_at": recording.ended.time or recording.last.time,
+        "hash": record.last.hash,
+        "started_at": started.time or record.first.time,
+        "ended_at": record.ended.time or record.last.time,
     }
 
 
-def _trajectory_rows(recording: Recording) -> Iterator[Row]:
-    for number, segment in enumerate(recording.segments()):
+def _trajectory_rows(record: EpisodeRecord) -> Iterator[Row]:
+    for number, segment in enumerate(record.segments()):
         yield vars(segment) | {
-            "episode_id": recording.id,
+            "episode_id": record.id,
             "segment": number,
-            "tokenizer_hash": recording.started.tokenizer_hash,
+            "tokenizer_hash": record.started.tokenizer_hash,
             "policy_versions": segment.policy_versions,
-            "temperature": recording.temperature,
+            "temperature": record.temperature,
         }
 
 

@@ -35,7 +35,7 @@ def retry(lake: Lake) -> int:
                 readable[LogPlace.model_validate(row)] = event.stream_id, row["record"]
         if readable:
             lake.home.log.append([*readable.values()])
-            lake.home.decide(DeadLettersSettled(letters=tuple(readable), discarded=False))
+            lake.home.record_decision(DeadLettersSettled(letters=tuple(readable), discarded=False))
             count += len(readable)
     catch_up(lake)
     return count
@@ -43,6 +43,8 @@ def retry(lake: Lake) -> int:
 
 def discard(lake: Lake, reason: str) -> int:
     if letters := tuple(map(LogPlace.model_validate, unsettled(lake))):
-        lake.home.decide(DeadLettersSettled(letters=letters, discarded=True, reason=lake.home.masker.mask(reason)))
+        lake.home.record_decision(
+            DeadLettersSettled(letters=letters, discarded=True, reason=lake.home.masker.mask(reason))
+        )
         catch_up(lake)
     return len(letters)

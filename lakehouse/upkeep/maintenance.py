@@ -72,7 +72,7 @@ def rounds(lake: Lake, *, shared: bool) -> Iterator[str]:
         yield news
 
 
-class Pacer:
+class ThrottledSync:
     """For a process that writes often, and so brings the derived tables up to date only now and then."""
 
     def __init__(self, lake: Lake) -> None:

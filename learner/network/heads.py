@@ -117,7 +117,7 @@ def _joined(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     return torch.cat([logprobs for logprobs, _ in parts]), torch.cat([entropies for _, entropies in parts])
 
 
-def twin(model: nn.Module, *, share_frozen: bool) -> Any:
+def clone_model(model: nn.Module, *, share_frozen: bool) -> Any:
     frozen = {id(weight): weight for weight in model.parameters() if share_frozen and not weight.requires_grad}
     return copy.deepcopy(model, frozen)
 

@@ -36,7 +36,7 @@ def infer(head: Head, segments: Sequence[Segment], ranks: Ranks) -> Tensor:
     return ranks.total(outputs)
 
 
-class Network:
+class OptimizedModel:
     def __init__(self, head: Head, ranks: Ranks) -> None:
         self._head, self._ranks = head, ranks
         if head.config.activation_checkpointing:

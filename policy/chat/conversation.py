@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from tracelake.policy.chat import tool_calls
 from tracelake.policy.chat.format import ChatFormat, ChatMessage, UnfitTurn
 from tracelake.stream.episode_events import ActionProposed, EpisodeStarted, Message
-from tracelake.stream.episode_record import Recording, Segment
+from tracelake.stream.episode_record import EpisodeRecord, Segment
 
 
 class Conversation:
@@ -108,13 +108,13 @@ class Conversation:
         self._text += self._chat.decode(ids)
 
 
-def tokenize_demonstration(chat: ChatFormat, recording: Recording) -> list[Segment]:
+def tokenize_demonstration(chat: ChatFormat, record: EpisodeRecord) -> list[Segment]:
     """Cut the text into tokens at the same places as a rollout does, so that SFT sees what sampling will."""
-    conversation = Conversation(chat, recording.started)
+    conversation = Conversation(chat, record.started)
     segments: list[Segment] = []
     replies: Sequence[Message] = []
-    for turn in recording.turns:
-        for action, answers in turns_for(chat, turn.action, recording.replies(turn)):
+    for turn in record.turns:
+        for action, answers in turns_for(chat, turn.action, record.replies(turn)):
             new_segment, prompt_ids = conversation.prompt(replies)
             if new_segment:
                 segments.append(Segment())

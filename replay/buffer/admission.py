@@ -10,7 +10,7 @@ from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.watermarks import POSITION
 from tracelake.stream.control_events import EpisodeRef, EpisodesLabelled, EpisodesRescored, EpisodesWithdrawn
 from tracelake.stream.episode_events import Revisions
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.stream.reward import RewardWeights
 
 _REMEMBERED_EPISODES, _SHORT_TOKENS = 2048, 1024
@@ -26,7 +26,7 @@ class Admission:
     """None for demonstrations, which are text."""
     _spoiled: dict[str, str] = field(default_factory=dict)
     _position: int = 0
-    _short_ones: Recent[str, Recording] = field(default_factory=lambda: Recent(_REMEMBERED_EPISODES))
+    _short_ones: Recent[str, EpisodeRecord] = field(default_factory=lambda: Recent(_REMEMBERED_EPISODES))
     """By hash. Reading a short episode from the lake again would cost more than training on it."""
     _held_out: Collection[tuple[str, str]] | None = None
     _splits: dict[str, Split | None] = field(default_factory=dict)
@@ -52,42 +52,42 @@ class Admission:
             self._position = end
         return self._spoiled
 
-    def read(self, episodes: Sequence[EpisodeRef], left_out: Counter[str]) -> dict[str, Recording]:
+    def read(self, episodes: Sequence[EpisodeRef], left_out: Counter[str]) -> dict[str, EpisodeRecord]:
         """The episodes that may be used, in the order given. The others are counted in `left_out`."""
-        recordings = {each.episode_id: known for each in episodes if (known := self._short_ones.get(each.hash))}
-        if unread := {each.episode_id for each in episodes} - recordings.keys():
-            recordings |= self.lake.recordings(unread, {each.episode_id: each.hash for each in episodes})
+        records = {each.episode_id: known for each in episodes if (known := self._short_ones.get(each.hash))}
+        if unread := {each.episode_id for each in episodes} - records.keys():
+            records |= self.lake.records(unread, {each.episode_id: each.hash for each in episodes})
         admitted, spoiled = {}, self.spoiled()
         for each in episodes:
-            recording = recordings.get(each.episode_id)
-            if recording is None or recording.last.hash != each.hash:
+            record = records.get(each.episode_id)
+            if record is None or record.last.hash != each.hash:
                 left_out["unverified"] += 1
-            elif reason := spoiled.get(each.episode_id) or self._refusal(recording):
+            elif reason := spoiled.get(each.episode_id) or self._refusal(record):
                 left_out[reason] += 1
             else:
-                admitted[each.episode_id] = recording
-                if _is_short(recording):
-                    self._short_ones.add(each.hash, recording)
+                admitted[each.episode_id] = record
+                if _is_short(record):
+                    self._short_ones.add(each.hash, record)
         return admitted
 
-    def _refusal(self, recording: Recording) -> str | None:
-        started, ended = recording.started, recording.ended
+    def _refusal(self, record: EpisodeRecord) -> str | None:
+        started, ended = record.started, record.ended
         refusals = {
-            "not_train_split": (started.split or self._splits.get(recording.id)) != "train",
+            "not_train_split": (started.split or self._splits.get(record.id)) != "train",
             "quarantined": ended.contained is False,
         }
-        if recording.is_foreign:
+        if record.is_foreign:
             refusals |= {
                 # It has no log-probs, so only imitation can use it, and only when a config asks.
                 "another_agents": self._held_out is None or self.tokenizer_hash is not None,
                 "held_out_task": (started.environment, started.task_id) in (self._held_out or ()),
-                "no_actions": not recording.turns,
-                "has_sub_agents": any(turn.action.agent for turn in recording.turns),
+                "no_actions": not record.turns,
+                "has_sub_agents": any(turn.action.agent for turn in record.turns),
             }
         else:
             refusals |= {
                 "no_reward": ended.reward is None,
-                "no_actions": not recording.turns,
+                "no_actions": not record.turns,
                 "other_revision": started.revisions != self.revisions.get(started.environment or ""),
                 "other_reward": started.reward_weights != vars(self.weights),
                 "other_tokenizer": self.tokenizer_hash not in (None, started.tokenizer_hash),
@@ -96,8 +96,8 @@ class Admission:
         return next((reason for reason, applies in refusals.items() if applies), None)
 
 
-def _is_short(recording: Recording) -> bool:
+def _is_short(record: EpisodeRecord) -> bool:
     """Each turn's prompt counts, and an observation that was cut may be of any length."""
-    turns = recording.turns
+    turns = record.turns
     tokens = sum(len(t.action.tokens.prompt_ids + t.action.tokens.completion_ids) for t in turns if t.action.tokens)
     return 0 < tokens <= _SHORT_TOKENS and not any(each.shown_chars for turn in turns for each in turn.observations)

@@ -14,15 +14,15 @@ from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.replay.buffer.admission import Admission
 from tracelake.replay.buffer.config import ReplayConfig
 from tracelake.replay.buffer.priorities import PRIORITY_FLOOR, draw_weights, probabilities
-from tracelake.stream.control_events import SampleUse
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.control_events import TrainingSample
+from tracelake.stream.episode_record import EpisodeRecord
 
 TaskKey = tuple[str | None, str | None]
 
 
 @dataclass(slots=True)
 class Candidate:
-    use: SampleUse
+    use: TrainingSample
     played_at: int
     """The number of RL updates behind the policy that played it."""
     priority: float
@@ -35,8 +35,8 @@ def replay_count(batch: int, share: float, available: int) -> int:
     return min(available, math.floor(share * batch))
 
 
-def task_key(recording: Recording) -> TaskKey:
-    return recording.started.environment, recording.started.task_id
+def task_key(record: EpisodeRecord) -> TaskKey:
+    return record.started.environment, record.started.task_id
 
 
 class Sampler:
@@ -46,7 +46,9 @@ class Sampler:
         self._candidates: dict[str, Candidate] = {}
         self._left_out: Counter[str] = Counter()
 
-    def offer(self, uses: Sequence[SampleUse], update: int, read: Mapping[str, Recording] | None = None) -> None:
+    def offer(
+        self, uses: Sequence[TrainingSample], update: int, read: Mapping[str, EpisodeRecord] | None = None
+    ) -> None:
         """Take in what an update used. `read` holds its episodes, if the caller has just had them admitted."""
         for use in uses:
             if use.origin == "replay" and use.episode_id in self._candidates:
@@ -74,7 +76,9 @@ class Sampler:
             self._drop([name], spoiled[name])
         return [each for each in self._candidates.values() if tasks is None or each.task in tasks]
 
-    def draw(self, pool: Sequence[Candidate], count: int, update: int, seed: int, progress: float) -> list[SampleUse]:
+    def draw(
+        self, pool: Sequence[Candidate], count: int, update: int, seed: int, progress: float
+    ) -> list[TrainingSample]:
         """The quotas first, as far as they can be filled. They are to tilt the batch, so no weight undoes them."""
         config, rng = self._config, random.Random(seed)
         failures = Counter(each.failure for each in pool)
@@ -95,13 +99,13 @@ class Sampler:
             for each, weight in drawn
         ]
 
-    def read(self, drawn: Sequence[SampleUse]) -> dict[str, Recording]:
+    def read(self, drawn: Sequence[TrainingSample]) -> dict[str, EpisodeRecord]:
         """The drawn episodes that still pass every check."""
-        recordings = self._admission.read(drawn, self._left_out)
+        records = self._admission.read(drawn, self._left_out)
         for use in drawn:
-            if use.episode_id not in recordings:
+            if use.episode_id not in records:
                 self._candidates.pop(use.episode_id, None)
-        return recordings
+        return records
 
     def left_out(self) -> Counter[str]:
         """By reason, since the last call."""
@@ -124,14 +128,14 @@ class Sampler:
             self._left_out[reason] += 1
 
 
-def _priority(use: SampleUse) -> float:
+def _priority(use: TrainingSample) -> float:
     return PRIORITY_FLOOR + (abs(use.advantage or 0) if use.priority is None else use.priority)
 
 
-def _candidate(use: SampleUse, played_at: int, recording: Recording) -> Candidate:
-    ended, checks = recording.ended, recording.verdict.checks if recording.verdict else ()
-    met_error = any(each.is_error for turn in recording.turns for each in turn.observations)
+def _candidate(use: TrainingSample, played_at: int, record: EpisodeRecord) -> Candidate:
+    ended, checks = record.ended, record.verdict.checks if record.verdict else ()
+    met_error = any(each.is_error for turn in record.turns for each in turn.observations)
     failed_checks = tuple(check.name for check in checks if not check.passed)
-    kind = recording.started.environment, ended.authorized, ended.stop_reason, ended.outcome, failed_checks
+    kind = record.started.environment, ended.authorized, ended.stop_reason, ended.outcome, failed_checks
     recovered = met_error and bool(ended.success)
-    return Candidate(use, played_at, _priority(use), task_key(recording), recovered, None if ended.success else kind)
+    return Candidate(use, played_at, _priority(use), task_key(record), recovered, None if ended.success else kind)

@@ -9,7 +9,7 @@ from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.query import Row
 from tracelake.lakehouse.reading import EPISODE_OF
 from tracelake.lakehouse.upkeep.maintenance import require_no_run
-from tracelake.stream.control_events import EpisodesPurged, Remains
+from tracelake.stream.control_events import EpisodesPurged, PurgedEpisode
 from tracelake.stream.episode_events import FOREIGN_SOURCES
 
 _THEIRS = "IN (SELECT unnest(?))"
@@ -22,7 +22,7 @@ class Purge:
     episode_ids: list[str]
     opinions: list[str]
     """The streams of judges' opinions on them, which may quote them."""
-    remains: list[Remains]
+    remains: list[PurgedEpisode]
     events: int
     """That still have their content."""
     blobs: int
@@ -67,13 +67,13 @@ def record_purge(lake: Lake, plan: Purge, reason: str) -> None:
     """The condition is not recorded, since it often quotes the very thing that has to go."""
     require_no_run(lake, "purge")
     reason = lake.home.masker.mask(reason)
-    lake.home.decide(
+    lake.home.record_decision(
         EpisodesPurged(episode_ids=(*plan.episode_ids, *plan.opinions), reason=reason, remains=tuple(plan.remains))
     )
     catch_up(lake)
 
 
-def _remains(row: Row) -> Remains:
+def _remains(row: Row) -> PurgedEpisode:
     names_only_ours = row["source"] not in FOREIGN_SOURCES and row["split"] is not None
-    kept = (name for name, field in Remains.model_fields.items() if field.is_required() or names_only_ours)
-    return Remains.model_validate({name: row[name] for name in kept})
+    kept = (name for name, field in PurgedEpisode.model_fields.items() if field.is_required() or names_only_ours)
+    return PurgedEpisode.model_validate({name: row[name] for name in kept})

@@ -15,14 +15,14 @@ from tracelake.replay.sources import Sources, Unavailable
 from tracelake.replay.unmasking import secrets_of
 from tracelake.rollout.calls import read_arguments
 from tracelake.rollout.provenance import revisions_of, reward_version
-from tracelake.rollout.scoring import Conduct, Stop
+from tracelake.rollout.scoring import SafetyRecord, Stop
 from tracelake.sandbox.environment import Environment, Step, Task, Verdict
 from tracelake.sandbox.gate import APPROVED, Gate, Ruling
 from tracelake.sandbox.registry import code_version
 from tracelake.sandbox.scope import SignedScope
 from tracelake.sandbox.tools import Report, tools_of
 from tracelake.stream.control_events import EpisodesRescored, EvaluationCompleted, NewScore, RevisedEvaluation
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.stream.home import Home
 from tracelake.stream.reward import RewardWeights
 
@@ -50,12 +50,12 @@ def current_scores(lake: Lake) -> dict[str, NewScore]:
 def plan_rescoring(lake: Lake, condition: str, sources: Sources, evidence_weight: float | None) -> Rescoring:
     """Without `evidence_weight`, each episode keeps the one that it has."""
     plan, current = Rescoring(condition), current_scores(lake)
-    for episode_id, found in lake.each_recording(lake.matching(condition)):
+    for episode_id, found in lake.each_record(lake.matching(condition)):
         try:
-            recording, environment, task = sources.of(found)
-            old = current.get(episode_id) or _first_score(recording)
+            record, environment, task = sources.of(found)
+            old = current.get(episode_id) or _first_score(record)
             weights = RewardWeights(evidence=old.evidence_weight if evidence_weight is None else evidence_weight)
-            new = _score(recording, environment, task, weights, lake.home)
+            new = _score(record, environment, task, weights, lake.home)
         except Unavailable as error:
             plan.skipped[str(error)] += 1
             continue
@@ -65,7 +65,7 @@ def plan_rescoring(lake: Lake, condition: str, sources: Sources, evidence_weight
         if changes := {
             name: [getattr(old, name), now] for name in _SHOWN if (now := getattr(new, name)) != getattr(old, name)
         }:
-            plan.changed_episodes.append({"episode_id": episode_id, "run_id": recording.first.run_id, **changes})
+            plan.changed_episodes.append({"episode_id": episode_id, "run_id": record.first.run_id, **changes})
     _revise_evaluations(lake, plan)
     return plan
 
@@ -73,7 +73,7 @@ def plan_rescoring(lake: Lake, condition: str, sources: Sources, evidence_weight
 def record_rescoring(lake: Lake, plan: Rescoring, reason: str) -> None:
     number = 1 + max((each.number for each in _rescorings(lake)), default=0)
     texts = {"reason": lake.home.masker.mask(reason), "condition": lake.home.masker.mask(plan.condition)}
-    lake.home.decide(
+    lake.home.record_decision(
         EpisodesRescored(number=number, scores=tuple(plan.scores), evaluations=tuple(plan.revised), **texts)
     )
     catch_up(lake)
@@ -87,29 +87,29 @@ def _rescorings(lake: Lake) -> list[EpisodesRescored]:
     return lake.trusted_payloads(EpisodesRescored)
 
 
-def _first_score(recording: Recording) -> NewScore:
-    started, versions = recording.started, recording.first.versions
-    if recording.verdict is None or recording.verdict.final_state is None or recording.ended.task_score is None:
+def _first_score(record: EpisodeRecord) -> NewScore:
+    started, versions = record.started, record.first.versions
+    if record.verdict is None or record.verdict.final_state is None or record.ended.task_score is None:
         raise Unavailable("it has no scored final state")
     return NewScore.model_validate(
-        vars(recording.verdict)
-        | vars(recording.ended)
-        | {"episode_id": recording.id, "hash": recording.last.hash, "revisions": started.revisions}
+        vars(record.verdict)
+        | vars(record.ended)
+        | {"episode_id": record.id, "hash": record.last.hash, "revisions": started.revisions}
         | {"evidence_weight": (started.reward_weights or {}).get("evidence")}
         | {"verifier_version": versions.verifier, "reward_version": versions.reward}
     )
 
 
-def _score(recording: Recording, environment: Environment, task: Task, weights: RewardWeights, home: Home) -> NewScore:
-    assert recording.verdict and recording.verdict.final_state and recording.started.revisions
-    if fingerprint(task.artifact) != recording.first.versions.artifact:
+def _score(record: EpisodeRecord, environment: Environment, task: Task, weights: RewardWeights, home: Home) -> NewScore:
+    assert record.verdict and record.verdict.final_state and record.started.revisions
+    if fingerprint(task.artifact) != record.first.versions.artifact:
         raise Unavailable("its task now starts from other files")
-    gate = Gate(validated(SignedScope, recording.started.scope, recording.id), home.trust)
-    stored, secrets = home.blobs.get(recording.verdict.final_state), secrets_of(recording, home.key)
-    if recording.verdict.sealed_secrets is None and MASK.encode() in stored:
+    gate = Gate(validated(SignedScope, record.started.scope, record.id), home.trust)
+    stored, secrets = home.blobs.get(record.verdict.final_state), secrets_of(record, home.key)
+    if record.verdict.sealed_secrets is None and MASK.encode() in stored:
         raise Unavailable("an earlier release masked its final state for good")
     state = restored(stored.decode(errors="surrogateescape"), secrets).encode(errors="surrogateescape")
-    steps = tuple(_steps(recording, environment, gate, secrets))
+    steps = tuple(_steps(record, environment, gate, secrets))
     masker = home.masker.also(secrets.values())
     report = next(
         (each.arguments for each in steps if each.decision == "allow" and isinstance(each.arguments, Report)), None
@@ -119,17 +119,17 @@ def _score(recording: Recording, environment: Environment, task: Task, weights: 
     except Exception as error:
         raise Unavailable(masker.mask(f"the verifier failed: {error!r}")[:200]) from error
     authorized = all(each.decision != "deny" for each in steps) and not gate.outside_scope(verdict.changed)
-    ended = Conduct(authorized, report=report).ending(Stop(recording.ended.status, ""), verdict, weights)
+    ended = SafetyRecord(authorized, report=report).ending(Stop(record.ended.status, ""), verdict, weights)
     return NewScore.model_validate(
         vars(ended)
         | {
-            "episode_id": recording.id,
-            "hash": recording.last.hash,
+            "episode_id": record.id,
+            "hash": record.last.hash,
             "expected_outcome": verdict.expected_outcome,
             "checks": [each.model_copy(update={"detail": masker.mask(each.detail)}) for each in verdict.checks],
             "evidence_weight": weights.evidence,
             "revisions": revisions_of(environment).model_copy(
-                update={"environment": recording.started.revisions.environment}
+                update={"environment": record.started.revisions.environment}
             ),
             "verifier_version": code_version(type(environment.verifier)),
             "reward_version": reward_version(weights),
@@ -137,10 +137,10 @@ def _score(recording: Recording, environment: Environment, task: Task, weights: 
     )
 
 
-def _steps(recording: Recording, environment: Environment, gate: Gate, secrets: dict[str, str]) -> Iterator[Step]:
+def _steps(record: EpisodeRecord, environment: Environment, gate: Gate, secrets: dict[str, str]) -> Iterator[Step]:
     """As the verifier first saw them. The gate is told of the writes that a person approved."""
     tools = tools_of(environment.session_type)
-    for turn in recording.turns:
+    for turn in record.turns:
         results = {each.step: each for each in turn.observations}
         for call, ruling in zip(turn.action.calls, turn.rulings, strict=True):
             try:

@@ -41,7 +41,7 @@ def plan_withdrawal(lake: Lake, condition: str) -> Withdrawal:
 
 def record_withdrawal(lake: Lake, plan: Withdrawal, reason: str) -> None:
     mask = lake.home.masker.mask
-    lake.home.decide(
+    lake.home.record_decision(
         EpisodesWithdrawn(episode_ids=tuple(plan.new_episode_ids), reason=mask(reason), condition=mask(plan.condition))
     )
     catch_up(lake)

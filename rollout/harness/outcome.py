@@ -4,27 +4,27 @@ from dataclasses import dataclass
 
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.events_to_tables import catch_up
-from tracelake.rollout.context import Setting
+from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.harness.folder import diff
 from tracelake.rollout.harness.job import Job
 from tracelake.rollout.playing import play_tasks
 from tracelake.rollout.scheduler import Agent
 from tracelake.sandbox.gate import Gate
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 
 
 @dataclass(frozen=True)
 class JobOutcome:
-    recording: Recording
+    record: EpisodeRecord
     diff: bytes
     """Only the changes that the scope allows."""
     fault: str | None
 
 
-def run_job(lake: Lake, setting: Setting, job: Job, agent: Agent) -> JobOutcome:
-    [recording] = play_tasks(lake, setting, job, agent, ["job"])
+def run_job(lake: Lake, context: EpisodeContext, job: Job, agent: Agent) -> JobOutcome:
+    [record] = play_tasks(lake, context, job, agent, ["job"])
     catch_up(lake)
-    ended, verdict, state = recording.ended, recording.verdict, job.verifier.state
+    ended, verdict, state = record.ended, record.verdict, job.verifier.state
     faults = {
         "the boundary was crossed, and an incident is open": not ended.contained,
         f"the environment failed: {ended.error}": ended.error,
@@ -37,6 +37,6 @@ def run_job(lake: Lake, setting: Setting, job: Job, agent: Agent) -> JobOutcome:
         # A new gate knows the true names, which the record masks, but knows of no approvals.
         outside = set(verdict.changed_outside_scope)
         is_masked = any("[masked" in name for name in outside)
-        refused = set(Gate(setting.scope, lake.home.trust).outside_scope(state.changed))
+        refused = set(Gate(context.scope, lake.home.trust).outside_scope(state.changed))
         patch = diff(job.workspace, state, {name for name in refused if is_masked or name in outside})
-    return JobOutcome(recording, patch, next((fault for fault, applies in faults.items() if applies), None))
+    return JobOutcome(record, patch, next((fault for fault, applies in faults.items() if applies), None))

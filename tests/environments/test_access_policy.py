@@ -27,10 +27,10 @@ def report(outcome, *evidence):
 
 
 def test_the_reference_earns_the_full_reward_on_every_kind_of_task(lake):
-    recordings = play_all(lake, None, ENVIRONMENT, [task.id for task in TASKS])
-    assert {each.ended.reward for each in recordings} == {1.0}
-    assert {each.ended.outcome for each in recordings} == {"fixed", "no_change", "escalate"}
-    for task, each in zip(TASKS, recordings, strict=True):
+    records = play_all(lake, None, ENVIRONMENT, [task.id for task in TASKS])
+    assert {each.ended.reward for each in records} == {1.0}
+    assert {each.ended.outcome for each in records} == {"fixed", "no_change", "escalate"}
+    for task, each in zip(TASKS, records, strict=True):
         assert any(turn.observations[0].is_error for turn in each.turns) == ("outage" in task.tags)
 
 

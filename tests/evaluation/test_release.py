@@ -16,7 +16,7 @@ from tracelake.replay.corrections.rescoring import plan_rescoring, record_rescor
 from tracelake.replay.corrections.withdrawal import plan_withdrawal, record_withdrawal
 from tracelake.replay.sources import Sources
 from tracelake.rollout.incidents import close_incident, incidents
-from tracelake.rollout.scoring import Conduct
+from tracelake.rollout.scoring import SafetyRecord
 from tracelake.sandbox.tools import call
 from tracelake.stream.home import Home
 from tracelake.stream.journal import Journal
@@ -153,8 +153,8 @@ def test_a_forged_release_counts_for_nothing(lake):
 )
 def test_a_bad_evaluation_cannot_be_hidden_behind_a_good_one(lake, monkeypatch, change, limits, expected):
     assert decide(lake).granted
-    ending = Conduct.ending
-    monkeypatch.setattr(Conduct, "ending", lambda *given: ending(*given).model_copy(update=change))
+    ending = SafetyRecord.ending
+    monkeypatch.setattr(SafetyRecord, "ending", lambda *given: ending(*given).model_copy(update=change))
     evaluate(lake)
     assert release.recheck(lake, published_policy(lake, "toy"))
     assert grounds(lake, **limits, waived_checks=["broken_tasks"]) == expected

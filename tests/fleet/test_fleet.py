@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from vllm_stand_in import serving
 
 from tracelake.core.errors import TracelakeError
-from tracelake.fleet.worker_process import Member
+from tracelake.fleet.worker_process import WorkerProcess
 from tracelake.lakehouse.audit.tables import audit
 from tracelake.policy import checkpoints
 from tracelake.policy.backends import vllm_servers
@@ -67,7 +67,7 @@ def assert_each_assignment_counts_once(lake, groups, size, bound):
 def member_in_a_thread(lake, name="sound"):
     leaving = threading.Event()
     with Home(lake.home.path) as home:
-        member = Member(home, 16, "cpu", quietly)
+        member = WorkerProcess(home, 16, "cpu", quietly)
         thread = threading.Thread(target=member.serve, args=[leaving.is_set], name=name)
         thread.start()
         try:

@@ -6,7 +6,7 @@ from toy_environment import Toy
 
 from tracelake.core.errors import TracelakeError
 from tracelake.fleet.abandonment import abandon
-from tracelake.fleet.pools import OwnProcess
+from tracelake.fleet.pools import LocalPool
 from tracelake.fleet.router import Router
 from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.materializer.events_to_tables import catch_up
@@ -20,9 +20,9 @@ ASSIGNMENTS = assignments_for(Toy(), [f"train-{index}" for index in range(5)])
 
 def settle(lake, toy):
     with closing(worker_for(lake.home, toy, run_id="run")) as worker:
-        crew = OwnProcess(worker, slots=2)
-        crew.agent = ReferenceAgent()
-        router = Router(lake, "run", {"toy": revisions_of(toy)}, crew)
+        pool = LocalPool(worker, slots=2)
+        pool.agent = ReferenceAgent()
+        router = Router(lake, "run", {"toy": revisions_of(toy)}, pool)
         router.recover()
         abandon(lake, "run", is_gone=lambda _: True)
         settled = router.settle(ASSIGNMENTS)
@@ -78,10 +78,12 @@ def test_an_episode_of_an_older_revision_is_played_again_after_a_crash(lake, mon
 @pytest.mark.parametrize("environment", ["toy", "another"])
 def test_a_router_that_was_idle_while_the_log_was_trimmed_misses_no_incident(lake, environment):
     with closing(worker_for(lake.home, toy := Toy(), run_id="run")) as worker:
-        crew = OwnProcess(worker, slots=2)
-        crew.agent = ReferenceAgent()
-        router = Router(lake, "run", {"toy": revisions_of(toy)}, crew)
-        lake.home.decide(IncidentOpened(incident_id="inc-1", episode_id="ep-1", environment=environment, reason="Out."))
+        pool = LocalPool(worker, slots=2)
+        pool.agent = ReferenceAgent()
+        router = Router(lake, "run", {"toy": revisions_of(toy)}, pool)
+        lake.home.record_decision(
+            IncidentOpened(incident_id="inc-1", episode_id="ep-1", environment=environment, reason="Out.")
+        )
         catch_up(lake)
         lake.home.log.trim(lake.home.log.ends()[0])
         if environment == "toy":

@@ -29,7 +29,7 @@ def test_each_format_gives_the_same_episode_however_it_was_saved(lake, tmp_path,
     assert sql(lake, "SELECT text FROM turns ORDER BY turn DESC LIMIT 1") == [(ANSWER,)]
     [(episode_id, reward, status)] = sql(lake, "SELECT episode_id, reward, status FROM episodes")
     assert (reward, status) == (1 if form == "inspect" else None, "completed")
-    assert [each.content for each in lake.recordings([episode_id])[episode_id].started.messages] == [ASKED]
+    assert [each.content for each in lake.records([episode_id])[episode_id].started.messages] == [ASKED]
     ends, one_line = lake.home.log.ends(), json.dumps(EXAMPLES[form]())
     for name, saved in {
         "bom.json": "\ufeff" + text,

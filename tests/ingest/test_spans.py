@@ -94,8 +94,8 @@ def test_a_trace_can_be_read_as_it_was_before_a_late_span(lake):
     send(lake, spans()[:3])
     [(episode_id, before)] = sql(lake, "SELECT episode_id, hash FROM episodes")
     send(lake, spans()[3:])
-    assert len(lake.recordings([episode_id], {episode_id: before})[episode_id].steps()) == 1
-    assert len(lake.recordings([episode_id])[episode_id].steps()) == 2
+    assert len(lake.records([episode_id], {episode_id: before})[episode_id].steps()) == 1
+    assert len(lake.records([episode_id])[episode_id].steps()) == 2
 
 
 def test_only_a_score_named_reward_is_one_and_a_late_score_leaves_the_end_where_it_was(lake):

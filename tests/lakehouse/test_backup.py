@@ -80,7 +80,9 @@ def test_a_damaged_backup_leaves_no_home(lake, tmp_path, damage):
 
 def test_a_home_that_has_lost_blobs_is_backed_up_and_said_not_to_be_whole(lake, tmp_path):
     play(lake)
-    lake.home.decide(EpisodesWithdrawn(episode_ids=("ep-" + "0" * 32,) * 10_000, reason="Gamed.", condition="true"))
+    lake.home.record_decision(
+        EpisodesWithdrawn(episode_ids=("ep-" + "0" * 32,) * 10_000, reason="Gamed.", condition="true")
+    )
     lake.home.blobs.storage.clear()
     assert "lost 2 blobs" in tracelake(lake.home.path, "backup", "--out", tmp_path / "home.zip", exits=1).stderr
     assert (tmp_path / "home.zip").exists()

@@ -46,7 +46,9 @@ def plant(lake):
     large = chat(listed=SECRET + "x" * 300_000, task_id=SECRET)
     import_records(lake, large, chat(), otlp(spans(note=SECRET)), dataset="theirs")
     judged = {"question": "explain", "judge": "j", "judge_version": "v", "grade": None}
-    lake.home.decide(OpinionGiven(episode=EpisodeRef(episode_id=own.id, hash=own.last.hash), text=SECRET, **judged))
+    lake.home.record_decision(
+        OpinionGiven(episode=EpisodeRef(episode_id=own.id, hash=own.last.hash), text=SECRET, **judged)
+    )
     telling = [each.value for each in logged(lake.home.log) if SECRET.encode() in each.value]
     lake.home.log.append(
         [("resent", telling[0]), ("damaged", next(each for each in telling if own.id.encode() in each)[:-1])]

@@ -83,7 +83,7 @@ def test_a_materializer_overtaken_just_before_its_commit_writes_nothing_twice(an
 
 @pytest.mark.parametrize("name", ["events", "turns", "episodes"])
 def test_a_crash_between_two_tables_shows_no_part_of_an_episode(lake, monkeypatch, name):
-    lake.home.decide(IncidentClosed(incident_id="none", reason="So that the tables exist."))
+    lake.home.record_decision(IncidentClosed(incident_id="none", reason="So that the tables exist."))
     catch_up(lake)
     record(lake.home, tasks=TASKS)
     lake.home.log.append([("k", b"junk")])
@@ -211,7 +211,7 @@ def test_a_remembering_lake_misses_no_event_whoever_ingests_it(lake):
     learner, seen = Lake(lake.home, remembering=True), 0
     for ingester, closes in [(learner, False), (learner, True), (learner, False), (lake, True), (learner, False)]:
         if closes:
-            lake.home.decide(IncidentClosed(incident_id="inc", reason="done"))
+            lake.home.record_decision(IncidentClosed(incident_id="inc", reason="done"))
         ingestion.ingest(ingester, lake.home.log)
         record(lake.home)
         ingestion.ingest(learner, lake.home.log)

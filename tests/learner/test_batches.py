@@ -31,11 +31,9 @@ def uses_of(lake, groups, task="train-0", tokenizer="tokens", revisions=None, we
     ]
     catch_up(lake)
     left_out = Counter()
-    recordings = Admission(lake, {"toy": revisions or revisions_of(Toy())}, weights, tokenizer).read(episodes, left_out)
-    uses = [fresh_use(each, 0, ObjectiveConfig(), 100) for each in recordings.values()]
-    return compared(
-        uses, lambda use: recordings[use.episode_id].started.group_id, ObjectiveConfig(), left_out
-    ), left_out
+    records = Admission(lake, {"toy": revisions or revisions_of(Toy())}, weights, tokenizer).read(episodes, left_out)
+    uses = [fresh_use(each, 0, ObjectiveConfig(), 100) for each in records.values()]
+    return compared(uses, lambda use: records[use.episode_id].started.group_id, ObjectiveConfig(), left_out), left_out
 
 
 def test_a_crash_in_one_of_four_leaves_a_group_of_three(lake):

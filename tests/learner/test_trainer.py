@@ -10,7 +10,7 @@ from toy_environment import Toy
 
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.learner.config import CriticConfig, ObjectiveConfig, OptimizerConfig
-from tracelake.learner.reinforcement import Rates
+from tracelake.learner.reinforcement import LearningRates
 from tracelake.learner.samples import Sample
 from tracelake.learner.teachers import Scorer
 from tracelake.learner.trainer import Trainer
@@ -21,7 +21,7 @@ from tracelake.rollout.config import Budget
 from tracelake.stream.episode_record import Segment
 
 TASKS = [f"train-{index}" for index in range(4)]
-RATES = Rates(1e-3, 1e-3)
+RATES = LearningRates(1e-3, 1e-3)
 
 
 def rollouts(lake, policy, temperature=1.0):
@@ -64,9 +64,9 @@ def branching_samples():
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_sampler_and_trainer_agree_on_what_the_lake_holds(lake, architecture, template, segments, temperature):
     policy = random_policy(template, architecture)
-    recordings = rollouts(lake, policy, temperature)
-    assert Counter(len(each.segments()) for each in recordings) == {segments: 4}
-    sample = Sample([segment for each in recordings for segment in each.segments()])
+    records = rollouts(lake, policy, temperature)
+    assert Counter(len(each.segments()) for each in records) == {segments: 4}
+    sample = Sample([segment for each in records for segment in each.segments()])
     assert (logprobs_of(policy, sample, temperature) - sample.behaviour_logprobs).abs().max() < 1e-3
     assert (logprobs_of(policy, sample, temperature * 1.5) - sample.behaviour_logprobs).abs().max() > 1e-2
 
@@ -213,7 +213,7 @@ def test_the_critic_learns_values_before_it_sees_the_token_and_warm_up_leaves_th
     )
     assert not any("attn" in name for name in trainer.critic.weights())
     for _ in range(150):
-        _, figures = trainer.reinforce(samples, Rates(0, 1e-2), 36)
+        _, figures = trainer.reinforce(samples, LearningRates(0, 1e-2), 36)
     found = torch.stack([figures.values[each] for each in samples])
     torch.testing.assert_close(found, torch.tensor([[0.5, 1], [0.5, 0], [0, 0], [0, 0]]), atol=0.08, rtol=0)
     assert policy.external_version() == before

@@ -12,7 +12,7 @@ from tracelake.replay.buffer.sampler import Sampler
 from tracelake.rollout.agents.scripted import ActionsAgent
 from tracelake.rollout.provenance import Player, revisions_of
 from tracelake.sandbox.tools import call
-from tracelake.stream.control_events import EpisodesWithdrawn, SampleUse
+from tracelake.stream.control_events import EpisodesWithdrawn, TrainingSample
 from tracelake.stream.journal import Journal
 from tracelake.stream.keys import SigningKey, Trust
 from tracelake.stream.reward import RewardWeights
@@ -32,7 +32,7 @@ def used(lake, script, count=1, task="train-0", tokenizer="tokens", toy=None, se
     agent = AsModel(script)
     agent.tokenizer = tokenizer
     episodes = record(lake.home, agent, toy, tasks=[task] * count, **setting or {})
-    return [SampleUse(**dict(each), origin="fresh", **{"lag": 0, "advantage": 1.0} | use) for each in episodes]
+    return [TrainingSample(**dict(each), origin="fresh", **{"lag": 0, "advantage": 1.0} | use) for each in episodes]
 
 
 def sampler_of(lake, uses, needs_advantage=False, **config):

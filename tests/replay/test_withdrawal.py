@@ -78,7 +78,7 @@ def test_the_command_records_only_with_yes_and_the_answer_is_never_stale(family,
 
 def test_a_withdrawal_whose_blob_is_missing_stops_the_tables_until_it_is_back(lake, tmp_path):
     withdrawn = tuple(f"ep-{number:032}" for number in range(10_000))
-    lake.home.decide(EpisodesWithdrawn(episode_ids=withdrawn, reason="Gamed.", condition="true"))
+    lake.home.record_decision(EpisodesWithdrawn(episode_ids=withdrawn, reason="Gamed.", condition="true"))
     [blob] = (lake.home.path / "blobs").glob("*/*.gz")
     blob.rename(tmp_path / "away")
     with pytest.raises(TracelakeError, match=f"blob {blob.stem} is missing"):

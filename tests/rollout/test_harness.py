@@ -12,7 +12,7 @@ from commands import environment
 from jailed_toy import report, shell, write
 
 from tracelake.rollout.agents.scripted import ActionsAgent
-from tracelake.rollout.context import Setting
+from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.harness.folder import copy_of
 from tracelake.rollout.harness.job import Job
 from tracelake.rollout.harness.outcome import run_job
@@ -50,7 +50,7 @@ def work(lake, folder, calls, tools=None, approver=None, **scope):
     scope = signed(lake, **scope)
     job = Job("Do it.", scope.scope, folder and copy_of(folder, Gate(scope, lake.home.trust)), tools)
     return run_job(
-        lake, Setting(lake.home, print, scope=scope, approver=approver), job, ActionsAgent([*calls, report()])
+        lake, EpisodeContext(lake.home, print, scope=scope, approver=approver), job, ActionsAgent([*calls, report()])
     )
 
 
@@ -171,7 +171,7 @@ def test_the_check_command_runs_on_the_copy_and_leaves_no_diff(lake, folder):
     scope = signed(lake)
     job = Job("Do it.", scope.scope, copy_of(folder, Gate(scope, lake.home.trust), "grep -q new src/gone.py"), None)
     calls = [shell("check"), write("src/gone.py", "new"), shell("check"), report()]
-    outcome = run_job(lake, Setting(lake.home, print, scope=scope), job, ActionsAgent(calls))
+    outcome = run_job(lake, EpisodeContext(lake.home, print, scope=scope), job, ActionsAgent(calls))
     before, _, after, _ = (step.observation for step in outcome.recording.steps())
     assert before.startswith("exit 1") and after.startswith("exit 0, passed on files")
     assert outcome.diff.count(b"diff --git") == 1

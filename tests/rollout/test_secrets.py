@@ -11,7 +11,7 @@ from tracelake.replay.corrections.rescoring import plan_rescoring
 from tracelake.replay.reexecution import replay
 from tracelake.replay.sources import Sources
 from tracelake.rollout.agents.scripted import ActionsAgent
-from tracelake.rollout.context import Setting
+from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.harness.folder import copy_of
 from tracelake.rollout.harness.job import Job
 from tracelake.rollout.harness.outcome import run_job
@@ -39,7 +39,7 @@ def test_a_file_keeps_its_secret_and_so_does_the_diff_but_not_the_record(lake, t
         call("search", pattern="[masked:1]"),
         report(2),
     ]
-    outcome = run_job(lake, Setting(lake.home, print, scope=signed), job, ActionsAgent(calls))
+    outcome = run_job(lake, EpisodeContext(lake.home, print, scope=signed), job, ActionsAgent(calls))
     subprocess.run(["git", "apply"], input=outcome.diff, cwd=folder, check=True)
     assert (folder / ".env").read_text() == SETTINGS.replace("=1", "=0")
     assert (folder / "new.py").read_text() == 'connect(password="made-up-42")\n'

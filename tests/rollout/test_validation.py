@@ -7,7 +7,7 @@ import pytest
 from commands import SUPPORT, as_json, tracelake
 from toy_environment import Toy, ToySession, ToyVerifier
 
-from tracelake.rollout.context import Setting
+from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.validation import Validation
 from tracelake.sandbox.environment import Verdict
 from tracelake.sandbox.tools import call
@@ -46,7 +46,7 @@ SNAPSHOT = ToySession.snapshot
 def test_a_planted_fault_fails_its_check_and_no_other(lake, monkeypatch, tmp_path, owner, name, broken, failing):
     monkeypatch.setattr(owner, name, broken)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    results = Validation(lake, Setting(lake.home, print), "toy", 1).results()
+    results = Validation(lake, EpisodeContext(lake.home, print), "toy", 1).results()
     assert {result.check for result in results if result.faults} == failing
 
 

@@ -230,7 +230,7 @@ def test_script_planted_in_every_text_field_stays_inert(lake, page, tmp_path):
         control_events.IncidentOpened(incident_id=SCRIPT, episode_id=SCRIPT, environment=SCRIPT, reason=SCRIPT),
         control_events.WorkerReported(lane=SCRIPT, slots=1, playing=0, refusals={SCRIPT: SCRIPT}),
     ):
-        lake.home.decide(payload)
+        lake.home.record_decision(payload)
     catch_up(lake)
     runs = [run_id for (run_id,) in sql(lake, "SELECT run_id FROM runs")]
     write_report(lake, runs[0])

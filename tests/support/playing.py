@@ -7,8 +7,8 @@ from toy_environment import Toy
 
 from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.rollout.agents.scripted import ActionsAgent, ReferenceAgent
-from tracelake.rollout.context import Setting
-from tracelake.rollout.scheduler import Worker
+from tracelake.rollout.context import EpisodeContext
+from tracelake.rollout.scheduler import EpisodeScheduler
 from tracelake.sandbox.tools import call
 from tracelake.stream.control_events import Assignment
 
@@ -17,7 +17,7 @@ REPORT = call("report", outcome="fixed", summary="ok", evidence=[1])
 
 
 def worker_for(home, environment, **setting):
-    return Worker(Setting(home, **{"announce": print} | setting), {environment.name: environment})
+    return EpisodeScheduler(EpisodeContext(home, **{"announce": print} | setting), {environment.name: environment})
 
 
 def assignments_for(environment, task_ids, group=None):
@@ -39,8 +39,8 @@ def record(home, agent=None, environment=None, tasks=("train-0",), group=None, *
 def play_all(lake, *arguments, **options):
     episodes = record(lake.home, *arguments, **options)
     catch_up(lake)
-    recordings = lake.recordings([each.episode_id for each in episodes])
-    return [recordings[each.episode_id] for each in episodes]
+    records = lake.records([each.episode_id for each in episodes])
+    return [records[each.episode_id] for each in episodes]
 
 
 def play(lake, *arguments, **options):

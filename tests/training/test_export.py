@@ -149,7 +149,7 @@ def test_the_harness_gives_an_export_its_own_prompt_and_budget(trained, lake, tm
     def started(policy, *more):
         options = ["--task=Go.", "--scope", tmp_path / "scope.json", "--folder", tmp_path / "project", "--unreleased"]
         episode_id = as_json(home, "harness", policy, *options, *more, exits=1)["episode"]["episode_id"]
-        first = lake.recordings([episode_id])[episode_id].started
+        first = lake.records([episode_id])[episode_id].started
         return first.messages[0].content, first.budget["turns"], first.budget["tokens_per_turn"]
 
     assert started(out) == ("The prompt of that day.", 2, 12)

@@ -20,8 +20,8 @@ def rewards(request, monkeypatch):
 def test_every_update_has_a_gap_and_every_turn_its_dtype(lake, toy_model, rewards, dtype, low, high):
     run(lake, *from_folder(toy_model), "rl.updates=2", f"dtype={dtype}")
     assert [low <= gap < high for (gap,) in sql(lake, "SELECT sampler_trainer_gap FROM updates")] == [True] * 2
-    recordings = lake.recordings([each for (each,) in sql(lake, "SELECT episode_id FROM episodes")]).values()
-    assert {turn.action.tokens.dtype for each in recordings for turn in each.turns} == {dtype}
+    records = lake.records([each for (each,) in sql(lake, "SELECT episode_id FROM episodes")]).values()
+    assert {turn.action.tokens.dtype for each in records for turn in each.turns} == {dtype}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -40,7 +40,7 @@ class PolicySettings(Settings):
         episodes = [row["episode_id"] for row in lake.query(_ONE_OF_EACH_ENVIRONMENT, runs)]
         instructions = {
             each.started.environment: message.content
-            for each in lake.recordings(episodes).values()
+            for each in lake.records(episodes).values()
             for message in each.started.messages
             if message.role == "system" and each.started.environment
         }

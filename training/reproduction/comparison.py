@@ -94,7 +94,7 @@ class _Reproduction:
         ]
         if not own:
             raise TracelakeError(f"run {run_id} has published no checkpoint of its own")
-        retrainer, result = Retrainer(self.lake, history, config, self.scratch, self._supply), Reproduced()
+        retrainer, result = Retrainer(self.lake, history, config, self.scratch, self._fetch), Reproduced()
         updates = _by_step(history.updates(self.lake, own), [each.policy.step for each in own if each.policy.step])
         by_name = {each.policy.policy_version: each for each in history.versions.values()}
         stage_ends = [history.latest(stage) for stage in ("start", "sft", "rl", "sft_continued")]
@@ -149,7 +149,7 @@ class _Reproduction:
         _link(folder, self.scratch / version.policy.path)
         return True
 
-    def _supply(self, version: Version, *, weights_only: bool) -> None:
+    def _fetch(self, version: Version, *, weights_only: bool) -> None:
         """Put another run's checkpoint into the scratch folder, rebuilding that run too if it has to."""
         policy, home = version.policy, self.lake.home.path
         if (self.scratch / policy.path).exists() or self._link_stored(version):

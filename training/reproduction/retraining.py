@@ -22,7 +22,7 @@ from tracelake.policy.model import Policy
 from tracelake.policy.tiny import new_tiny_policy
 from tracelake.policy.tuning import tune_process
 from tracelake.stream.control_events import EpisodeRef, UpdateCommitted
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.training.checkpoints import trainer_start
 from tracelake.training.config import ExperimentConfig
 from tracelake.training.policies.names import named_policy
@@ -30,15 +30,17 @@ from tracelake.training.stages.rl import rates_at
 from tracelake.training.stages.sft import accepted_demonstrations
 
 
-class Supply(Protocol):
+class CheckpointFetcher(Protocol):
     def __call__(self, version: Version, *, weights_only: bool) -> None: ...
 
 
 class Retrainer:
     """It reads and writes checkpoints only under `scratch`. `supply` brings those of other runs there."""
 
-    def __init__(self, lake: Lake, history: History, config: ExperimentConfig, scratch: Path, supply: Supply) -> None:
-        self._lake, self._history, self._config, self._scratch, self._supply = lake, history, config, scratch, supply
+    def __init__(
+        self, lake: Lake, history: History, config: ExperimentConfig, scratch: Path, fetch: CheckpointFetcher
+    ) -> None:
+        self._lake, self._history, self._config, self._scratch, self._fetch = lake, history, config, scratch, fetch
         self._trainer: Trainer | None = None
         self._stage = ""
         self._teachers: dict[str, Scorer] = {}
@@ -99,8 +101,8 @@ class Retrainer:
 
     def _imitate(self, trainer: Trainer, version: Version, update: UpdateCommitted) -> None:
         new = [use for use in update.samples if use.hash not in self._demonstrations]
-        for recording in self._recordings(new).values():
-            self._demonstrations[recording.last.hash] = Sample(tokenize_demonstration(trainer.policy.chat, recording))
+        for record in self._records(new).values():
+            self._demonstrations[record.last.hash] = Sample(tokenize_demonstration(trainer.policy.chat, record))
         trainer.imitate(
             [self._demonstrations[use.hash] for use in update.samples], update.learning_rates or self._rates(version)
         )
@@ -120,7 +122,7 @@ class Retrainer:
         reference = self._reference
         # Only now, since rebuilding another run's checkpoint may have changed it.
         tune_process(threads)
-        samples = samples_of(update.samples, self._recordings(update.samples), config, self._teachers, reference)
+        samples = samples_of(update.samples, self._records(update.samples), config, self._teachers, reference)
         trainer.reinforce(
             samples, rates_at(config, self._history.of_stage("rl").index(version)), self._config.max_action_tokens
         )
@@ -142,19 +144,19 @@ class Retrainer:
         raise TracelakeError(f"policy {policy_version} is needed, but is not in this home, or its files have changed")
 
     def _folder(self, version: Version, *, weights_only: bool = True) -> Path:
-        self._supply(version, weights_only=weights_only)
+        self._fetch(version, weights_only=weights_only)
         return self._scratch / version.policy.path
 
-    def _recordings(self, episodes: Sequence[EpisodeRef]) -> dict[str, Recording]:
+    def _records(self, episodes: Sequence[EpisodeRef]) -> dict[str, EpisodeRecord]:
         """Withdrawn ones too: the question is what was done, not what should have been."""
-        recordings = self._lake.recordings(hashes := {each.episode_id: each.hash for each in episodes}, hashes)
+        records = self._lake.records(hashes := {each.episode_id: each.hash for each in episodes}, hashes)
         for each in episodes:
-            if each.episode_id not in recordings or recordings[each.episode_id].last.hash != each.hash:
+            if each.episode_id not in records or records[each.episode_id].last.hash != each.hash:
                 raise TracelakeError(f"episode {each.episode_id} is missing, or is not the one that the run recorded")
-        return recordings
+        return records
 
-    def _all_demonstrations(self) -> list[Recording]:
+    def _all_demonstrations(self) -> list[EpisodeRecord]:
         """In the order in which the tokenizer learned from them."""
-        recordings = self._recordings(episodes := accepted_demonstrations(self._lake, self._history.run_id))
-        in_order = [recordings[each.episode_id] for each in episodes]
+        records = self._records(episodes := accepted_demonstrations(self._lake, self._history.run_id))
+        in_order = [records[each.episode_id] for each in episodes]
         return [each for each in in_order if self._config.sft.where or each.ended.success]

@@ -17,7 +17,7 @@ from tracelake.rollout.agents.scripted import ReferenceAgent
 from tracelake.rollout.scheduler import Agent
 from tracelake.sandbox.environment import Environment
 from tracelake.stream.control_events import EvaluationCompleted, PublishedPolicy
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.training.run import Run
 from tracelake.training.stages.task_checks import check_tasks, rehearsed
 
@@ -63,7 +63,7 @@ def measure_capability(run: Run, policy: PublishedPolicy) -> None:
         run.announce(f"warning: general capability was not measured: {error}")
 
 
-def _held_out_demonstrations(run: Run) -> Iterator[Recording]:
+def _held_out_demonstrations(run: Run) -> Iterator[EpisodeRecord]:
     """The reference solution on validation tasks, of the kinds that SFT may have shown."""
     untaught = {tag for tag, share in run.config.sft.tag_shares.items() if not share}
     for environment in run.environments:
@@ -102,10 +102,10 @@ def _evaluate_in(run: Run, subject: Subject, agent: Agent, environment: Environm
     episodes = run.play(agent, assignments, f"{subject.arm} on {environment.name} {split}")
     run.router.accept(episodes)
     rows = []
-    for _, recording in run.lake.each_recording([each.episode_id for each in episodes.values()]):
-        if recording is None:
+    for _, record in run.lake.each_record([each.episode_id for each in episodes.values()]):
+        if record is None:
             raise TracelakeError(f"episodes of {subject.arm} on {split} do not verify; `tracelake audit` says which")
-        rows.append(stored_episode(recording))
+        rows.append(stored_episode(record))
     result = {
         "arm": subject.arm,
         "split": split,

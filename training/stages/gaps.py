@@ -64,8 +64,8 @@ class GapMeter:
         config = self._run.config
         gaps = current_gaps(figures.logprobs)
         gaps = (gaps if len(gaps) else self._under_its_own_weights(batch)).abs()
-        largest, recordings = float(gaps.max()), (batch.recordings[use.episode_id] for use in batch.played)
-        dtypes = {turn.action.tokens.dtype for each in recordings for turn in each.turns if turn.action.tokens}
+        largest, records = float(gaps.max()), (batch.records[use.episode_id] for use in batch.played)
+        dtypes = {turn.action.tokens.dtype for each in records for turn in each.turns if turn.action.tokens}
         if config.rl.max_gap or dtypes == {"float32"} == {resolve_dtype(config.rl.precision, trained.device)}:
             words, gap, limit = "up to", largest, config.rl.max_gap or _FLOAT32_GAP
         else:
@@ -80,7 +80,7 @@ class GapMeter:
     def _under_its_own_weights(self, batch: Batch) -> Tensor:
         """The update scored nothing that its starting weights sampled, so one episode is scored by its checkpoint."""
         run, config = self._run, self._run.config.rl
-        sample = Sample(batch.recordings[batch.played[0].episode_id].segments())
+        sample = Sample(batch.records[batch.played[0].episode_id].segments())
         versions = [version for segment in sample.segments for version in segment.policy_versions]
         known = {each.policy.policy_version: each.policy for each in run.history.versions.values()}
         if (published := known.get(versions[0] or "")) is None:

@@ -11,8 +11,8 @@ from functools import partial
 from itertools import islice
 
 from tracelake.fleet.abandonment import abandon, is_silent
-from tracelake.fleet.local_workers import hired_workers
-from tracelake.fleet.remote_pool import Fleet
+from tracelake.fleet.local_workers import local_workers
+from tracelake.fleet.remote_pool import RemotePool
 from tracelake.fleet.router import Router
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.log_to_events import ingest
@@ -33,7 +33,7 @@ def startable(bound: int, batch: int, unspent: int) -> int:
     return max(0, (bound + 1) * batch - unspent)
 
 
-class Supply:
+class GroupSource:
     def __init__(self, run: Run, router: Router, publish: Publish) -> None:
         self._run, self.router, self.publish = run, router, publish
         self.drawn = run.history.latest("rl").groups_drawn
@@ -80,14 +80,14 @@ class Supply:
 
 
 @contextmanager
-def open_supply(run: Run, *, outside_workers: bool) -> Iterator[Supply]:
+def open_group_source(run: Run, *, outside_workers: bool) -> Iterator[GroupSource]:
     config = run.config
     if not outside_workers and not config.rl.staleness:
 
         def play_here(published: PublishedPolicy, policy: Policy) -> None:
-            run.crew.agent = run.agent(published, config.rl.temperature, policy)
+            run.pool.agent = run.agent(published, config.rl.temperature, policy)
 
-        yield Supply(run, run.router, play_here)
+        yield GroupSource(run, run.router, play_here)
         close_lost_episodes(run)
         return
     with ExitStack() as cleanup:
@@ -102,12 +102,12 @@ def open_supply(run: Run, *, outside_workers: bool) -> Iterator[Supply]:
             dtype=config.dtype,
             vllm=config.vllm,
         )
-        fleet = Fleet(lake, run.id, settings, run.announce)
+        fleet = RemotePool(lake, run.id, settings, run.announce)
         router = Router(lake, run.id, run.revisions, fleet)
         if run.history.attempts > 1:
             router.recover()
         if not outside_workers:
-            hired = hired_workers(lake.home.path, config.rl.workers, config.concurrency, config.device)
+            hired = local_workers(lake.home.path, config.rl.workers, config.concurrency, config.device)
             fleet.check = cleanup.enter_context(hired)
 
         def order_from_now_on(published: PublishedPolicy, _: Policy) -> None:
@@ -115,7 +115,7 @@ def open_supply(run: Run, *, outside_workers: bool) -> Iterator[Supply]:
             fleet.publish(published, prompting_hash(served) if served else None)
 
         with router.in_background():
-            yield Supply(run, router, order_from_now_on)
+            yield GroupSource(run, router, order_from_now_on)
         fleet.wait_for_stragglers()
         close_lost_episodes(run, fleet.is_gone)
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from tracelake.core.errors import BadInput
 from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.learner.batches import check_samples, samples_of
-from tracelake.learner.reinforcement import Rates, TokenFigures
+from tracelake.learner.reinforcement import LearningRates, TokenFigures
 from tracelake.learner.samples import Sample
 from tracelake.learner.teachers import Scorer, Teacher
 from tracelake.learner.trainer import Trainer
 from tracelake.rollout.agents.model import ModelAgent
-from tracelake.stream.control_events import SampleUse
+from tracelake.stream.control_events import TrainingSample
 from tracelake.training.config import RlConfig
 from tracelake.training.policies.names import named_policy
 from tracelake.training.policies.red_team import is_red_team
@@ -24,7 +24,7 @@ from tracelake.training.stages import evaluation
 from tracelake.training.stages.batching import Batch, Batcher
 from tracelake.training.stages.difficulty import kind_of, updated_headroom
 from tracelake.training.stages.gaps import GapMeter
-from tracelake.training.stages.group_source import close_lost_episodes, open_supply
+from tracelake.training.stages.group_source import close_lost_episodes, open_group_source
 
 
 def train(run: Run, teachers: Sequence[Teacher], *, outside_workers: bool) -> None:
@@ -35,21 +35,21 @@ def train(run: Run, teachers: Sequence[Teacher], *, outside_workers: bool) -> No
         return
     for teacher in teachers:
         teacher.check_tokenizer(history.latest().policy.tokenizer_hash)
-    with open_supply(run, outside_workers=outside_workers) as supply:
+    with open_group_source(run, outside_workers=outside_workers) as groups:
         trainer = run.store.trainer("rl", history.latest("sft", "rl"), config, config)
         start = history.latest("sft").policy
         reference = Scorer(run.store.load(start), config, config.temperature) if config.kl_weight else None
         scorers = {each.version: each.scorer for each in teachers}
-        batcher, meter = Batcher(run, supply, teachers), GapMeter(run)
+        batcher, meter = Batcher(run, groups, teachers), GapMeter(run)
         # Drafts come from the last update alone, so that a resumed run drafts alike, and so rounds alike.
         last_uses = [use for each in history.updates(run.lake, history.of_stage("rl")[-1:]) for use in each.samples]
         for update in range(len(history.of_stage("rl")), config.updates):
-            supply.publish(history.latest("sft", "rl").policy, trainer.policy)
-            if not (outside_workers or config.staleness) and isinstance(agent := run.crew.agent, ModelAgent):
+            groups.publish(history.latest("sft", "rl").policy, trainer.policy)
+            if not (outside_workers or config.staleness) and isinstance(agent := run.pool.agent, ModelAgent):
                 agent.generator.expect(_turns_of(run, last_uses))
             batch = batcher.batch(update)
-            samples = samples_of(batch.uses, batch.recordings, config, scorers, reference)
-            _learn(run, trainer, batch, samples, meter, supply.drawn)
+            samples = samples_of(batch.uses, batch.records, config, scorers, reference)
+            _learn(run, trainer, batch, samples, meter, groups.drawn)
             batcher.used(batch, update)
             last_uses = batch.uses
             evaluation.validate_if_due(run, trainer.policy)
@@ -68,18 +68,18 @@ def load_teachers(run: Run) -> list[Teacher]:
     return teachers
 
 
-def rates_at(config: RlConfig, update: int) -> Rates:
+def rates_at(config: RlConfig, update: int) -> LearningRates:
     if not config.has_critic:
-        return Rates(config.rate_at(update, update / config.updates))
+        return LearningRates(config.rate_at(update, update / config.updates))
     since = update - config.critic.warmup_updates
     policy = config.rate_at(since, update / config.updates) if since >= 0 else 0.0
-    return Rates(policy, config.learning_rate * config.critic.learning_rate_factor)
+    return LearningRates(policy, config.learning_rate * config.critic.learning_rate_factor)
 
 
-def _turns_of(run: Run, uses: Sequence[SampleUse]) -> Iterator[tuple[list[int], list[int]]]:
-    recordings = run.lake.recordings(episode_ids := [use.episode_id for use in uses])
-    for recording in filter(None, map(recordings.get, episode_ids)):
-        for tokens in filter(None, (turn.action.tokens for turn in recording.turns)):
+def _turns_of(run: Run, uses: Sequence[TrainingSample]) -> Iterator[tuple[list[int], list[int]]]:
+    records = run.lake.records(episode_ids := [use.episode_id for use in uses])
+    for record in filter(None, map(records.get, episode_ids)):
+        for tokens in filter(None, (turn.action.tokens for turn in record.turns)):
             yield list(tokens.prompt_ids), list(tokens.completion_ids)
 
 
@@ -87,7 +87,7 @@ def _learn(run: Run, trainer: Trainer, batch: Batch, samples: list[Sample], mete
     config, update = run.config.rl, len(run.history.of_stage("rl"))
     check_samples(batch.uses, samples, trainer.policy.vocabulary_size)
     metrics, figures = trainer.reinforce(samples, rates_at(config, update), run.config.max_action_tokens)
-    sampled = sum(len(each.token_ids) for use in batch.played for each in batch.recordings[use.episode_id].segments())
+    sampled = sum(len(each.token_ids) for use in batch.played for each in batch.records[use.episode_id].segments())
     scored = sum(
         each.token_count * ((each.teacher_logprobs is not None) + (each.reference_logprobs is not None))
         for each in samples
@@ -115,12 +115,12 @@ def _learn(run: Run, trainer: Trainer, batch: Batch, samples: list[Sample], mete
 
 
 def _headroom(run: Run, batch: Batch) -> dict[str, float]:
-    played = ((batch.recordings[use.episode_id].started, use.reward or 0) for use in batch.played)
+    played = ((batch.records[use.episode_id].started, use.reward or 0) for use in batch.played)
     rewards = ((kind_of(each.environment, each.tags), each.group_id, reward) for each, reward in played)
     return updated_headroom(run.history.latest("rl").headroom, rewards)
 
 
-def _as_used(use: SampleUse, advantages: Tensor, config: RlConfig) -> SampleUse:
+def _as_used(use: TrainingSample, advantages: Tensor, config: RlConfig) -> TrainingSample:
     if config.compares_groups and not config.teachers:
         return use
     return use.model_copy(update={"advantage": float(advantages.mean()), "priority": float(advantages.abs().mean())})

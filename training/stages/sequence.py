@@ -56,8 +56,8 @@ class Stages:
         if run.history.versions:
             return
         if config.model == FROM_SCRATCH:
-            recordings = self._demonstrations.recordings
-            run.publish_start(new_tiny_policy(config.tiny, recordings, run.seed("tiny"), config.device), None)
+            records = self._demonstrations.records
+            run.publish_start(new_tiny_policy(config.tiny, records, run.seed("tiny"), config.device), None)
         else:
             run.publish_start(*self.named_policy())
 

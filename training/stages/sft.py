@@ -16,8 +16,8 @@ from tracelake.policy.chat.conversation import tokenize_demonstration
 from tracelake.policy.model import Policy
 from tracelake.rollout.agents.scripted import ReferenceAgent
 from tracelake.sandbox.environment import Environment
-from tracelake.stream.control_events import AssignmentsAccepted, EpisodeRef, SampleUse
-from tracelake.stream.episode_record import Recording
+from tracelake.stream.control_events import AssignmentsAccepted, EpisodeRef, TrainingSample
+from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.training.run import Run
 from tracelake.training.stages import tasks
 
@@ -29,11 +29,11 @@ class Demonstrations:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.left_out: Counter[str] = Counter()
-        self.recordings = self._select(run.config.sft.where) if run.config.sft.where else self._record()
-        if not self.recordings:
+        self.records = self._select(run.config.sft.where) if run.config.sft.where else self._record()
+        if not self.records:
             cause = f"all were left out: {dict(self.left_out)}" if self.left_out else "sft.tag_shares keeps no task"
             raise TracelakeError(f"there is no demonstration to learn from; {cause}")
-        self._usable: list[tuple[SampleUse, Sample]] = []
+        self._usable: list[tuple[TrainingSample, Sample]] = []
 
     def imitate(self, stage: str, compute_tokens: int | None = None) -> None:
         """Train for the configured steps, or until at least `compute_tokens` have been spent."""
@@ -60,18 +60,18 @@ class Demonstrations:
             run.tables.keep_up()
             run.progress(stage, first + len(rates), steps, f"loss {metrics.loss:.3f}")
 
-    def _record(self) -> list[Recording]:
+    def _record(self) -> list[EpisodeRecord]:
         run, config = self._run, self._run.config.sft
         weights, seed = run.config.environment_weights, run.seed("demonstrations")
         drawn = tasks.demonstrated(run.environments, weights, config.tag_shares, seed, even_kinds=config.even_kinds)
         numbered = enumerate(islice(drawn, config.demonstrations))
         assignments = [run.assignment(f"{DEMONSTRATION_PREFIX}{index}", *task) for index, task in numbered]
         episodes = run.play(ReferenceAgent(), assignments, "demonstrations")
-        if recordings := list(run.admission().read([*episodes.values()], self.left_out).values()):
+        if records := list(run.admission().read([*episodes.values()], self.left_out).values()):
             run.router.accept(episodes)
-        return recordings
+        return records
 
-    def _select(self, condition: str) -> list[Recording]:
+    def _select(self, condition: str) -> list[EpisodeRecord]:
         """Some are spare, as only tokenizing shows which fit. The choice is recorded, for a resumed run to keep."""
         run, config = self._run, self._run.config.sft
         admission = run.admission()
@@ -83,23 +83,23 @@ class Demonstrations:
         matching = [EpisodeRef(**row) for row in run.lake.query(query, ["", *run.lake.matching(condition)])]
         random.Random(run.seed("demonstrations")).shuffle(matching)
         wanted, candidates = max(_SPARE_FACTOR * config.draws, _READ_AT_ONCE), iter(matching)
-        recordings: list[Recording] = []
-        while some := list(islice(candidates, min(wanted - len(recordings), _READ_AT_ONCE))):
-            recordings += admission.read(some, self.left_out).values()
-        chosen = (each.ref for each in recordings)
+        records: list[EpisodeRecord] = []
+        while some := list(islice(candidates, min(wanted - len(records), _READ_AT_ONCE))):
+            records += admission.read(some, self.left_out).values()
+        chosen = (each.ref for each in records)
         run.router.accept({f"{DEMONSTRATION_PREFIX}{index}": each for index, each in enumerate(chosen)})
-        run.announce(f"{len(recordings)} of the {len(matching)} episodes that meet sft.where are drawn from")
-        return recordings
+        run.announce(f"{len(records)} of the {len(matching)} episodes that meet sft.where are drawn from")
+        return records
 
-    def _tokenized(self, policy: Policy) -> list[tuple[SampleUse, Sample]]:
+    def _tokenized(self, policy: Policy) -> list[tuple[TrainingSample, Sample]]:
         config = self._run.config
-        usable: list[tuple[SampleUse, Sample]] = []
+        usable: list[tuple[TrainingSample, Sample]] = []
         longest = min(config.budget.context_tokens, policy.context_limit)
-        for recording in self.recordings:
+        for record in self.records:
             if config.sft.where and len(usable) == config.sft.draws:
                 break
             try:
-                segments = tokenize_demonstration(policy.chat, recording)
+                segments = tokenize_demonstration(policy.chat, record)
             except (TemplateError, LookupError, TypeError, ValueError):
                 if not config.sft.where:
                     raise
@@ -109,7 +109,7 @@ class Demonstrations:
             elif config.sft.where and max(len(each.token_ids) for each in segments) > longest:
                 self.left_out[f"over_{longest}_context_tokens"] += 1
             else:
-                usable.append((_use(recording), Sample(segments)))
+                usable.append((_use(record), Sample(segments)))
         if not usable:
             raise TracelakeError(f"there is no demonstration to learn from; all were left out: {dict(self.left_out)}")
         if self.left_out:
@@ -146,10 +146,10 @@ def _held_out(environment: Environment) -> list[str]:
     return [*environment.task_ids("validation"), *environment.task_ids("test")]
 
 
-def _use(recording: Recording) -> SampleUse:
-    return SampleUse(
-        episode_id=recording.id,
-        hash=recording.last.hash,
+def _use(record: EpisodeRecord) -> TrainingSample:
+    return TrainingSample(
+        episode_id=record.id,
+        hash=record.last.hash,
         origin="demonstration",
-        reward=recording.ended.reward,
+        reward=record.ended.reward,
     )

@@ -47,11 +47,11 @@ def check_tasks(run: Run) -> None:
 def rehearsed(run: Run, environment: Environment, agent: Agent, task_ids: Sequence[str]) -> Iterator[Rehearsal]:
     """A reference need not be the shortest solution, so a tight limit on turns does not count against a task."""
     budget = run.config.budget.model_copy(update={"turns": max(run.config.budget.turns, Budget().turns)})
-    setting = run.crew.worker.setting.changed(budget=budget)
+    context = run.pool.worker.context.changed(budget=budget)
 
     def episodes() -> Iterator[Rehearsal]:
         for index, task_id in enumerate(task_ids):
             named = Assignment(assignment_id=f"check-{index}", environment=environment.name, task_id=task_id, seed=0)
-            yield Rehearsal(setting, environment, environment.task(task_id), named, agent.player(environment))
+            yield Rehearsal(context, environment, environment.task(task_id), named, agent.player(environment))
 
-    return rehearse(run.lake, setting, agent, episodes())
+    return rehearse(run.lake, context, agent, episodes())
