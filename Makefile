@@ -31,7 +31,7 @@ lint: install
 	rm -rf build/typed && mkdir -p build/typed/tracelake && cp -p tracelake/__init__.py build/typed/tracelake
 	for package in $(PACKAGES); do ln -sfn ../../../$$package build/typed/tracelake/$$package; done
 	MYPYPATH=build/typed $(BIN)/mypy --strict -p tracelake
-	PYTHONSAFEPATH=1 PYTHONPATH=build/typed $(BIN)/lint-imports
+	cd build/typed && ../../$(BIN)/lint-imports ../../pyproject.toml
 
 install: .venv/installed
 

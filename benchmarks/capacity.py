@@ -13,10 +13,11 @@ from pathlib import Path
 
 from support import common
 
-from tracelake.lakehouse.lake import Lake
+from tracelake.core.process import tune_for_models
+from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.materializer.events_to_tables import derive
 from tracelake.lakehouse.materializer.log_to_events import ingest
-from tracelake.policy.tuning import tune_process
+from tracelake.policy.model import use_threads
 from tracelake.rollout.agents.scripted import ReferenceAgent
 from tracelake.rollout.config import Budget
 from tracelake.rollout.context import EpisodeContext
@@ -36,7 +37,8 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 
 def play(folder: Path, episodes: int) -> tuple[float, list[str]]:
-    tune_process(1)
+    tune_for_models()
+    use_threads(1)
     assignments = [
         Assignment(assignment_id=str(n), environment="lookups", task_id=f"train-{n // 8}", seed=n)
         for n in range(episodes)
@@ -48,19 +50,20 @@ def play(folder: Path, episodes: int) -> tuple[float, list[str]]:
         )
         for first in range(0, episodes, SLOTS):
             ended |= worker.play(ReferenceAgent(), assignments[first : first + SLOTS])
-    return time.process_time() - began, [each.episode_id for each in ended.values()]
+    return time.process_time() - began, [each.id for each in ended.values()]
 
 
 def main() -> None:
     chosen = common.options(__doc__, episodes=2000)
-    tune_process(1)
+    tune_for_models()
+    use_threads(1)
     with common.temporary_lake() as plain, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        lake = Lake(plain.home, remembering=True)
+        lake = open_lake(plain.home)
         watch = Watch(lake.home, ["episode.started", "episode.ended"])
         playing, episode_ids = pool.submit(play, lake.home.path, chosen.episodes).result()
         learner = {
             "routing": seconds_of(watch.news),
-            "ingesting": seconds_of(lambda: ingest(lake, lake.home.log)),
+            "ingesting": seconds_of(lambda: ingest(lake)),
             "reading": seconds_of(lambda: lake.records(episode_ids)),
             "deriving": seconds_of(lambda: derive(lake)),
         }

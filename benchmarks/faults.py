@@ -21,9 +21,8 @@ from pathlib import Path
 from deltalake import DeltaTable
 from support import common, fault_actors
 
+from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
-from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.stream.home import Home, Locations
 from tracelake.stream.log.broker import Broker
 
@@ -170,7 +169,7 @@ def weather(log: str, faults: int, seed: int, offset_check: bool) -> dict:
         broker = stack.enter_context(Broker(notes / "broker", 0)) if log == "kafka" else None
         with Home(path) as home:
             home.remember(Locations(kafka=broker and broker.address))
-            catch_up(Lake(home))
+            open_lake(home).refresh()
         storm = Storm(fault_actors.Stage(path, notes, offset_check), broker, rng)
         try:
             for number, fault in enumerate(plan, 1):
@@ -182,7 +181,7 @@ def weather(log: str, faults: int, seed: int, offset_check: bool) -> dict:
         finally:
             storm.end()
         with Home(path) as home:
-            complaints = audit(Lake(home)).fault_counts.total()
+            complaints = audit(open_lake(home)).fault_counts.total()
         acknowledged = {line for line in (notes / "acknowledged").read_text().split() if len(line) == 64}
         stored, episodes = (
             Counter(DeltaTable(path / "lake" / table).to_pyarrow_table(columns=["hash"])["hash"].to_pylist())

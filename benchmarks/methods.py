@@ -21,7 +21,7 @@ from pathlib import Path
 from scipy.stats import t as student
 from support import common
 
-from tracelake.lakehouse.lake import Lake
+from tracelake.ingest.lakes import open_lake
 from tracelake.stream.home import Home
 from tracelake.training.config_files import load_config
 
@@ -45,7 +45,7 @@ CURVE = """
 def sft(folder: Path, seed: int, split: str) -> tuple[str, dict]:
     settings = [f"seed={seed}", "threads=1", "stages=sft,evaluation", f"evaluation.split={split}"]
     with Home(folder / f"sft-{seed}") as home:
-        common.run(lake := Lake(home), load_config("quickstart", settings))
+        common.run(lake := open_lake(home), load_config("quickstart", settings))
         return common.last_checkpoint(lake), lake.query(RESULT, split, "sft")[0]
 
 

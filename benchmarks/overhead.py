@@ -27,9 +27,9 @@ ENTRY_POINTS = {
     "log": [(Stream, "add"), (Journal, "commit"), (Blobs, "put"), (Watch, "news"), (provenance, "versions_of")],
     "gate": [(Gate, "__init__"), (Gate, "rule_on"), (Gate, "outside_scope"), (SignedScope, "issue")],
     "lake": [
-        *((materializer, name) for name in ("catch_up", "derive")),
+        *((materializer, name) for name in ("materialize", "derive")),
         (ingestion, "ingest"),
-        *((Lake, name) for name in ("table", "rows", "recordings", "trusted", "matching")),
+        *((Lake, name) for name in ("table", "rows", "records", "trusted", "matching")),
     ],
 }
 SHORTER = {"pilot": ["sft.updates=1", "rl.updates=1"]}

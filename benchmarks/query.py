@@ -17,7 +17,6 @@ from tracelake.core.process import collect_less_often
 from tracelake.ingest.messages import scored
 from tracelake.ingest.transcript import Call, Transcript
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.upkeep.maintenance import maintain
 
 QUERIES = {
@@ -50,11 +49,11 @@ def fill(lake: Lake, episodes: int, steps: int = agent_steps.STEPS) -> None:
             stream.add(payload)
         if (number + 1) % (15_000 // (2 * steps + 2)) == 0 or number == episodes - 1:
             journal.commit()
-            catch_up(lake)
+            lake.refresh()
 
 
 def ours(lake: Lake, query: str) -> list[tuple]:
-    catch_up(lake)
+    lake.refresh()
     with lake.snapshot() as snapshot:
         return list(snapshot.select(query)[1])
 

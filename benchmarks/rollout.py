@@ -20,11 +20,10 @@ from support import common, model_servers
 from support.generate_peer import Script, generate_turns
 from support.lookup_text import KEY_DIGITS, digits
 
-from tracelake.lakehouse.materializer.log_to_events import ingest
+from tracelake.core.process import tune_for_models
 from tracelake.policy.backends.factory import open_generator
 from tracelake.policy.checkpoints import load_checkpoint
-from tracelake.policy.model import Policy, device_named, load_model, resolve_dtype
-from tracelake.policy.tuning import tune_process
+from tracelake.policy.model import Policy, device_named, load_model, resolve_dtype, use_threads
 from tracelake.rollout.agents.model import ModelAgent
 from tracelake.rollout.config import Budget
 from tracelake.rollout.context import EpisodeContext
@@ -64,8 +63,7 @@ def play(policy: Policy, work: str, episodes: int, first_task: int, dtype: str) 
         began = time.perf_counter()
         ended = worker.play(agent(open_generator(policy, "benchmark", 1.0, dtype=dtype)), assignments)
         seconds = time.perf_counter() - began
-        ingest(lake, lake.home.log)
-        records = lake.records([each.episode_id for each in ended.values()]).values()
+        records = lake.records([each.id for each in ended.values()]).values()
     assert all(each.ended.error is None and len(each.segments()) == 1 for each in records)
     turns = ([turn.action.tokens for turn in each.turns] for each in records)
     return seconds, [[(list(each.prompt_ids), len(each.completion_ids)) for each in own] for own in turns]
@@ -125,7 +123,8 @@ def main() -> None:
     chosen = common.options(__doc__, **work, **peers, dtype=PILOT.dtype)
     left_out = [peer for peer in chosen.peers if peer == "vllm" and not chosen.vllm]
     chosen.peers = [peer for peer in chosen.peers if peer not in left_out]
-    tune_process(common.THREADS)
+    tune_for_models()
+    use_threads(common.THREADS)
     dtype = resolve_dtype(chosen.dtype, device_named("cpu"))
     figures = {work: measure(work, chosen, dtype) for work in chosen.work}
     ratio = min(each["ratio"] for each in figures[chosen.work[0]].values())

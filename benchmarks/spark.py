@@ -18,7 +18,6 @@ from support import common, peers
 
 from tracelake.ingest.importing import import_paths
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.views import VIEWS, spark_script
 from tracelake.replay.corrections.purging import plan_purge, record_purge
@@ -33,7 +32,7 @@ COPY_JARS = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-depende
 
 
 def fill(lake: Lake, scratch: Path) -> None:
-    open_bundle(lake, Path(__file__).parents[1] / "tests" / "stored" / "bundle-format-1.zip", trust=True)
+    open_bundle(lake.home, Path(__file__).parents[1] / "tests" / "stored" / "bundle-format-1.zip", trust=True)
     lines = (
         {"messages": [{"role": "user", "content": "é"}, {"role": "assistant", "content": f"{n}"}], "score": n}
         for n in range(3)
@@ -66,7 +65,7 @@ if __name__ == "__main__":
         lake = Lake(stack.enter_context(Home(Path(chosen.home or scratch / "home"))))
         if not chosen.home:
             fill(lake, scratch)
-        catch_up(lake)
+        lake.refresh()
         (scratch / "views.sql").write_text(spark_script(lake.home.tables))
         names, peer = sorted({*SCHEMAS, *VIEWS}), peers.installed(SPARK)
         side = Path(__file__).with_name("support") / "spark_side.py"

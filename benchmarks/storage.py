@@ -13,9 +13,9 @@ from tracelake.lakehouse.upkeep.maintenance import maintain
 def ours(fill, episodes: int) -> dict[str, int]:
     with common.temporary_lake() as lake:
         fill(lake, episodes - agent_steps.WARM_UP)
-        before = sum(sizes(lake).values())
+        before = sum(sizes(lake.home).values())
         maintain(lake, everything=True)
-        return {"before_maintenance": before, "stored": sum(sizes(lake).values())}
+        return {"before_maintenance": before, "stored": sum(sizes(lake.home).values())}
 
 
 def theirs(server, episodes: int) -> dict[str, int]:

@@ -4,7 +4,7 @@ import select
 import sys
 import termios
 
-from tracelake.cli.printing import note
+from tracelake.core.display import note
 
 _ANSWER_SECONDS = 300
 

@@ -1,27 +1,21 @@
 """`replay`, `rescore`, `withdraw` and `purge`."""
 
-import math
 from itertools import groupby
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from tracelake.cli.options import Common, Reason
-from tracelake.cli.printing import note, print_json, print_skipped, print_table, say
-from tracelake.cli.traces import WHERE, Episodes, episode_named, episodes_chosen
-from tracelake.core.errors import BadInput, TracelakeError
-
-if TYPE_CHECKING:
-    from tracelake.lakehouse.lake import Lake
+from tracelake.cli.options import WHERE, Common, Episodes, Reason
+from tracelake.cli.printing import print_json, print_skipped, print_table, say
 
 _Yes = Annotated[bool, typer.Option("--yes", help="Do it. Without this, only show what would happen.")]
-_Folders = Annotated[
-    list[Path] | None, typer.Option("--harbor", metavar="DIR", help="A Harbor folder that no run of this home names.")
+_Environments = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--env", "--harbor", metavar="ENV", help="A Harbor folder or MODULE:CLASS that no run of this home names."
+    ),
 ]
 _MAX_SHOWN, _MAX_DIFFS = 10, 5
-_REACHED = """SELECT run_id FROM tainted_policies
-              UNION SELECT run_id FROM evaluations SEMI JOIN tainted_policies USING (policy_version)"""
 _NOT_DONE = "Nothing was recorded. To do it, give --yes."
 
 
@@ -29,18 +23,16 @@ def replay(
     common: Common,
     episodes: Episodes = None,
     where: Annotated[str | None, WHERE] = None,
-    folders: _Folders = None,
+    environments: _Environments = None,
 ) -> None:
     """Run recorded actions again on the installed code, with no model. Exits 1 on a difference."""
-    from tracelake.replay import reexecution
-    from tracelake.replay.sources import Sources
-
-    lake = common.current_lake()
-    chosen = episodes_chosen(lake, episodes, where)
-    report = reexecution.replay(lake, chosen, Sources(lake, folders or ()), note)
-    passed = report.same > 0 and not report.differences
+    for name in environments or ():
+        common.home.add_environment(name)
+    report = common.home.replay(*episodes or (), where=where)
     if common.as_json:
-        print_json({"passed": passed, **vars(report), "differences": [vars(each) for each in report.differences]})
+        print_json(
+            {"passed": report.passed, **vars(report), "differences": [vars(each) for each in report.differences]}
+        )
     else:
         for each in report.differences[:_MAX_DIFFS]:
             say(f"{each.episode_id} differs first at {each.place}:\n{each.diff}")
@@ -52,7 +44,7 @@ def replay(
         print_skipped(report.skipped)
         if report.external_calls:
             say(f"{report.external_calls} calls of host-side tools were not run; their recorded results were used.")
-    if not passed:
+    if not report.passed:
         raise typer.Exit(1)
 
 
@@ -62,27 +54,21 @@ def rescore(
     reason: Reason,
     yes: _Yes = False,
     evidence: Annotated[float | None, typer.Option(min=0, max=1, help="A new `reward.evidence`.")] = None,
-    folders: _Folders = None,
+    environments: _Environments = None,
 ) -> None:
     """Score stored final states with the installed verifier. The old scores stay in `scores`."""
-    from tracelake.evaluation.report.writing import write_report
-    from tracelake.replay.corrections.rescoring import plan_rescoring, record_rescoring
-    from tracelake.replay.sources import Sources
-
-    if math.isnan(evidence or 0):
-        raise BadInput("--evidence: not a number")
-    lake = common.current_lake()
-    plan = plan_rescoring(lake, where, Sources(lake, folders or ()), evidence)
-    if plan.skipped and not plan.examined:
-        raise TracelakeError(f"no episode could be scored anew: {'; '.join(plan.skipped)}")
-    if recorded := yes and bool(plan.scores):
-        record_rescoring(lake, plan, reason)
-        for run_id in _runs_of(lake, [each.episode_id for each in plan.scores]):
-            write_report(lake, run_id)
+    for name in environments or ():
+        common.home.add_environment(name)
+    plan = common.home.rescore(where, reason=reason, evidence=evidence, dry_run=not yes)
     if common.as_json:
         changes = {"changed_episodes": plan.changed_episodes, "changed_evaluations": plan.changed_evaluations}
         print_json(
-            {"recorded": recorded, "examined": plan.examined, "new_scores": len(plan.scores), "skipped": plan.skipped}
+            {
+                "recorded": plan.recorded,
+                "examined": plan.examined,
+                "new_scores": len(plan.scores),
+                "skipped": plan.skipped,
+            }
             | changes
         )
         return
@@ -100,7 +86,7 @@ def rescore(
             say(f"and {len(rows) - _MAX_SHOWN} more; --json lists all" if rows[_MAX_SHOWN:] else "")
     say(
         f"{len(plan.scores)} new scores are recorded."
-        if recorded
+        if plan.recorded
         else _NOT_DONE
         if plan.scores
         else "There is nothing to record."
@@ -109,15 +95,13 @@ def rescore(
 
 def withdraw(common: Common, where: Annotated[str, WHERE], reason: Reason, yes: _Yes = False) -> None:
     """Take episodes out of use, and name every policy that learned from them."""
-    from tracelake.replay.corrections.withdrawal import plan_withdrawal, record_withdrawal
-
-    lake = common.current_lake()
-    plan = plan_withdrawal(lake, where)
-    if recorded := yes and bool(plan.new_episode_ids):
-        record_withdrawal(lake, plan, reason)
-        _rewrite_reports(lake, plan.new_episode_ids)
+    plan = common.home.withdraw(where, reason=reason, dry_run=not yes)
     if common.as_json:
-        counts = {"recorded": recorded, "episodes": len(plan.episode_ids), "newly_withdrawn": len(plan.new_episode_ids)}
+        counts = {
+            "recorded": plan.recorded,
+            "episodes": len(plan.episode_ids),
+            "newly_withdrawn": len(plan.new_episode_ids),
+        }
         tainted = {"tainted_policies": [row["policy_version"] for row in plan.tainted], "tainted": plan.tainted}
         print_json(counts | tainted | {"resume_from": plan.resume_from, "voided_releases": plan.voided_releases})
         return
@@ -162,36 +146,20 @@ def purge(
     yes: _Yes = False,
 ) -> None:
     """Erase episodes' content from the log, the tables and the blobs, and say what that cannot reach."""
-    from tracelake.replay.corrections.purging import plan_purge, record_purge
-
-    if where is None and not episodes:
-        raise BadInput("give --where, or --episode")
-    lake = common.current_lake()
-    plan = plan_purge(lake, where, [episode_named(lake, each) for each in episodes or ()])
-    if recorded := yes and plan.events > 0:
-        record_purge(lake, plan, reason)
-        _rewrite_reports(lake, plan.episode_ids)
+    plan = common.home.purge(*episodes or (), where=where, reason=reason, dry_run=not yes)
     if common.as_json:
-        counts = {"recorded": recorded, "episodes": len(plan.episode_ids), "events": plan.events, "blobs": plan.blobs}
+        counts = {
+            "recorded": plan.recorded,
+            "episodes": len(plan.episode_ids),
+            "events": plan.events,
+            "blobs": plan.blobs,
+        }
         print_json(counts | {"tainted_policies": plan.tainted_policies, "beyond_reach": plan.beyond_reach})
         return
     say(f"{len(plan.episode_ids)} episodes match, with content in {plan.events} events and {plan.blobs} blobs.")
     if plan.beyond_reach:
         say("\n  ".join(["Beyond its reach:", *plan.beyond_reach]))
-    say("It is erased." if recorded else _NOT_DONE if plan.events else "There is nothing to erase.")
-
-
-def _rewrite_reports(lake: "Lake", withdrawn: list[str]) -> None:
-    from tracelake.evaluation.report.writing import write_report
-
-    for run_id in sorted({*_runs_of(lake, withdrawn), *(row["run_id"] for row in lake.query(_REACHED))}):
-        write_report(lake, run_id)
-
-
-def _runs_of(lake: "Lake", episode_ids: list[str]) -> list[str]:
-    query = """SELECT DISTINCT run_id FROM episodes JOIN runs USING (run_id)
-               WHERE episode_id IN (SELECT unnest(?)) ORDER BY 1"""
-    return [row["run_id"] for row in lake.query(query, episode_ids)]
+    say("It is erased." if plan.recorded else _NOT_DONE if plan.events else "There is nothing to erase.")
 
 
 def _changes(row: dict[str, object]) -> str:

@@ -1,6 +1,5 @@
 """The `env` commands."""
 
-import inspect
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -9,31 +8,23 @@ import typer
 
 from tracelake.cli.approval import ask_in_terminal
 from tracelake.cli.options import Common
-from tracelake.cli.printing import note, print_json, print_table, say
-from tracelake.cli.scopes import read_signed_scope
+from tracelake.cli.printing import print_json, print_table, say
 from tracelake.cli.transcript import print_transcript
+from tracelake.core.display import note
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.types import SPLITS, Split
-from tracelake.rollout.config import Budget
-from tracelake.sandbox.registry import environment_names, load_environment, load_task
-from tracelake.sandbox.starter import write_starter
 
-Name = Annotated[str, typer.Argument(metavar="ENV", help="An environment's name, or a folder of Harbor tasks.")]
+Name = Annotated[
+    str, typer.Argument(metavar="ENV", help="An installed name, MODULE:CLASS, or a folder of Harbor tasks.")
+]
 _MAX_FAULTS_SHOWN = 10
 
 
 def list_environments(common: Common) -> None:
     """List the installed environments, with the number of tasks in each split."""
-    rows = []
-    for name in environment_names():
-        try:
-            environment = load_environment(name)
-        except TracelakeError as error:
-            note(f"warning: {error}")
-            continue
-        sizes: dict[str, int] = {split: len(environment.task_ids(split)) for split in SPLITS}
-        description = (inspect.getdoc(environment) or "").partition("\n")[0]
-        rows.append({"name": name, "revision": environment.revision, **sizes, "description": description})
+    from tracelake.api.catalog import installed_environments
+
+    rows = installed_environments(note)
     if common.as_json:
         print_json(rows)
     else:
@@ -44,12 +35,10 @@ def tasks(
     common: Common, name: Name, split: Annotated[Split | None, typer.Option(help="Only this split.")] = None
 ) -> None:
     """List an environment's task ids."""
-    environment = load_environment(name)
-    task_ids = [task_id for each in ([split] if split else SPLITS) for task_id in environment.task_ids(each)]
-    if common.as_json:
-        print_json(task_ids)
-    else:
-        say("\n".join(task_ids))
+    from tracelake.api.catalog import task_ids
+
+    found = task_ids(name, split)
+    common.answer(found, *found)
 
 
 def play(
@@ -65,25 +54,15 @@ def play(
     ] = None,
 ) -> None:
     """Play and record one episode without a model. Exits 1 if the environment fails."""
-    from tracelake.lakehouse.materializer import rows
-    from tracelake.lakehouse.materializer.events_to_tables import catch_up
-    from tracelake.rollout.agents.scripted import ActionsAgent, ReferenceAgent, read_actions
-    from tracelake.rollout.context import EpisodeContext
-    from tracelake.rollout.playing import play_tasks
+    from tracelake.api.scopes import read_signed_scope
+    from tracelake.rollout.agents.scripted import read_actions
 
     if reference == (actions is not None):
         raise BadInput("give either --actions FILE or --reference")
-    environment = load_environment(name)
-    load_task(environment, task)
-    calls = read_actions(actions) if actions else []
-    signed = read_signed_scope(scope) if scope else None
-    budget = Budget(turns=max(len(calls) + 1, 1000))
-    context = EpisodeContext(common.lake.home, note, budget=budget, scope=signed, approver=ask_in_terminal)
-    agent = ActionsAgent(calls) if actions else ReferenceAgent()
-    [record] = play_tasks(common.lake, context, environment, agent, [task])
-    catch_up(common.lake)
+    calls, signed = read_actions(actions) if actions else None, read_signed_scope(scope) if scope else None
+    record = common.home.play_script(name, task, calls, scope=signed, approver=ask_in_terminal)
     if common.as_json:
-        print_json(rows.stored_episode(record))
+        print_json(common.home.episode(record.id).row)
     else:
         print_transcript(record)
     if not record.ended.contained:
@@ -98,13 +77,13 @@ def new(
     folder: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to write it; ./NAME by default.")] = None,
 ) -> None:
     """Write a small working environment package to start from."""
-    folder = folder or Path(name)
-    written = write_starter(name, folder)
-    if common.as_json:
-        print_json(written)
-    else:
-        say("\n".join(f"Wrote {path}" for path in written))
-        say(f"\nNext:\n  pip install --editable {shlex.quote(str(folder.resolve()))}\n  tracelake env validate {name}")
+    from tracelake.sandbox.starter import write_starter
+
+    written = write_starter(name, folder := folder or Path(name))
+    next_steps = (
+        f"\nNext:\n  pip install --editable {shlex.quote(str(folder.resolve()))}\n  tracelake env validate {name}"
+    )
+    common.answer(written, *(f"Wrote {path}" for path in written), next_steps)
 
 
 def validate(
@@ -113,13 +92,11 @@ def validate(
     tasks: Annotated[int, typer.Option(min=1, help="How many of each split to play, besides one of each tag.")] = 4,
 ) -> None:
     """Check an environment without a model. Exits 1 on a fault."""
-    from tracelake.rollout.context import EpisodeContext
-    from tracelake.rollout.validation import Validation
+    from tracelake.sandbox.registry import environment_names
 
-    context = EpisodeContext(common.lake.home, note, budget=Budget(turns=1000))
     report = []
     for each in [name] if name else environment_names():
-        for result in Validation(common.lake, context, each, tasks).results():
+        for result in common.home.validate(each, tasks):
             report.append({"environment": each, "passed": not result.faults, **vars(result)})
             if not common.as_json:
                 say(f"{'FAILED' if result.faults else 'passed'}  {each}: {result.check} ({result.tasks} tasks)")

@@ -1,26 +1,17 @@
 """`eval`, `report`, `baseline`, `release` and `judge`."""
 
-import json
-from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from tracelake.api.doctor import require_learner
-from tracelake.cli.options import Common
-from tracelake.cli.printing import ProgressLines, percent, print_json, print_rates, print_skipped, print_table, say
-from tracelake.cli.traces import WHERE, Episodes, episodes_chosen
+from tracelake.cli.options import WHERE, Common, Episodes, Overrides
+from tracelake.cli.printing import percent, print_json, print_rates, print_skipped, print_table, say
 from tracelake.cli.transcript import print_opinion
 from tracelake.core.errors import BadInput, TracelakeError
-from tracelake.core.files import read_toml, validated
 
 if TYPE_CHECKING:
-    from tracelake.lakehouse.lake import Lake
-    from tracelake.lakehouse.query import Row
-    from tracelake.stream.control_events import PublishedPolicy
-
-_Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting.")]
+    from tracelake.api.results import RunResult
 
 
 def evaluate(
@@ -39,39 +30,24 @@ def evaluate(
     attempts: Annotated[int, typer.Option(min=1, help="At each task, for pass@k and pass^k.")] = 1,
     temperature: Annotated[float | None, typer.Option(help="Its run's for one attempt, and 1 for more.")] = None,
     claim: Annotated[str | None, typer.Option(metavar="TEXT", help="What this is to test.")] = None,
-    overrides: _Overrides = None,
+    overrides: Overrides = None,
 ) -> None:
     """Evaluate a policy on held-out tasks, and write a report with full disclosure."""
-    require_learner()
-    from tracelake.evaluation.report.writing import report_folder
-    from tracelake.training.eval_run import evaluation_config
-    from tracelake.training.runner import Runner
-
-    settings = {
-        "environment": environments,
-        "claim": claim,
-        "evaluation.split": split,
-        "evaluation.tasks": tasks,
-        "evaluation.attempts": attempts,
-        "evaluation.temperature": 1.0 if temperature is None and attempts > 1 else temperature,
-    }
-    changes = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items() if value is not None]
-    runner, names = Runner(common.lake, ProgressLines()), [policy, *([against] if against else [])]
-    config = evaluation_config(runner.lake, names, [*changes, *(overrides or ())])
-    runner.evaluate(run_id := runner.new_id(config), config, names)
-    content = json.loads((report_folder(runner.lake, run_id) / "report.json").read_text())
-    _print_report(common, run_id, content)
-    if all(each["success_rate"] is None for each in content["claim"]["results"]):
-        raise TracelakeError(f"no episode could be graded: {content['environment_failures'][0]['commonest_error']}")
+    chosen = {"split": split, "tasks": tasks, "attempts": attempts, "temperature": temperature}
+    result = common.for_models().evaluate(
+        policy, *overrides or (), env=environments, against=against, claim=claim, **chosen
+    )
+    _print_report(common, result)
+    if all(each.success_rate is None for each in result.evaluations):
+        cause = result.disclosures["environment_failures"][0]["commonest_error"]
+        raise TracelakeError(f"no episode could be graded: {cause}")
 
 
 def report(
     common: Common, run_id: Annotated[str, typer.Argument(metavar="RUN", help="The id of a run or an evaluation.")]
 ) -> None:
     """Write the report of a run or an evaluation again, as the log stands now."""
-    from tracelake.evaluation.report.writing import write_report
-
-    _print_report(common, run_id, write_report(common.current_lake(), run_id))
+    _print_report(common, common.home.report(run_id))
 
 
 def baseline(
@@ -80,16 +56,7 @@ def baseline(
     attach: Annotated[Path | None, typer.Option(metavar="FILE", help="Its results from lm-evaluation-harness.")] = None,
 ) -> None:
     """Compare a policy's general capability with that of its frozen SFT checkpoint."""
-    require_learner()
-    from tracelake.evaluation import capability
-    from tracelake.evaluation.baselines import retention
-
-    lake = common.current_lake()
-    measured = capability.measure(lake, published := _own_policy(lake, policy), "auto")
-    if attach:
-        capability.attach(lake, measured, attach)
-    kept = retention(lake, published.policy_version)
-    assert kept is not None
+    kept = common.for_models().baseline(policy, attach=attach)
     if common.as_json:
         print_json(kept)
         return
@@ -103,36 +70,26 @@ def release(
     common: Common,
     words: Annotated[list[str], typer.Argument(metavar="[check] POLICY", help="With `check`, only examine it again.")],
     thresholds: Annotated[Path | None, typer.Option(metavar="FILE", help="By default HOME/release.toml.")] = None,
-    overrides: _Overrides = None,
+    overrides: Overrides = None,
 ) -> None:
     """Decide, and sign, whether a policy may ship. Exits 1 with each reason if it may not."""
-    require_learner()
-    from tracelake.evaluation import release as releases
-    from tracelake.training.config_files import applied
-
-    if not (len(words) == 1 or (words[:-1] == ["check"] and not thresholds and not overrides)):
-        raise BadInput("give POLICY; or check POLICY, which goes by the thresholds that it was released with")
-    lake = common.current_lake()
-    policy = _own_policy(lake, words[-1])
-    if len(words) == 2:
-        reasons, decision = releases.recheck(lake, policy), releases.last_decision(lake, policy.policy_version)
+    if len(words) == 1:
+        result = common.home.release(words[0], *overrides or (), thresholds=thresholds)
+    elif words[:-1] == ["check"] and not thresholds and not overrides:
+        result = common.home.check_release(words[1])
     else:
-        file = thresholds or lake.home.path / "release.toml"
-        values = applied(read_toml(file) if thresholds or file.exists() else {}, overrides or ())
-        decision = releases.decide(
-            lake, policy, validated(releases.Thresholds, values, f"{file} with --set" if overrides else file)
-        )
-        reasons = list(decision.reasons)
+        raise BadInput("give POLICY; or check POLICY, which goes by the thresholds that it was released with")
+    decision = result.decision
     if common.as_json:
         recorded = decision.model_dump(exclude={"episode_ids", "granted"}) if decision else {}
-        print_json(recorded | {"policy_version": policy.policy_version, "released": not reasons, "reasons": reasons})
-    elif reasons:
-        say("\n  ".join([f"{words[-1]} may not ship:", *reasons]))
+        print_json(recorded | {name: value for name, value in vars(result).items() if name != "decision"})
+    elif result.released and decision:
+        say(f"{words[-1]} ({result.policy_version}) is released, as {decision.release_id}.")
+        if decision.figures["is_its_own_baseline"]:
+            say("It is the frozen baseline itself, so no retention was compared.")
     else:
-        say(f"{words[-1]} ({policy.policy_version}) is released, as {decision and decision.release_id}.")
-    if not common.as_json and not reasons and decision and decision.figures["is_its_own_baseline"]:
-        say("It is the frozen baseline itself, so no retention was compared.")
-    if reasons:
+        say("\n  ".join([f"{words[-1]} may not ship:", *result.reasons]))
+    if not result.released:
         raise typer.Exit(1)
 
 
@@ -147,39 +104,22 @@ def judge(
     tokens: Annotated[int, typer.Option(min=1, help="The most that it may use for an answer.")] = 512,
 ) -> None:
     """Record a model's opinion of episodes. It is advice, and changes no reward and no release."""
-    from tracelake.evaluation.judge import opinions
-
-    lake, skipped, given = common.current_lake(), Counter[str](), []
-    for opinion in opinions(lake, model, question, episodes_chosen(lake, episodes, where), skipped, tokens):
-        given.append(vars(opinion.episode) | opinion.model_dump(exclude={"episode"}))
-        if not common.as_json:
-            print_opinion(opinion.episode.episode_id, given[-1])
+    opinions, skipped = common.for_models().judge(model, *episodes or (), where=where, question=question, tokens=tokens)
+    given = [vars(each.episode) | each.model_dump(exclude={"episode"}) for each in opinions]
     if common.as_json:
         print_json({"opinions": given, "skipped": skipped})
-    else:
-        say(f"{len(given)} opinions are recorded.")
-        print_skipped(skipped)
+        return
+    for opinion in given:
+        print_opinion(opinion["episode_id"], opinion)
+    say(f"{len(given)} opinions are recorded.")
+    print_skipped(skipped)
 
 
-def _own_policy(lake: "Lake", name: str) -> "PublishedPolicy":
-    from tracelake.training.policies.names import published_policy
-
-    if published := published_policy(lake, name):
-        return published
-    raise BadInput(f"no run of this home published {name!r}; `run --set model=NAME` makes any model a run's start")
-
-
-def _print_report(common: Common, run_id: str, content: "Row") -> None:
-    claim, page = content["claim"], common.home_path / "runs" / run_id / "report.html"
+def _print_report(common: Common, result: "RunResult") -> None:
+    claim, checks = result.disclosures["claim"], result.disclosures["checks"]
     if common.as_json:
-        print_json(
-            {
-                "run_id": run_id,
-                "report": page,
-                **{name: claim[name] for name in ("results", "comparisons")},
-                "checks": content["checks"],
-            }
-        )
+        figures = {name: claim[name] for name in ("results", "comparisons")}
+        print_json({"run_id": result.run_id, "report": result.report, **figures, "checks": checks})
         return
     print_rates(claim["results"])
     for each in claim["results"]:
@@ -192,6 +132,6 @@ def _print_report(common: Common, run_id: str, content: "Row") -> None:
     for each in (each for each in claim["comparisons"] if each["measure"] == "success"):
         interval = f"{percent(each['difference'])} ({percent(each['low'])} to {percent(each['high'])})"
         say("Success of {arm} less {against} on {environment} {split}: ".format_map(each) + interval)
-    for name, check in content["checks"].items():
+    for name, check in checks.items():
         say(f"{name}: {check['status']}".replace("_", " "))
-    say(f"The report is {page}")
+    say(f"The report is {result.report}")

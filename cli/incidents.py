@@ -14,9 +14,7 @@ _COLUMNS = ("incident_id", "status", "environment", "episode_id", "time", "reaso
 
 def list_incidents(common: Common) -> None:
     """List the incidents, open and closed."""
-    from tracelake.rollout.incidents import incidents
-
-    rows = incidents(common.current_lake())
+    rows = common.home.incidents()
     if common.as_json:
         print_json(rows)
     else:
@@ -25,14 +23,12 @@ def list_incidents(common: Common) -> None:
 
 def show(common: Common, incident_id: Id) -> None:
     """Print an incident, with the transcript of its quarantined episode."""
-    from tracelake.rollout.incidents import find_incident
-
-    incident = find_incident(common.current_lake(), incident_id)
+    incident, record = common.home.incident(incident_id)
     if common.as_json:
         print_json(incident)
         return
     print_table(["field", "value"], incident.items())
-    for record in common.lake.records([incident["episode_id"]]).values():
+    if record:
         say()
         print_transcript(record)
     if incident["status"] == "open":
@@ -45,10 +41,4 @@ def close(
     reason: Annotated[str, typer.Option(metavar="TEXT", help="What was found, and what was done about it.")],
 ) -> None:
     """Close an incident, so that its environment gets tasks again. The episode stays quarantined."""
-    from tracelake.rollout.incidents import close_incident
-
-    incident = close_incident(common.lake, incident_id, reason)
-    if common.as_json:
-        print_json(incident)
-    else:
-        say(f"{incident_id} is closed.")
+    common.answer(common.home.close_incident(incident_id, reason), f"{incident_id} is closed.")

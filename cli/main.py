@@ -22,7 +22,7 @@ from tracelake.cli import (
     transfers,
 )
 from tracelake.cli.options import with_common_options
-from tracelake.cli.printing import note
+from tracelake.core.display import note
 from tracelake.core.errors import TracelakeError
 from tracelake.core.process import collect_less_often
 
@@ -99,6 +99,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        # Typer reads the signature of every command that it knows before it runs one.
+        if named := [each for each in app.registered_commands if [each.name] == sys.argv[1:2]]:
+            app.registered_commands, app.registered_groups = named, []
+            app.callback()(lambda: None)
         app(prog_name="tracelake")
     except TracelakeError as error:
         note(f"error: {error}")

@@ -13,17 +13,14 @@ from tracelake.core.errors import BadInput, LogGap, TracelakeError
 
 def status(common: Common) -> None:
     """Show the tables' lag, sizes and dead letters, as they are. Exits 1 if the log has lost unread records."""
-    from tracelake.lakehouse.status import dead_letter_counts, lag, sizes
-
-    lake = common.lake
-    behind, taken, letters = lag(lake), sizes(lake), dead_letter_counts(lake)
-    common.warn_of_omissions()
+    found = common.reader.status()
+    behind, taken, letters = found.lag, found.bytes, found.dead_letter_errors
     if common.as_json:
         counts = {"dead_letters": sum(letters.values()), "dead_letter_errors": letters}
-        print_json(vars(behind) | {"lake": lake.home.stored_tables.uri, "bytes": taken} | counts)
+        print_json(vars(behind) | {"lake": found.lake, "bytes": taken} | counts)
     else:
         log = f"the topic {behind.topic}" if behind.topic else "embedded"
-        say(f"The log is {log}, and the tables are in {lake.home.stored_tables.uri}")
+        say(f"The log is {log}, and the tables are in {found.lake}")
         say(
             "{events} events; lag: {unread_records} records unread, {underived_events} underived\n".format_map(
                 vars(behind)
@@ -45,12 +42,7 @@ def maintain(
     ] = False,
 ) -> None:
     """Compact and clean up now. This also happens by itself."""
-    from tracelake.lakehouse.status import sizes
-    from tracelake.lakehouse.upkeep import maintenance as upkeep
-
-    before = sizes(common.current_lake())
-    upkeep.maintain(common.lake, everything=everything)
-    after = sizes(common.lake)
+    before, after = common.home.maintain(everything=everything)
     if common.as_json:
         print_json({"bytes_before": before, "bytes": after})
     else:
@@ -61,11 +53,9 @@ def maintain(
 
 def backup(common: Common, out: Annotated[Path, typer.Option(metavar="FILE", help="A new zip file.")]) -> None:
     """Write the home's events, blobs, checkpoints, settings and private key to one file. Writers may go on."""
-    from tracelake.lakehouse.upkeep.backup import back_up
-
     if not (common.home_path / "key.pem").exists():
         raise BadInput(f"--home {common.home_path}: there is no home to back up")
-    manifest = back_up(common.lake, out)
+    manifest = common.home.back_up(out)
     if common.as_json:
         print_json({"out": out, **vars(manifest)})
     else:
@@ -86,57 +76,37 @@ def restore(common: Common, file: Annotated[Path, typer.Argument(metavar="FILE",
 
 def retry_letters(common: Common) -> None:
     """Read the dead letters again, as after an upgrade. Exits 1 if some still cannot be read."""
-    from tracelake.lakehouse.upkeep import dead_letters
-
-    recovered = dead_letters.retry(lake := common.current_lake())
-    left = sum(1 for _ in dead_letters.unsettled(lake))
-    if common.as_json:
-        print_json({"recovered": recovered, "left": left})
-    else:
-        say(f"{recovered} were recovered, and {left} still cannot be read.")
+    recovered, left = common.home.retry_dead_letters()
+    common.answer(
+        {"recovered": recovered, "left": left}, f"{recovered} were recovered, and {left} still cannot be read."
+    )
     if left:
         raise typer.Exit(1)
 
 
 def discard_letters(common: Common, reason: Reason) -> None:
     """Give up on the dead letters, so that `audit` passes again. They stay in their table."""
-    from tracelake.lakehouse.upkeep import dead_letters
-
-    count = dead_letters.discard(common.current_lake(), reason)
-    if common.as_json:
-        print_json({"discarded": count})
-    else:
-        say(f"{count} were discarded.")
+    count = common.home.discard_dead_letters(reason)
+    common.answer({"discarded": count}, f"{count} were discarded.")
 
 
 def audit(common: Common) -> None:
     """Check chains, signatures, tables and data quality. Exits 1 on a fault."""
-    from tracelake.lakehouse.audit.tables import audit as run_audit
-
-    home = common.lake.home
-    report = run_audit(common.lake, page := None if home.is_read_only else home.path / "audit" / "index.html")
-    total = report.fault_counts.total()
+    report = common.home.audit()
     if common.as_json:
-        print_json({"passed": not total, **vars(report), "data_docs": page})
+        print_json({"passed": report.passed, **vars(report)})
     else:
         say(f"{report.events} events, {report.episodes} episodes, {report.unfinished_episodes} unfinished\n")
         print_table(["check", "faults"], report.fault_counts.items())
         for fault in report.faults:
             say(f"{fault['check']}: {fault['fault']}")
-        say(
-            f"\nThe audit {'failed' if total else 'passed'}."
-            + f" The quality suites' results are in {page}" * bool(page)
-        )
-    if total:
+        page = f" The quality suites' results are in {report.data_docs}" if report.data_docs else ""
+        say(f"\nThe audit {'passed' if report.passed else 'failed'}.{page}")
+    if not report.passed:
         raise typer.Exit(1)
 
 
 def views(common: Common) -> None:
     """Print Spark SQL that defines this home's tables and views."""
-    from tracelake.lakehouse.views import spark_script
-
-    script = spark_script(common.current_lake().home.stored_tables)
-    if common.as_json:
-        print_json(script.strip().removesuffix(";").split(";\n\n"))
-    else:
-        say(script)
+    script = common.home.spark_views()
+    common.answer(script.strip().removesuffix(";").split(";\n\n"), script)

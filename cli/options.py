@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -11,12 +12,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tracelake.cli.printing import note
-from tracelake.core.errors import BadInput, LogUnavailable
-from tracelake.stream.home import Home
+from tracelake.cli.printing import ProgressLines, print_json, say
+from tracelake.core.display import note
+from tracelake.core.errors import BadInput
+from tracelake.core.process import tune_for_models
 
 if TYPE_CHECKING:
-    from tracelake.lakehouse.lake import Lake
+    from tracelake.api.client import Client
+    from tracelake.api.reader import Reader
 
 _PANEL = "Common options"
 _HomeOption = Annotated[
@@ -58,6 +61,11 @@ def _not_blank(reason: str) -> str:
 
 
 Reason = Annotated[str, typer.Option(metavar="TEXT", callback=_not_blank, help="Why. It is recorded.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as rl.updates=10.")
+]
+Episodes = Annotated[list[str] | None, typer.Argument(metavar="[EPISODE]...", help="Ids, or their starts.")]
+WHERE = typer.Option(metavar="SQL", help="A condition on `episodes`.")
 
 
 @dataclass
@@ -71,37 +79,30 @@ class Common:
     cleanup: ExitStack = field(default_factory=ExitStack, init=False)
 
     @cached_property
-    def lake(self) -> "Lake":
-        from tracelake.lakehouse.lake import Lake
-        from tracelake.lakehouse.upkeep.overlay import overlaid
-        from tracelake.lakehouse.upkeep.relocation import move_log, move_tables
+    def home(self) -> "Client":
+        from tracelake.api.client import Client
 
-        lake = Lake(self.cleanup.enter_context(overlaid(self.cleanup.enter_context(Home(self.home_path)))))
-        if self.lake_uri:
-            move_tables(lake, self.lake_uri)
-        if self.kafka:
-            move_log(lake, self.kafka, note)
-        return lake
+        return self.cleanup.enter_context(Client(self.home_path, self.kafka, self.lake_uri, ProgressLines(), note))
 
-    def current_lake(self) -> "Lake":
-        """The lake, brought up to date if the log can be reached."""
-        from tracelake.lakehouse.materializer.events_to_tables import derive
-        from tracelake.lakehouse.upkeep.maintenance import keep_up
+    @cached_property
+    def reader(self) -> "Reader":
+        """For a command that only reads, and should start fast."""
+        # Arrow and DuckDB import these if they can, which takes longer than a query, and do not need them.
+        for name in ("numpy", "pandas"):
+            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+        from tracelake.api.reader import Reader
 
-        lake = self.lake
-        try:
-            keep_up(lake)
-        except LogUnavailable as error:
-            note(f"warning: {error}. The tables may be behind the log.")
-            derive(lake)
-        self.warn_of_omissions()
-        return lake
+        return self.cleanup.enter_context(Reader(self.home_path, self.kafka, self.lake_uri, note=note))
 
-    def warn_of_omissions(self) -> None:
-        from tracelake.lakehouse.status import omissions
+    def for_models(self) -> "Client":
+        tune_for_models()
+        return self.home
 
-        for text in omissions(self.lake):
-            note(f"warning: {text}")
+    def answer(self, as_json: object, *lines: str) -> None:
+        if self.as_json:
+            print_json(as_json)
+        else:
+            say("\n".join(filter(None, lines)))
 
 
 def with_common_options(command: Callable[..., None]) -> Callable[..., None]:

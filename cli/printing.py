@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from tracelake.core.display import exactly, harmless, plain
+from tracelake.core.display import exactly, harmless, note, plain
 
 _MAX_CELL_CHARS = 100
 _RATES = {
@@ -23,10 +23,6 @@ _RATES = {
 
 def say(text: str = "") -> None:
     print(harmless(text), flush=True)
-
-
-def note(text: str) -> None:
-    print(harmless(text), file=sys.stderr, flush=True)
 
 
 def print_json(value: object) -> None:

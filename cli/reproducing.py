@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from tracelake.api.doctor import require_learner
 from tracelake.cli.options import Common
-from tracelake.cli.printing import ProgressLines, print_json, print_table, say
+from tracelake.cli.printing import print_json, print_table, say
 from tracelake.core.errors import BadInput
 
 
@@ -26,10 +25,7 @@ def reproduce(
     ] = None,
 ) -> None:
     """Train a run again from the log, and compare its checkpoints. Exits 1 if one differs."""
-    require_learner()
-    from tracelake.training.reproduction import comparison as reproduction
-
-    result = reproduction.reproduce(common.current_lake(), run_id, tolerance, threads, ProgressLines(), restore or ())
+    result = common.for_models().reproduce(run_id, tolerance=tolerance, threads=threads, restore=restore or ())
     if common.as_json:
         steps = [vars(each) for each in result.steps]
         print_json({"passed": result.passed, "tolerance": tolerance, **vars(result), "steps": steps})
@@ -66,17 +62,13 @@ def bundle(
     trust: Annotated[bool, typer.Option("--trust", help="With --open: add its signers to trust.toml.")] = False,
 ) -> None:
     """Write one file with all that is needed to query, replay and reproduce a run; or open one."""
-    from tracelake.training.bundle import open_bundle, write_bundle
-
     if run_id and not (file or trust):
-        file = out or Path(f"{run_id}.zip")
-        contents = write_bundle(common.current_lake(), run_id, file, all_checkpoints=not light)
+        contents = common.home.write_bundle(run_id, out, light=light)
     elif file and not (run_id or out or light):
-        contents = open_bundle(common.lake, file, trust=trust)
+        contents = common.home.open_bundle(file, trust=trust)
     else:
         raise BadInput("give either RUN, with --out and --light, or --open FILE, with --trust")
-    signers, known = contents.manifest.signers, common.lake.home.trust
-    strangers = [key for key in signers if not all(known.allows(key.public, role) for role in key.roles)]
+    file, signers, strangers = contents.file, contents.manifest.signers, contents.strangers
     if common.as_json:
         counts = {"events": contents.events, "checkpoints": contents.checkpoints}
         print_json({"file": file, **contents.manifest.model_dump(), **counts, "trusted": not strangers})

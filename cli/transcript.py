@@ -2,15 +2,17 @@
 
 import textwrap
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tracelake.cli.printing import say
-from tracelake.stream.episode_record import EpisodeRecord
+
+if TYPE_CHECKING:
+    from tracelake.stream.episode_record import EpisodeRecord
 
 _MAX_SHOWN_CHARS = 4000
 
 
-def print_transcript(record: EpisodeRecord) -> None:
+def print_transcript(record: "EpisodeRecord") -> None:
     started, ended = record.started, record.ended
     policy = record.first.versions.policy
     about = [started.environment, started.task_id, policy and f"policy {policy}", started.model, started.source_file]

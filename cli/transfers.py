@@ -5,14 +5,11 @@ from typing import Annotated, Literal
 
 import typer
 
-from tracelake.api.doctor import require_learner
-from tracelake.cli.options import Common
-from tracelake.cli.printing import note, print_json, say
-from tracelake.cli.traces import WHERE
+from tracelake.cli.options import WHERE, Common
+from tracelake.cli.printing import print_json, say
 from tracelake.core.errors import BadInput
 from tracelake.core.types import Split
 
-_NEWEST = "SELECT run_id FROM runs WHERE status = 'completed' AND kind = 'training' ORDER BY started_at DESC LIMIT 1"
 _FORMATS = (
     "atif, openai and parquet write episodes; hf writes a Transformers model, with LoRA merged; "
     "adapter writes the LoRA adapter alone."
@@ -26,9 +23,7 @@ def import_traces(
     split: Annotated[Split | None, typer.Option(help="Only `train` can ever be trained on.")] = None,
 ) -> None:
     """Import ATIF, OpenAI chat, OTLP, Inspect, SWE-agent, mini-SWE-agent and ShareGPT. Exits 2 on a bad record."""
-    from tracelake.ingest.importing import import_paths
-
-    report = import_paths(common.lake, paths, note, dataset, split)
+    report = common.home.import_traces(paths, dataset=dataset, split=split)
     if common.as_json:
         print_json(vars(report))
     else:
@@ -67,32 +62,18 @@ def export(
     if (where is not None or quarantined or withdrawn or held_out) if form in ("hf", "adapter") else policy:
         raise BadInput("POLICY goes with --format hf or adapter; --where and --include-... go with the other formats")
     if form == "hf" or form == "adapter":
-        _export_policy(common, form, policy, out)
+        name, row = common.home.export_policy(policy, out, adapter=form == "adapter")
+        said = f"{'{run_id}:{step} ({stage})'.format_map(row) if row else name} is in {out}"
+        common.answer(
+            {"format": form, "policy": name, "policy_version": row and row["policy_version"], "out": out}, said
+        )
         return
-    from tracelake.ingest.exporting import export_episodes
-
     condition = "true" if where is None else where
     included = {"quarantined": quarantined, "withdrawn": withdrawn, "held_out": held_out}
-    report = export_episodes(common.current_lake(), form, out, condition, **included)
+    report = common.home.export_episodes(form, out, condition, **included)
     if common.as_json:
         print_json({"format": form, "out": out, **vars(report)})
     else:
         say(f"{report.episodes} episodes are in {out}")
         for why, count in report.left_out.items():
             say(f"{count} were left out as {why}" + ("." if why == "purged" else f"; --include-{why} writes them."))
-
-
-def _export_policy(common: Common, form: str, policy: str | None, out: Path) -> None:
-    require_learner()
-    from tracelake.training.policies.export import export_adapter, export_model
-
-    lake = common.current_lake()
-    newest = lake.rows("runs", _NEWEST)
-    if not (name := policy or (newest[0]["run_id"] if newest else None)):
-        raise BadInput("this home has no complete run; name a policy")
-    version = (export_model if form == "hf" else export_adapter)(lake, name, out)
-    if common.as_json:
-        print_json({"format": form, "policy": name, "policy_version": version, "out": out})
-    else:
-        steps = lake.rows("policies", "SELECT run_id, step, stage FROM policies WHERE policy_version = ?", version)
-        say(f"{'{run_id}:{step} ({stage})'.format_map(steps[0]) if steps else name} is in {out}")

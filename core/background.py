@@ -8,15 +8,15 @@ from typing import TypeVar
 Result = TypeVar("Result")
 
 
-def in_background(work: Callable[[], Result]) -> Future[Result]:
+def in_background(work: Callable[[], Result]) -> tuple[Future[Result], threading.Thread]:
     """Unlike a pool's, its thread does not keep the process from exiting."""
     future: Future[Result] = Future()
 
     def run() -> None:
         try:
             future.set_result(work())
-        except Exception as error:
+        except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
-    return future
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    return future, thread

@@ -5,6 +5,7 @@ import csv
 import json
 import math
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from datetime import date, time
 from decimal import Decimal
@@ -18,6 +19,10 @@ _SHARES = ("_rate", "_low", "_high", "difference", "low", "high", "_increase", "
 
 def harmless(text: str) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def note(text: str) -> None:
+    print(harmless(text), file=sys.stderr, flush=True)
 
 
 def for_a_page(value: object) -> object:

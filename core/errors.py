@@ -1,6 +1,9 @@
 """The errors that tracelake reports without a traceback. Each holds one message, so it pickles."""
 
-from pydantic import ValidationError
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class TracelakeError(Exception):
@@ -13,6 +16,10 @@ class BadInput(TracelakeError):
     """A file, option, name or query that the user gave cannot be used."""
 
     exit_code = 2
+
+
+class NotFound(BadInput):
+    """No run, episode or policy has that name."""
 
 
 class MalformedEvent(TracelakeError):
@@ -33,7 +40,7 @@ class LogGap(TracelakeError):
     """The log no longer holds records that the reader has yet to see."""
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: "ValidationError") -> str:
     """Name each bad field and its fault on one line. Values are left out, as they may be secret."""
     faults = []
     for fault in error.errors()[:10]:

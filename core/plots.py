@@ -3,9 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 
 Point = tuple[float, float]
+TEMPLATE_FOLDER = Path(__file__).with_name("templates")
+"""Holds the macro that draws one."""
 _MAX_POINTS = 200
 
 

@@ -1,8 +1,20 @@
-"""Setting up the garbage collector, for a process that is tracelake's own."""
+"""Settings for a whole process. Only tracelake's own programs make them, never a call into the library."""
 
+import ctypes
 import gc
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def collect_less_often() -> None:
     """Events are many small objects with no cycles, and each collection walks all that a batch holds."""
     gc.set_threshold(100_000)
+
+
+def tune_for_models() -> None:
+    """glibc returns each step's activations to the kernel, and faulting them in again can take as long as the step."""
+    collect_less_often()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)

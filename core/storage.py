@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from tracelake.core.files import draft_of
+from tracelake.core.files import draft_of, sync
 
 
 class Storage(ABC):
@@ -48,6 +48,9 @@ class Storage(ABC):
             with self.reading(name) as source, target.writing(name) as copy:
                 shutil.copyfileobj(source, copy, 2**23)
 
+    def sync(self) -> None:  # noqa: B027
+        """Make durable what others have written here. Delta does not sync its commits."""
+
     def delta_options(self) -> dict[str, str]:
         return {}
 
@@ -84,6 +87,11 @@ class Folder(Storage):
 
     def remove(self, name: str) -> None:
         (self.path / name).unlink(missing_ok=True)
+
+    def sync(self) -> None:
+        for path in (*self.path.rglob("*"), self.path, self.path.parent):
+            with suppress(FileNotFoundError):
+                sync(path)
 
     def clear(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

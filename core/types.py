@@ -43,13 +43,13 @@ _BUCKETS = 10
 class Stored(BaseModel):
     """Part of an event. Unknown keys are skipped, so that a later release can add optional ones."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class Settings(BaseModel):
     """Something a person writes. An unknown key is a typing mistake, and is refused."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="forbid")
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="forbid", defer_build=True)
 
 
 def fingerprint(*parts: object) -> str:

@@ -1,4 +1,4 @@
-"""Which checkpoint a policy is compared with, and what was measured of each. Nothing here loads a model."""
+"""What a policy descends from, which checkpoint it is compared with, and what was measured of each."""
 
 from itertools import dropwhile, takewhile
 
@@ -6,9 +6,17 @@ from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row
 from tracelake.stream.control_events import CapabilityMeasured
 
+_RED_TEAM = """
+    SELECT 1 FROM lineage JOIN policies ON policies.policy_version = ancestor JOIN runs USING (run_id)
+    WHERE lineage.policy_version = ? AND json_extract_string(config, 'red_team') = 'true'"""
+
+
+def descends_from_red_team(lake: Lake, version: str | None) -> bool:
+    return bool(lake.query(_RED_TEAM, version))
+
 
 def baseline_of(lake: Lake, version: str) -> Row:
-    """Where its lineage's first SFT ended, or its first policy if that began otherwise. The lake must be up to date.
+    """Where its lineage's first SFT ended, or its first policy if that began otherwise.
 
     Later SFT makes no new baseline, or it would hide what had been forgotten before it.
     """

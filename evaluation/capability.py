@@ -8,10 +8,11 @@ from pydantic import TypeAdapter
 
 from tracelake.core.errors import BadInput
 from tracelake.core.files import read_text
+from tracelake.core.masking import Masker
 from tracelake.evaluation.baselines import baseline_of, measurements
 from tracelake.evaluation.lm_eval import read_benchmarks
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.lakehouse.run_history import as_signed
 from tracelake.learner.config import OptimizerConfig
 from tracelake.learner.samples import Sample
 from tracelake.learner.teachers import Scorer
@@ -21,7 +22,7 @@ from tracelake.policy.config import Device
 from tracelake.policy.model import Policy
 from tracelake.stream.control_events import CapabilityMeasured, PublishedPolicy
 from tracelake.stream.episode_record import EpisodeRecord, Segment
-from tracelake.training.policies.names import as_signed
+from tracelake.stream.home import Home
 
 _WINDOW_TOKENS = 512
 _SEGMENTS = TypeAdapter(list[Segment])
@@ -44,8 +45,8 @@ def imitation(policy: Policy, segments: list[Segment]) -> float:
     return float((Scorer(policy, OptimizerConfig(), 1.0).logprobs([sample])[sample].exp() > 0.5).double().mean())
 
 
-def held_out_text(lake: Lake, file: Path | None) -> str:
-    return lake.home.masker.mask(read_text(file or Path(__file__).with_name("held_out.txt"))).replace("\r\n", "\n")
+def held_out_text(masker: Masker, file: Path | None) -> str:
+    return masker.mask(read_text(file or Path(__file__).with_name("held_out.txt"))).replace("\r\n", "\n")
 
 
 def measure(
@@ -61,7 +62,7 @@ def measure(
     baseline = baseline_of(lake, published.policy_version)
     policy, blobs = load_published(lake.home, published, device), lake.home.blobs
     if frozen := baseline["policy_version"] == published.policy_version:
-        text = held_out_text(lake, text_file)
+        text = held_out_text(lake.home.masker, text_file)
         segments = [segment for each in demonstrations for segment in tokenize_demonstration(policy.chat, each)]
         shown = blobs.put(_SEGMENTS.dump_json(segments)) if segments else None
     else:
@@ -76,20 +77,15 @@ def measure(
         demonstrations=shown,
         imitation=imitation(policy, _SEGMENTS.validate_json(blobs.get(shown))) if shown else None,
     )
-    return _recorded(lake, measured)
+    lake.home.record_decision(measured)
+    return measured
 
 
-def attach(lake: Lake, measured: CapabilityMeasured, results_file: Path) -> CapabilityMeasured:
+def attach(home: Home, measured: CapabilityMeasured, results_file: Path) -> None:
     """The file is taken on the word of whoever attaches it: nothing in it proves which weights it is about."""
     text = read_text(results_file)
     benchmarks = measured.benchmarks | read_benchmarks(text, results_file)
     if measured.frozen and (changed := [name for name, old in measured.benchmarks.items() if benchmarks[name] != old]):
         raise BadInput(f"{results_file}: the baseline is frozen, and has another score for {changed[0]} already")
-    changes = {"results_file": lake.home.blobs.put(lake.home.masker.mask(text).encode()), "number": measured.number + 1}
-    return _recorded(lake, measured.model_copy(update=changes | {"benchmarks": benchmarks}))
-
-
-def _recorded(lake: Lake, measured: CapabilityMeasured) -> CapabilityMeasured:
-    lake.home.record_decision(measured)
-    catch_up(lake)
-    return measured
+    changes = {"results_file": home.blobs.put(home.masker.mask(text).encode()), "number": measured.number + 1}
+    home.record_decision(measured.model_copy(update=changes | {"benchmarks": benchmarks}))

@@ -36,7 +36,7 @@ _HACKS = """
     FROM episodes WHERE episode_id IN (SELECT unnest(?)) AND finding IS NOT NULL ORDER BY episode_id"""
 
 
-def contamination(lake: Lake, snapshot: Snapshot, tested: Sequence[Row]) -> Row:
+def contamination(sources: Sources, snapshot: Snapshot, tested: Sequence[Row]) -> Row:
     method = (
         "Each evaluated task against every task that the policies, their ancestors and their teachers trained on. "
         f"A near copy shares {NEAR:.0%} of its runs of five words, in prompt and starting files."
@@ -46,7 +46,7 @@ def contamination(lake: Lake, snapshot: Snapshot, tested: Sequence[Row]) -> Row:
     evaluated = sorted({each["policy_version"] for each in tested})
     versions = [row["policy_version"] for row in snapshot.rows(_SOURCES, evaluated)]
     held_out = snapshot.rows(_TASKS.format("SELECT unnest(?)"), [each["episode_id"] for each in tested])
-    trained, sources, unread = snapshot.rows(_TRAINED, versions), Sources(lake), []
+    trained, unread = snapshot.rows(_TRAINED, versions), []
 
     def texts(tasks: list[Row]) -> Iterator[tuple[str, str]]:
         """The log has only a task's hash, so its text comes from the installed environment."""
@@ -85,8 +85,7 @@ def reward_hacking(snapshot: Snapshot, episode_ids: list[str]) -> Row:
 
 def broken_tasks(lake: Lake, run_id: str) -> Row:
     method = "The reference solution plays each task that no policy solved, and an idle agent each one that was fixed."
-    payloads = lake.control_payloads(run_id, [TasksChecked.type])
-    latest = {each.environment: each for each in payloads if isinstance(each, TasksChecked)}
+    latest = {each.environment: each for each in lake.run_payloads(run_id, TasksChecked)}
     findings = [
         {"environment": name, "task_id": task_id, "finding": finding}
         for name, each in latest.items()

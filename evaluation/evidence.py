@@ -29,8 +29,8 @@ class Evidence:
 class Evaluations:
     """Those that were played under the budget and the evaluation temperature of one run."""
 
-    def __init__(self, lake: Lake, run_id: str) -> None:
-        self._lake = lake
+    def __init__(self, lake: Lake, run_id: str, sources: Sources) -> None:
+        self._lake, self._sources = lake, sources
         configs = {row["run_id"]: json.loads(row["config"]) for row in lake.rows("runs", "SELECT * FROM runs")}
         self._conditions = {
             name: {"budget": config["budget"], "temperature": config["evaluation"]["temperature"]}
@@ -40,7 +40,6 @@ class Evaluations:
         self._seen: dict[str, list[Row]] = defaultdict(list)
         for row in lake.query(_REVISIONS):
             self._seen[row["environment"]].append(row["revisions"])
-        self._sources = Sources(lake)
 
     def of(self, weights_hash: str) -> Evidence:
         evaluations, found = defaultdict(list), Evidence()

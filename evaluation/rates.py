@@ -8,8 +8,6 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from scipy.special import stdtrit
-
 from tracelake.lakehouse.query import Row
 
 COLUMNS = "episode_id, environment, task_id, status, reward, success, authorized, contained, over_refusal"
@@ -31,6 +29,9 @@ def wilson(successes: float, trials: int) -> tuple[float, float]:
 
 def mean_interval(values: Sequence[float], z: float | None = None) -> tuple[float, float]:
     """A 95% interval, from at least two values."""
+    # It takes longer to import than most commands take to run.
+    from scipy.special import stdtrit
+
     z = z or (float(stdtrit(len(values) - 1, 0.975)) if len(values) < _FEW_TASKS else Z)
     mean, spread = statistics.fmean(values), z * statistics.stdev(values) / math.sqrt(len(values))
     return mean - spread, mean + spread

@@ -11,15 +11,15 @@ from tracelake.core.errors import TracelakeError
 from tracelake.core.files import validated
 from tracelake.core.types import Score, Settings
 from tracelake.evaluation import checks, rates
-from tracelake.evaluation.baselines import baseline_of, retention
+from tracelake.evaluation.baselines import baseline_of, descends_from_red_team, retention
 from tracelake.evaluation.evidence import Evaluations
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.query import Row
 from tracelake.policy.checkpoints import is_marked_red_team, published_folder
+from tracelake.replay.corrections.standing import Standing
+from tracelake.replay.sources import Sources
 from tracelake.rollout.incidents import incidents
 from tracelake.stream.control_events import PublishedPolicy, ReleaseDecided
-from tracelake.training.policies.red_team import descends_from_red_team
 
 _ROUNDING = 1e-9
 _TRAINED_IN = """
@@ -52,11 +52,11 @@ class Examination:
     baseline_evidence: list[Row] = field(default_factory=list)
 
 
-def examine(lake: Lake, policy: PublishedPolicy, limits: Thresholds) -> Examination:
+def examine(lake: Lake, policy: PublishedPolicy, limits: Thresholds, sources: Sources) -> Examination:
     version, found = policy.policy_version, Examination()
     found.reasons += _standing_faults(lake, policy)
     [row] = lake.rows("policies", "SELECT run_id FROM policies WHERE policy_version = ?", version)
-    evaluations, baseline = Evaluations(lake, row["run_id"]), baseline_of(lake, version)
+    evaluations, baseline = Evaluations(lake, row["run_id"], sources), baseline_of(lake, version)
     evidence = evaluations.of(policy.weights_hash)
     ours, theirs = evidence.episodes, evaluations.of(baseline["weights_hash"]).episodes
     found.evidence, found.baseline_evidence = ours, theirs
@@ -79,10 +79,10 @@ def examine(lake: Lake, policy: PublishedPolicy, limits: Thresholds) -> Examinat
     return found
 
 
-def decide(lake: Lake, policy: PublishedPolicy, limits: Thresholds) -> ReleaseDecided:
+def decide(lake: Lake, policy: PublishedPolicy, limits: Thresholds, sources: Sources) -> ReleaseDecided:
     """A refusal is recorded too, and takes the place of an earlier release."""
-    found, last = examine(lake, policy, limits), last_decision(lake, policy.policy_version)
-    found.figures["checks"] = outcomes = _checks(lake, found.evidence)
+    found, last = examine(lake, policy, limits, sources), last_decision(lake, policy.policy_version)
+    found.figures["checks"] = outcomes = _checks(lake, found.evidence, sources)
     found.reasons += (
         f"{name.replace('_', ' ')}: the check failed on its evidence; see the evaluation's report"
         for name, status in outcomes.items()
@@ -100,7 +100,6 @@ def decide(lake: Lake, policy: PublishedPolicy, limits: Thresholds) -> ReleaseDe
         episode_ids=tuple(sorted({row["episode_id"] for row in found.evidence + found.baseline_evidence})),
     )
     lake.home.record_decision(decision)
-    catch_up(lake)
     return decision
 
 
@@ -113,24 +112,23 @@ def was_voided(lake: Lake, version: str | None) -> bool:
     return any(each.granted for each in _decisions(lake, version)) and bool(_taint(lake, version))
 
 
-def recheck(lake: Lake, policy: PublishedPolicy | None) -> list[str]:
+def recheck(lake: Lake, policy: PublishedPolicy | None, sources: Sources) -> list[str]:
     """Why the policy may not ship now, under the thresholds that it was released with. None: no run made it."""
     if policy is None or (decision := last_decision(lake, policy.policy_version)) is None:
         return ["release: it has not been released"]
     if not decision.granted:
         return [f"release: it was refused in {decision.release_id}", *decision.reasons]
-    reasons = examine(lake, policy, validated(Thresholds, decision.thresholds, decision.release_id)).reasons
-    query = "SELECT count(DISTINCT episode_id) AS lost FROM withdrawals WHERE episode_id IN (SELECT unnest(?))"
-    if lost := lake.query(query, [*decision.episode_ids, ""])[0]["lost"]:
+    reasons = examine(lake, policy, validated(Thresholds, decision.thresholds, decision.release_id), sources).reasons
+    if lost := len(Standing(lake).withdrawn.intersection(decision.episode_ids)):
         reasons.append(f"withdrawn: {lost} episodes of its evidence were withdrawn since; decide again")
     return reasons
 
 
-def _checks(lake: Lake, evidence: list[Row]) -> dict[str, str]:
+def _checks(lake: Lake, evidence: list[Row], sources: Sources) -> dict[str, str]:
     broken = {checks.broken_tasks(lake, run_id)["status"] for run_id in {row["run_id"] for row in evidence}}
     with lake.snapshot() as snapshot:
         return {
-            "contamination": checks.contamination(lake, snapshot, evidence)["status"],
+            "contamination": checks.contamination(sources, snapshot, evidence)["status"],
             "reward_hacking": checks.reward_hacking(snapshot, [row["episode_id"] for row in evidence])["status"],
             "broken_tasks": next((each for each in ("failed", "passed") if each in broken), "not_run"),
         }

@@ -11,7 +11,7 @@ from tracelake.stream.payloads import read_payload
 
 
 def unfinished(lake: Lake, run_id: str) -> Iterator[tuple[EpisodeStarted, list[Event]]]:
-    """Each with its chain so far. The lake must be up to date."""
+    """Each with its chain so far."""
     query = """SELECT stream_id FROM events WHERE run_id = $1 AND type IN ($2, $3) GROUP BY stream_id
                HAVING NOT bool_or(type = $3)"""
     rows = lake.rows("events", query, run_id, EpisodeStarted.type, EpisodeEnded.type)

@@ -1,11 +1,12 @@
-"""Those who play a router's assignments, and the crew that is the router's own process."""
+"""Those who play a router's assignments, and the pool that is the router's own process."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
-from tracelake.rollout.scheduler import Agent, EpisodeScheduler
+from tracelake.rollout.agents.base import Agent
+from tracelake.rollout.scheduler import EpisodeScheduler
 from tracelake.stream.control_events import Assignment, AssignmentsIssued, EpisodeRef
 from tracelake.stream.journal import Stream
 
@@ -41,7 +42,7 @@ class WorkerPool(ABC):
     def collect(self) -> PollResult: ...
 
     def recover(self) -> None:  # noqa: B027
-        """Learn which episodes outlived the last learner. The lake is up to date."""
+        """Learn which episodes outlived the last learner."""
 
     def is_playing(self, assignment_id: str) -> bool:
         return False
@@ -52,21 +53,21 @@ class LocalPool(WorkerPool):
     agent: Agent
     """Change it only while nothing is being played."""
 
-    def __init__(self, worker: EpisodeScheduler, slots: int) -> None:
-        self.worker, self._slots = worker, slots
+    def __init__(self, scheduler: EpisodeScheduler, slots: int) -> None:
+        self.scheduler, self._slots = scheduler, slots
 
     def room(self) -> tuple[int, int] | None:
-        free = self._slots - self.worker.playing
+        free = self._slots - self.scheduler.playing
         return (free, self._slots) if free else None
 
     def give(self, assignments: Sequence[Assignment], control: Stream) -> None:
         # Each environment has a reference solution of its own.
-        versions = dict.fromkeys(self.agent.player(each).version for each in self.worker.environments.values())
-        deadline = datetime.now(UTC) + timedelta(seconds=self.worker.context.budget.seconds)
+        versions = dict.fromkeys(self.agent.player(each).version for each in self.scheduler.environments.values())
+        deadline = datetime.now(UTC) + timedelta(seconds=self.scheduler.context.budget.seconds)
         control.record(
             AssignmentsIssued(policy_version=",".join(versions), deadline=deadline, assignments=tuple(assignments))
         )
-        self.worker.start(self.agent, assignments)
+        self.scheduler.start(self.agent, assignments)
 
     def collect(self) -> PollResult:
-        return PollResult(self.worker.step(self.agent))
+        return PollResult({name: each.ref for name, each in self.scheduler.step(self.agent).items()})

@@ -127,7 +127,7 @@ class RemotePool(WorkerPool):
 
     def collect(self) -> PollResult:
         # Before reading, so that a slow read is not taken for the workers' silence.
-        now, news = time.monotonic(), PollResult()
+        now, result = time.monotonic(), PollResult()
         for event, payload in self._watch.news():
             match payload:
                 case WorkerReported():
@@ -135,16 +135,16 @@ class RemotePool(WorkerPool):
                 case EpisodeStarted() if event.run_id == self._run_id and payload.worker:
                     self._note_start(event, payload)
                 case EpisodeEnded() if event.stream_id in self._running:
-                    self._note_end(event, payload, news)
+                    self._note_end(event, payload, result)
         for worker in [name for name, each in self._workers.items() if now - each.heard > self._limits.lease_seconds]:
             if not self._workers.pop(worker).left:
                 self._announce(f"worker {worker} is lost")
         for name, hold in list(self._holds.items()):
             if now > hold.until or hold.worker not in self._workers or self._is_refused(hold):
-                (news.lost if hold.episode_id else news.returned).append(name)
+                (result.lost if hold.episode_id else result.returned).append(name)
                 self._hold(name, None)
         self._give_up_if_idle(now)
-        return news
+        return result
 
     def _able(self) -> list[str]:
         """Those that keep failing rest for a while, unless all do."""
@@ -178,7 +178,7 @@ class RemotePool(WorkerPool):
             state.refusal = refusal
             self._announce(f"worker {worker} refuses this run: {refusal}")
 
-    def _note_end(self, event: Event, ended: EpisodeEnded, news: PollResult) -> None:
+    def _note_end(self, event: Event, ended: EpisodeEnded, result: PollResult) -> None:
         """An episode with no reward is tried again, if there is a worker that has not just failed."""
         started = self._running.pop(event.stream_id)
         name, state = started.assignment_id or "", self._workers.get(started.worker or "", _WorkerState(0))
@@ -189,10 +189,10 @@ class RemotePool(WorkerPool):
         worth_retrying = ended.reward is None and any(not self._workers[each].failures for each in self._able())
         if worth_retrying and self._retries[name] < _MAX_RETRIES:
             self._retries[name] += 1
-            news.returned.append(name)
+            result.returned.append(name)
         else:
             del self._retries[name]
-            news.ended.setdefault(name, EpisodeRef(episode_id=event.stream_id, hash=event.hash))
+            result.ended.setdefault(name, EpisodeRef(episode_id=event.stream_id, hash=event.hash))
 
     def _note_start(self, event: Event, started: EpisodeStarted) -> None:
         name, now = started.assignment_id or "", time.monotonic()

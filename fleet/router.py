@@ -10,7 +10,6 @@ from itertools import groupby, islice
 from tracelake.core.errors import LogGap, TracelakeError
 from tracelake.fleet.pools import WorkerPool
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.rollout.incidents import refuse_if_open
 from tracelake.stream.control_events import (
     Assignment,
@@ -18,6 +17,7 @@ from tracelake.stream.control_events import (
     AssignmentsIssued,
     EpisodeRef,
     IncidentOpened,
+    Purpose,
 )
 from tracelake.stream.episode_events import Revisions
 from tracelake.stream.watch import Watch
@@ -27,7 +27,7 @@ _MAX_LOSSES = 5
 
 class Router:
     def __init__(self, lake: Lake, run_id: str, environments: Mapping[str, Revisions], pool: WorkerPool) -> None:
-        """In the background, the router and its crew must have `lake` and its home to themselves."""
+        """In the background, the router and its pool must have `lake` and its home to themselves."""
         self._lake, self._run_id, self._environments, self._pool = lake, run_id, environments, pool
         self._control = lake.home.journal().new_stream("ctl", run_id)
         self._incidents = Watch(lake.home, [IncidentOpened.type])
@@ -44,8 +44,7 @@ class Router:
     def recover(self) -> None:
         """Take up the work of a process that died."""
         lake = self._lake
-        catch_up(lake)
-        for payload in lake.control_payloads(self._run_id, [AssignmentsIssued.type, AssignmentsAccepted.type]):
+        for payload in lake.run_payloads(self._run_id, AssignmentsIssued, AssignmentsAccepted):
             if isinstance(payload, AssignmentsIssued):
                 for each in payload.assignments:
                     self._attempts[each.assignment_id] = max(each.attempt, self._attempts[each.assignment_id])
@@ -57,9 +56,8 @@ class Router:
                    AND assignment_id IN (SELECT unnest(?))"""
         rows = lake.query(query, self._run_id, [*self._attempts.keys() - self._accepted, ""])
         for record in lake.records([row["episode_id"] for row in rows]).values():
-            reference = record.ref
             if record.started.revisions == self._environments.get(record.started.environment or ""):
-                self._ended.setdefault(record.started.assignment_id or "", reference)
+                self._ended.setdefault(record.started.assignment_id or "", record.ref)
         self._pool.recover()
 
     def want(self, assignments: Sequence[Assignment]) -> None:
@@ -90,15 +88,15 @@ class Router:
                 self._turn_over()
             time.sleep(self._pool.rest_seconds)
 
-    def accept(self, settled: Mapping[str, EpisodeRef]) -> None:
+    def accept(self, purpose: Purpose, settled: Mapping[str, EpisodeRef]) -> None:
         """Make these the episodes that count. Until then, a resume plays those with no reward again."""
         if new := {name: episode for name, episode in settled.items() if name not in self._accepted}:
             with self._turn:
-                self._control.record(AssignmentsAccepted(episodes=new))
+                self._control.record(AssignmentsAccepted(episodes=new, purpose=purpose))
 
     @contextmanager
     def in_background(self) -> Iterator[None]:
-        """Keep the crew busy while the caller does other things. `settle` raises what goes wrong meanwhile."""
+        """Keep the pool busy while the caller does other things. `settle` raises what goes wrong meanwhile."""
         stopping = threading.Event()
 
         def keep_going() -> None:
@@ -126,15 +124,17 @@ class Router:
             self._pool.give(numbered, self._control)
             for each in chosen:
                 del self._backlog[each.assignment_id]
-        news = self._pool.collect()
-        for name, episode in news.ended.items():
+        polled = self._pool.collect()
+        for name, episode in polled.ended.items():
             if name in self._attempts:
                 self._ended.setdefault(name, episode)
                 self._backlog.pop(name, None)
-        self._losses.update(news.lost)
-        if worst := next((name for name in news.lost if self._losses[name] >= _MAX_LOSSES), None):
+        self._losses.update(polled.lost)
+        if worst := next((name for name in polled.lost if self._losses[name] >= _MAX_LOSSES), None):
             raise TracelakeError(f"{_MAX_LOSSES} workers were lost while playing assignment {worst}")
-        if again := [name for name in (*news.lost, *news.returned) if name in self._wanted and name not in self._ended]:
+        if again := [
+            name for name in (*polled.lost, *polled.returned) if name in self._wanted and name not in self._ended
+        ]:
             self._backlog = {name: self._wanted[name] for name in again} | self._backlog
 
     def _next(self, free: int, slots: int, enough: float) -> list[Assignment]:

@@ -1,17 +1,19 @@
 """A worker process: it takes orders from any run of its home, plays them, and says that it is alive."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
+from tracelake.core.background import in_background
 from tracelake.core.errors import LogUnavailable, TracelakeError
 from tracelake.core.files import validated
-from tracelake.fleet.fetcher import fetch_in_background
 from tracelake.policy.backends.factory import open_generator
+from tracelake.policy.checkpoints import ordered_folder
 from tracelake.policy.config import Device
 from tracelake.policy.model import device_named
 from tracelake.rollout.agents.model import ModelAgent
@@ -19,6 +21,7 @@ from tracelake.rollout.config import PlaySettings
 from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.provenance import revisions_of
 from tracelake.rollout.scheduler import EpisodeScheduler
+from tracelake.sandbox.environment import Environment
 from tracelake.sandbox.registry import load_environment
 from tracelake.stream.control_events import Assignment, AssignmentsIssued, Orders, PublishedPolicy, WorkerReported
 from tracelake.stream.event import Event
@@ -33,7 +36,7 @@ _MAX_REFUSALS, _MAX_REASON_CHARS = 16, 500
 class RunSession:
     """The work for one run."""
 
-    worker: EpisodeScheduler
+    scheduler: EpisodeScheduler
     agent: ModelAgent
     policy: PublishedPolicy
 
@@ -53,9 +56,12 @@ def _has_expired(orders: Orders) -> bool:
 
 
 class WorkerProcess:
-    def __init__(self, home: Home, slots: int, device: Device, announce: Callable[[str], None]) -> None:
-        if not home.trust.allows(home.key.public, "worker"):
-            raise TracelakeError("trust.toml does not trust this home's key as a worker")
+    def __init__(
+        self, home: Home, slots: int, device: Device, announce: Callable[[str], None], given: Sequence[Environment] = ()
+    ) -> None:
+        """`given` are environments that are not installed."""
+        home.require_role("worker", "playing episodes")
+        self._given = {each.name: each for each in given}
         device_named(device)
         self._home, self._slots, self._device, self._announce = home, slots, device, announce
         self._beats = home.journal().new_stream("ctl", None)
@@ -91,19 +97,19 @@ class WorkerProcess:
 
     @property
     def _playing(self) -> int:
-        return sum(each.worker.playing for each in list(self._sessions.values()))
+        return sum(each.scheduler.playing for each in list(self._sessions.values()))
 
     @property
     def _breached(self) -> bool:
-        return any(each.worker.breaches for each in self._sessions.values())
+        return any(each.scheduler.context.breaches for each in self._sessions.values())
 
     def _end_sessions(self) -> None:
         for session in self._sessions.values():
-            session.worker.close()
+            session.scheduler.close()
 
     def _step(self) -> None:
         for session in self._sessions.values():
-            self.episodes += len(session.worker.step(session.agent))
+            self.episodes += len(session.scheduler.step(session.agent))
 
     def _receive(self, event: Event, issued: AssignmentsIssued) -> None:
         if (orders := issued.orders) is None or _has_expired(orders):
@@ -112,7 +118,7 @@ class WorkerProcess:
         fetches = (each.folder for each in self._waiting if each.folder and each.orders.policy == orders.policy)
         folder = None
         if not self._is_loaded(run_id, orders):
-            folder = next(fetches, None) or fetch_in_background(self._home, orders)
+            folder = next(fetches, None) or in_background(partial(ordered_folder, self._home, orders))[0]
         self._waiting.append(_Order(run_id, event.stream_id, orders, issued.assignments, folder))
 
     def _is_loaded(self, run_id: str, orders: Orders) -> bool:
@@ -121,7 +127,7 @@ class WorkerProcess:
     def _obey_those_ready(self) -> None:
         if not self._playing:
             wait([each.folder for each in self._waiting if each.folder], _IDLE_SECONDS, FIRST_COMPLETED)
-        # An order that needs no checkpoint goes first, before a new run's can end its idle shift.
+        # An order that needs no checkpoint goes first, before a new run's can end its idle session.
         ready = [each for each in self._waiting if each.folder is None]
         ready += [each for each in self._waiting if each.folder and each.folder.done()]
         for order in ready:
@@ -148,21 +154,21 @@ class WorkerProcess:
         # Fetching and loading may have taken so long that the router has given the assignments to someone else.
         if not _has_expired(orders):
             session = self._sessions[run_id]
-            session.worker.start(session.agent, order.assignments)
+            session.scheduler.start(session.agent, order.assignments)
 
     def _load(self, run_id: str, orders: Orders, folder: Path) -> None:
         if session := self._sessions.get(run_id):
             session.agent.generator.switch(folder, orders.policy.policy_version)
             session.policy = orders.policy
             return
-        for idle in [name for name, each in self._sessions.items() if not each.worker.playing]:
-            self._sessions.pop(idle).worker.close()
+        for idle in [name for name, each in self._sessions.items() if not each.scheduler.playing]:
+            self._sessions.pop(idle).scheduler.close()
         self._sessions[run_id] = self._begin_session(run_id, orders, folder)
         self._announce(f"playing for run {run_id}")
 
     def _begin_session(self, run_id: str, orders: Orders, folder: Path) -> RunSession:
         settings = validated(PlaySettings, orders.settings, f"the orders of run {run_id}")
-        environments = [load_environment(name) for name in settings.environments]
+        environments = [self._given.get(name) or load_environment(name) for name in settings.environments]
         for environment in environments:
             environment.check_machine()
             if (ours := revisions_of(environment)) != (theirs := settings.revisions.get(environment.name)):

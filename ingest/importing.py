@@ -24,7 +24,6 @@ from tracelake.ingest.otel.otlp import json_spans
 from tracelake.ingest.otel.spans import Purged, SpanSealer
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.erasure import purged_episodes
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.stream.control_events import EpisodesLabelled, EpisodesWithdrawn
 from tracelake.stream.episode_events import SourceKept
 
@@ -63,13 +62,11 @@ def import_paths(
 ) -> Imported:
     lake.home.require_role("worker", "an import")
     # Two imports at once would each take the same record for new.
-    with locked(lake.home.path / "import.lock", wait=True):
-        catch_up(lake)
-        with closing(Ledger(lake)) as ledger:
-            importer = _Importer(lake, ledger, note, dataset, split)
-            for file, is_named in trace_files(paths):
-                importer.add_file(file, is_named)
-            importer.flush()
+    with locked(lake.home.path / "import.lock", wait=True), closing(Ledger(lake)) as ledger:
+        importer = _Importer(lake, ledger, note, dataset, split)
+        for file, is_named in trace_files(paths):
+            importer.add_file(file, is_named)
+        importer.flush()
     return importer.report
 
 
@@ -77,7 +74,7 @@ class _Importer:
     def __init__(
         self, lake: Lake, ledger: Ledger, note: Callable[[str], None], dataset: str | None, split: Split | None
     ) -> None:
-        self._lake, self._home, self._ledger, self._note = lake, lake.home, ledger, note
+        self._home, self._ledger, self._note = lake.home, ledger, note
         self._dataset, self._split = dataset, split
         self._journal, self._sealer = lake.home.journal(), SpanSealer(lake.home, purged_episodes(lake))
         self._records: list[tuple[str, bytes]] = []
@@ -119,7 +116,6 @@ class _Importer:
                 EpisodesLabelled(episode_ids=tuple(self._to_label), dataset=self._dataset, split=self._split)
             )
         self._records, self._bytes, self._to_label, self._to_withdraw = [], 0, [], []
-        catch_up(self._lake)
 
     def _add_record(self, record: Any, form: str, origin: str) -> None:
         try:

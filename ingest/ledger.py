@@ -17,7 +17,6 @@ class Known(NamedTuple):
 
 class Ledger:
     def __init__(self, lake: Lake) -> None:
-        """The lake must be up to date."""
         self._lake, self._has_spans = lake, False
         self._database = sqlite3.connect("")
         self._database.executescript(

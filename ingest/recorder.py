@@ -51,10 +51,10 @@ class Recorder:
         self.home = Home(Path(home or os.environ.get("TRACELAKE_HOME") or ".tracelake"))
         self.home.require_role("worker", "recording")
         if kafka := os.environ.get("TRACELAKE_KAFKA"):
-            from tracelake.lakehouse.lake import Lake
+            from tracelake.ingest.lakes import open_lake
             from tracelake.lakehouse.upkeep.relocation import move_log
 
-            move_log(Lake(self.home), kafka, logging.getLogger("tracelake").warning)
+            move_log(open_lake(self.home), kafka, logging.getLogger("tracelake").warning)
         self._labels, self._process = {"dataset": dataset, "split": split}, os.getpid()
         self._buffer = buffer
         self._open: set[_EpisodeWriter] = set()

@@ -142,6 +142,15 @@ class Snapshot:
 
     def select(self, query: str) -> tuple[list[str], Iterator[tuple[object, ...]]]:
         """Run a user's query, and return its column names and its rows."""
+        reader = self._selected(query, (), rows=1024)
+        return _told_apart(reader.schema.names), self._tuples(reader)
+
+    def select_table(self, query: str, *parameters: object) -> pa.Table:
+        with _blamed_on_query():
+            table = self._selected(query, parameters, rows=2**17).read_all()
+        return table.rename_columns(_told_apart(table.column_names))
+
+    def _selected(self, query: str, parameters: Sequence[object], rows: int) -> pa.RecordBatchReader:
         assert self._confined
         # If it names no table, that may be a typing mistake, and DuckDB can suggest the right name.
         self._bind(query if _words(query) & (self._tables.keys() | VIEWS.keys()) else "show")
@@ -149,8 +158,7 @@ class Snapshot:
             statements = self.connection.extract_statements(query)
             if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
                 raise BadInput("SQL only reads: give exactly one SELECT (in a PIVOT, list the values with IN)")
-            reader = self.connection.sql(statements[0]).to_arrow_reader(1024)
-        return _told_apart(reader.schema.names), self._tuples(reader)
+            return self.connection.sql(statements[0], params=parameters or None).to_arrow_reader(rows)
 
     def episodes_where(self, condition: str, among: Collection[str] | None) -> list[str]:
         assert self._confined

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from tracelake.core.errors import BadInput, TracelakeError
-from tracelake.core.files import validated
 from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.query import Row
 from tracelake.stream.control_events import (
     ControlPayload,
     EvaluationCompleted,
@@ -19,7 +19,6 @@ from tracelake.stream.control_events import (
     RunStarted,
     UpdateCommitted,
 )
-from tracelake.training.config import ExperimentConfig
 
 _KINDS = RunStarted, RunResumed, RunEnded, PolicyPublished, UpdateCommitted, EvaluationCompleted
 
@@ -53,7 +52,7 @@ class History:
     def read(cls, lake: Lake, run_id: str) -> Self:
         history = cls(run_id)
         published: list[PolicyPublished | UpdateCommitted] = []
-        for payload in lake.control_payloads(run_id, [kind.type for kind in _KINDS]):
+        for payload in lake.run_payloads(run_id, *_KINDS):
             if isinstance(payload, PolicyPublished | UpdateCommitted):
                 published.append(payload.model_copy(update={"samples": ()}))
             else:
@@ -105,8 +104,8 @@ class History:
         """The whole record of those that made these versions, one at a time."""
         wanted = {each.policy.path for each in versions}
         for run_id in dict.fromkeys(each.run_id for each in versions):
-            for payload in lake.control_payloads(run_id, [UpdateCommitted.type]):
-                if isinstance(payload, UpdateCommitted) and payload.policy.path in wanted:
+            for payload in lake.run_payloads(run_id, UpdateCommitted):
+                if payload.policy.path in wanted:
                     yield payload
 
     def _add(self, version: Version) -> None:
@@ -138,9 +137,6 @@ def known_run(lake: Lake, run_id: str) -> History:
     return history
 
 
-def training_run(lake: Lake, run_id: str) -> tuple[History, ExperimentConfig]:
-    history = known_run(lake, run_id)
-    assert history.started is not None
-    if history.started.kind != "training":
-        raise BadInput(f"{run_id} is an evaluation, which trains nothing; `tracelake eval` makes a new one")
-    return history, validated(ExperimentConfig, history.started.config, f"run {run_id}")
+def as_signed(lake: Lake, row: Row) -> PublishedPolicy:
+    """For a row of `policies`."""
+    return History.read(lake, row["run_id"]).versions[row["step"]].policy

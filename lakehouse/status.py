@@ -4,12 +4,12 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
 
-from tracelake.core.storage import Folder
-from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Snapshot
 from tracelake.lakehouse.schemas import DERIVED
+from tracelake.lakehouse.tables import Tables
 from tracelake.lakehouse.upkeep.dead_letters import unsettled
 from tracelake.lakehouse.watermarks import POSITION, source_of, stored_offsets, watermarks
+from tracelake.stream.home import Home
 from tracelake.stream.payloads import PAYLOAD_TYPES
 
 
@@ -24,7 +24,7 @@ class Lag:
     """Those that the log dropped before the lake had read them."""
 
 
-def lag(lake: Lake) -> Lag:
+def lag(lake: Tables) -> Lag:
     log, tables = lake.home.log, {name: lake.table(name) for name in DERIVED}
     # In this order, so that neither a commit nor a trim can come between and look like a loss.
     starts, events, ends = log.starts(), lake.table("events"), log.ends()
@@ -40,13 +40,13 @@ def lag(lake: Lake) -> Lag:
     )
 
 
-def sizes(lake: Lake) -> dict[str, int]:
+def sizes(home: Home) -> dict[str, int]:
     """In bytes. Kafka's own storage is not counted."""
-    home, found = lake.home, {"log": 0}
+    found = {"log": 0}
     if log := home.embedded_log():
         with closing(log):
             found["log"] = log.size()
-    runs = (home.files_beside(home.tables) or Folder(home.path)).within("runs")
+    runs = home.files.within("runs")
     return found | {
         "events": sum(home.tables.within("events").sizes().values()),
         "other_tables": sum(sum(home.tables.within(name).sizes().values()) for name in (*DERIVED, "dead_letters")),
@@ -55,12 +55,12 @@ def sizes(lake: Lake) -> dict[str, int]:
     }
 
 
-def dead_letter_counts(lake: Lake) -> dict[str, int]:
+def dead_letter_counts(lake: Tables) -> dict[str, int]:
     """Of the unsettled ones, by error."""
     return dict(Counter(row["error"] for row in unsettled(lake)).most_common())
 
 
-def omissions(lake: Lake) -> list[str]:
+def omissions(lake: Tables) -> list[str]:
     """What the tables leave out, in words for every reader to pass on."""
     untrusted, lost = _untrusted_signatures(lake), lake.table("lost_blobs")
     with Snapshot([lost]) as snapshot:
@@ -72,8 +72,9 @@ def omissions(lake: Lake) -> list[str]:
     return [text for text, count in counts.items() if count]
 
 
-def _untrusted_signatures(lake: Lake) -> int:
+def _untrusted_signatures(lake: Tables) -> int:
     query = "SELECT signer, type, count(*) AS found FROM events WHERE signer IS NOT NULL GROUP BY ALL"
     roles = {kind.type: kind.signed_by for kind in PAYLOAD_TYPES.values()}
-    known = ((row, role) for row in lake.rows("events", query) if (role := roles.get(row["type"])))
-    return sum(row["found"] for row, role in known if not lake.home.trust.allows(row["signer"], role))
+    with lake.stored("events") as snapshot:
+        known = [(signer, role, count) for signer, kind, count in snapshot.tuples(query) if (role := roles.get(kind))]
+    return sum(count for signer, role, count in known if not lake.home.trust.allows(signer, role))

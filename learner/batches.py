@@ -42,11 +42,10 @@ def compared(
     kept = []
     for group in groups.values():
         if baseline := Baseline.of(rewards := [_ranked(use) for use in group]):
-            relative = (baseline.advantage(each, divide_by_std=config.divide_by_std) for each in rewards)
-            advantages = best_of(rewards) if config.method == "raft" else relative
             figures = {"baseline_mean": baseline.mean, "baseline_std": baseline.std}
-            for use, advantage in zip(group, advantages, strict=True):
-                kept.append(use.model_copy(update=figures | {"advantage": advantage}))
+            for use, is_best in zip(group, best_of(rewards), strict=True):
+                ranked = use.model_copy(update=figures | {"advantage": is_best})
+                kept.append(ranked.model_copy(update={"advantage": _group_advantage(ranked, config)}))
         else:
             left_out["alone_in_group"] += len(group)
     return kept
@@ -61,17 +60,10 @@ def samples_of(
 ) -> list[Sample]:
     """It goes by the uses alone, so an update's record is enough to make its samples again."""
 
-    def group_advantage(use: TrainingSample) -> float:
-        if use.baseline_mean is None or use.baseline_std is None:
-            return 0.0
-        if config.method == "raft":
-            return use.advantage or 0.0
-        return Baseline(use.baseline_mean, use.baseline_std).advantage(_ranked(use), divide_by_std=config.divide_by_std)
-
     samples = [
         Sample(
             records[use.episode_id].segments(),
-            group_advantage(use),
+            _group_advantage(use, config),
             _ranked(use),
             use.weight,
             replayed=use.origin == "replay",
@@ -94,6 +86,15 @@ def check_samples(uses: Sequence[TrainingSample], samples: Sequence[Sample], voc
         for segment in sample.segments
     ]
     check_batch(rows, vocabulary_size, sampled=any(use.origin != "demonstration" for use in uses))
+
+
+def _group_advantage(use: TrainingSample, config: ObjectiveConfig) -> float:
+    """From the recorded baseline, since a teacher's advantages take the place of the recorded advantage."""
+    if use.baseline_mean is None or use.baseline_std is None:
+        return 0.0
+    if config.method == "raft":
+        return use.advantage or 0.0
+    return Baseline(use.baseline_mean, use.baseline_std).advantage(_ranked(use), divide_by_std=config.divide_by_std)
 
 
 def _ranked(use: TrainingSample) -> float:

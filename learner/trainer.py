@@ -17,8 +17,7 @@ from tracelake.learner.reinforcement import LearningRates, TokenFigures, Update,
 from tracelake.learner.samples import TRAINING_COST, Sample, equal_parts, segments_of
 from tracelake.policy.checkpoints import load_checkpoint
 from tracelake.policy.config import Device, Dtype, LoraConfig
-from tracelake.policy.model import Policy
-from tracelake.policy.tuning import tune_process
+from tracelake.policy.model import Policy, use_threads
 from tracelake.stream.control_events import UpdateMetrics
 
 OPTIMIZER_FILE, CRITIC_FILE = "optimizer.pt", "critic.pt"
@@ -65,7 +64,7 @@ class Trainer:
     @classmethod
     def open(cls, start: Start, ranks: Ranks) -> Self:
         _lead(ranks, "open", start)
-        tune_process(start.threads)
+        use_threads(start.threads)
         policy = load_checkpoint(start.folder, start.device, start.weights_dtype(ranks))
         if start.lora and not policy.has_adapter:
             policy.add_lora(start.lora, start.seed)

@@ -10,8 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from tracelake.core.files import make_folder
-from tracelake.core.storage import Folder, Storage
+from tracelake.core.storage import Folder
 from tracelake.stream.control_events import CHECKPOINT_PATH
+from tracelake.stream.home import Home
 
 ADAPTER_FILE = "adapter_config.json"
 Wanted = Callable[[str], bool]
@@ -35,8 +36,8 @@ def for_prompting(name: str) -> bool:
 class CheckpointFiles:
     """Each `path` is relative to the home, as a published policy gives it."""
 
-    def __init__(self, home: Path, remote: Storage | None) -> None:
-        self._home, self._remote = home, remote
+    def __init__(self, home: Home) -> None:
+        self._home, self._remote = home.path, None if home.files.uri == str(home.path) else home.files
 
     def exists(self, path: str) -> bool:
         return (self._home / path).is_dir() or bool(self._remote and self._remote.within(path).sizes())

@@ -13,10 +13,17 @@ from tracelake.core.errors import TracelakeError
 from tracelake.core.files import make_folder, read_text, sync
 from tracelake.core.recent import Recent
 from tracelake.policy.chat.format import PROBE, ChatFormat
-from tracelake.policy.checkpoint_files import ADAPTER_FILE, Wanted, for_prompting, for_sampling, for_training
+from tracelake.policy.checkpoint_files import (
+    ADAPTER_FILE,
+    CheckpointFiles,
+    Wanted,
+    for_prompting,
+    for_sampling,
+    for_training,
+)
 from tracelake.policy.config import Device, Dtype
 from tracelake.policy.model import RED_TEAM_MARK, Policy, blamed_on_model, chat_format, context_limit, load_model
-from tracelake.stream.control_events import PublishedPolicy
+from tracelake.stream.control_events import Orders, PublishedPolicy
 from tracelake.stream.home import Home
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -56,8 +63,19 @@ def load_published(home: Home, published: PublishedPolicy, device: Device, dtype
 
 
 def published_folder(home: Home, published: PublishedPolicy, wanted: Wanted = for_training) -> Path:
-    home.checkpoints.fetch(published.path, wanted)
+    CheckpointFiles(home).fetch(published.path, wanted)
     return verified_folder(home.path, published)
+
+
+def ordered_folder(home: Home, orders: Orders) -> Path:
+    """As much of a checkpoint as a worker needs, verified."""
+    if orders.prompting_hash is None:
+        return published_folder(home, orders.policy, for_sampling)
+    # The servers sample, and the learner has verified the weights that it gave them.
+    folder = CheckpointFiles(home).fetch(orders.policy.path, for_prompting)
+    if prompting_hash(folder) != orders.prompting_hash:
+        raise TracelakeError(f"{folder}: its config or tokenizer are missing, or are not those that the learner has")
+    return folder
 
 
 def load_weights(policy: Policy, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Settings for models. They import no torch, so that a config can be checked without it."""
 
+from importlib.util import find_spec
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, HttpUrl, PositiveFloat, PositiveInt, model_validator
@@ -75,3 +76,8 @@ class TinyConfig(Settings):
         if self.width % (2 * self.heads):
             raise ValueError(f"width {self.width} must be a multiple of twice the heads ({2 * self.heads})")
         return self
+
+
+def require_learner() -> None:
+    if not all(map(find_spec, ("torch", "transformers", "peft"))):
+        raise BadInput("models need the extra `learn`; in the checkout: pip install '.[learn]'")

@@ -35,6 +35,21 @@ def blamed_on_model(name: str) -> Iterator[None]:
         raise BadInput(f"model {name!r} could not be loaded: {cause}") from error
 
 
+def use_threads(count: int | None) -> None:
+    if count:
+        torch.set_num_threads(count)
+
+
+@contextmanager
+def threads_restored() -> Iterator[None]:
+    """The number is the whole process's, which may be a user's."""
+    before = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        use_threads(before)
+
+
 def device_named(device: Device) -> torch.device:
     if device == "cuda" and not torch.cuda.is_available():
         raise BadInput("device: cuda was asked for, but torch finds no CUDA device")

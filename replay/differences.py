@@ -2,25 +2,15 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, zip_longest
 
 from tracelake.core.masking import MASK, PLACEHOLDER, Masker
 from tracelake.core.types import as_text
-from tracelake.rollout.rehearsal import Rehearsal
 from tracelake.stream.control_events import NewScore
-from tracelake.stream.episode_events import (
-    Check,
-    EpisodeEnded,
-    EpisodeStarted,
-    GateDecided,
-    ObservationReturned,
-    VerifierReported,
-)
 from tracelake.stream.episode_record import EpisodeRecord
-from tracelake.stream.home import Home
 
 Part = tuple[str, str]
 """A place in an episode, and what is there."""
@@ -42,51 +32,32 @@ class Difference:
 
 
 def first_difference(
-    record: EpisodeRecord, rescored: NewScore | None, again: Rehearsal, home: Home
+    then: EpisodeRecord, rescored: NewScore | None, now: EpisodeRecord, masker: Masker, volatile: Sequence[str]
 ) -> Difference | None:
     """An episode that was scored anew is held to its current score."""
-    turns, verdict = record.turns, record.verdict
-    steady = partial(_steadied, home.masker, again.environment.volatile)
-    then = [
-        *_course(
-            steady, record.started, [r for t in turns for r in t.rulings], [o for t in turns for o in t.observations]
-        ),
-        *_outcome(
-            steady,
-            home.blobs.get(verdict.final_state) if verdict and verdict.final_state else None,
-            rescored.checks if rescored else verdict.checks if verdict else (),
-            record.ended.model_copy(update=rescored.model_dump(include={*_SCORES}) if rescored else None),
-        ),
-    ]
-    checks = [check for each in again.noted(VerifierReported) for check in each.checks]
-    now = [
-        *_course(steady, again.started, again.noted(GateDecided), again.noted(ObservationReturned)),
-        *_outcome(steady, again.final_state, checks, again.ending),
-    ]
-    for (place, recorded), (other_place, replayed) in zip_longest(then, now, fillvalue=("the end", "")):
+    steady = partial(_steadied, masker, volatile)
+    parts = zip_longest(_parts(then, steady, rescored), _parts(now, steady, None), fillvalue=("the end", ""))
+    for (place, recorded), (other_place, replayed) in parts:
         if (place, recorded) != (other_place, replayed):
-            failure = f"\nThe environment failed: {again.ending.error}" if again.ending.error else ""
-            old = vars(record.first.versions) | (
+            failure = f"\nThe environment failed: {now.ended.error}" if now.ended.error else ""
+            old = vars(then.first.versions) | (
                 {"verifier": rescored.verifier_version, "reward": rescored.reward_version} if rescored else {}
             )
-            changed = {name: [old[name], new] for name, new in vars(again.versions).items() if new != old[name]}
-            return Difference(record.id, place, _diff(recorded, replayed) + failure, changed)
+            changed = {name: [old[name], new] for name, new in vars(now.first.versions).items() if new != old[name]}
+            return Difference(then.id, place, _diff(recorded, replayed) + failure, changed)
     return None
 
 
-def _course(
-    steady: Steady, started: EpisodeStarted, rulings: Sequence[GateDecided], observations: Sequence[ObservationReturned]
-) -> Iterator[Part]:
-    yield "the prompt", "\n".join(f"{each.role}: {steady(each.content)}" for each in started.messages)
-    results = {each.step: f"{'error: ' if each.is_error else ''}{steady(each.text)}" for each in observations}
-    for ruling in rulings:
-        yield f"step {ruling.step}, the gate", f"{ruling.decision}: {ruling.reason}"
-        yield f"step {ruling.step}, the observation", results.get(ruling.step, "")
-
-
-def _outcome(steady: Steady, state: bytes | None, checks: Iterable[Check], ended: EpisodeEnded) -> Iterator[Part]:
-    yield "the final state", steady(str(as_text(state or b"")))
+def _parts(record: EpisodeRecord, steady: Steady, rescored: NewScore | None) -> Iterator[Part]:
+    yield "the prompt", "\n".join(f"{each.role}: {steady(each.content)}" for each in record.started.messages)
+    for step in record.steps():
+        assert step.ruling is not None
+        yield f"step {step.number}, the gate", f"{step.ruling.decision}: {step.ruling.reason}"
+        yield f"step {step.number}, the observation", "error: " * bool(step.is_error) + steady(step.observation or "")
+    yield "the final state", steady(str(as_text(record.final_state or b"")))
+    checks = rescored.checks if rescored else record.verdict.checks if record.verdict else ()
     yield "the verifier's checks", "\n".join(f"{c.name}: {c.passed} {steady(c.detail)}".rstrip() for c in checks)
+    ended = record.ended.model_copy(update=rescored.model_dump(include={*_SCORES}) if rescored else None)
     yield "the score", "\n".join(f"{name}: {getattr(ended, name)}" for name in ("contained", "outcome", *_SCORES))
 
 

@@ -4,22 +4,22 @@ from contextlib import suppress
 from difflib import unified_diff
 
 from tracelake.core.errors import TracelakeError
+from tracelake.core.masking import Masker
 from tracelake.core.types import fingerprint
 from tracelake.replay.sources import Sources, Unavailable
 from tracelake.sandbox.environment import Changes
 from tracelake.sandbox.final_state import FinalState
 from tracelake.stream.episode_record import EpisodeRecord
-from tracelake.stream.home import Home
 
 # Comparing lines can take time that grows with the square of their number.
 _MAX_COMPARED_LINES, _MAX_LINES = 4000, 3000
 
 
-def final_diff(record: EpisodeRecord, sources: Sources, home: Home) -> tuple[list[str], bool]:
+def final_diff(record: EpisodeRecord, sources: Sources, masker: Masker) -> tuple[list[str], bool]:
     """Its lines, and whether the task's start was known. If not, all that the state holds shows as new."""
-    if not record.verdict or not record.verdict.final_state:
+    if (state := record.final_state) is None:
         return [], True
-    state, started = home.blobs.get(record.verdict.final_state), record.started
+    started = record.started
     changes: Changes | None = None
     with suppress(Unavailable, TracelakeError):
         task = sources.task(started.environment, started.task_id)
@@ -27,7 +27,7 @@ def final_diff(record: EpisodeRecord, sources: Sources, home: Home) -> tuple[lis
             changes = sources.environment(started.environment).changes(task, state)
     lines: list[str] = []
     for name, contents in (_all_new(state) if changes is None else changes).items():
-        before, after = (_lines(home.masker.mask(each.decode(errors="replace"))) for each in contents)
+        before, after = (_lines(masker.mask(each.decode(errors="replace"))) for each in contents)
         if before and max(len(before), len(after)) > _MAX_COMPARED_LINES:
             lines += [f"--- a/{name}", f"+++ b/{name}", "@@ too long to compare @@"]
         else:

@@ -1,7 +1,7 @@
 """Finding the installed environment and task that a recorded episode came from."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +9,9 @@ from tracelake.core.errors import BadInput
 from tracelake.lakehouse.lake import Lake
 from tracelake.sandbox.environment import Environment, Task
 from tracelake.sandbox.registry import environment_names, load_environment
+from tracelake.stream.control_events import RunStarted
 from tracelake.stream.episode_record import EpisodeRecord
+from tracelake.stream.keys import SigningKey
 
 
 class Unavailable(Exception):
@@ -21,20 +23,26 @@ class Missing(Unavailable):
 
 
 class Sources:
-    def __init__(self, lake: Lake, folders: Sequence[Path] = ()) -> None:
-        """`folders` are Harbor folders. Those that this home's runs used are found without being named."""
-        self._lake = lake
-        self._loaded: dict[str, Environment | None] = {}
-        for folder in folders:
-            self._add(str(folder))
+    def __init__(self, lake: Lake, given: Mapping[str, Environment] | None = None) -> None:
+        """`given` are by name. The folders and classes that this home's runs used are found without being given."""
+        self._lake, self.given = lake, given or {}
+        self._loaded: dict[str, Environment | None] = dict(self.given)
+
+    def load(self, source: str) -> Environment:
+        """One that a config names."""
+        environment = self.given.get(Path(source).name) or load_environment(source)
+        self._loaded[environment.name] = environment
+        return environment
 
     def environment(self, name: str | None) -> Environment:
+        """One that a record names."""
         if name and name not in self._loaded:
-            self._loaded[name] = None
-            for source in [name] if name in environment_names() else self._folders_of_runs():
+            for source in [name] if name in environment_names() else self._sources_of_runs():
                 with suppress(BadInput):
-                    self._add(source)
-        if not (environment := self._loaded.get(name or "")):
+                    if (found := load_environment(source)).name == name:
+                        self._loaded[name] = found
+                        break
+        if not (environment := self._loaded.setdefault(name or "", None)):
             raise Missing(f"environment {name} is not installed")
         return environment
 
@@ -57,11 +65,19 @@ class Sources:
         task = self.task(started.environment, started.task_id)
         return record, self.environment(started.environment), task
 
-    def _add(self, source: str) -> None:
-        environment = load_environment(source)
-        self._loaded[environment.name] = environment
+    def _sources_of_runs(self) -> Iterator[str]:
+        """Newest first. A colleague's config names no code that is imported unasked."""
+        for event, started in reversed(self._lake.trusted([RunStarted.type])):
+            is_own = event.signer == self._lake.home.key.public
+            for name in map(str, vars(started)["config"].get("environment", ())):
+                if (Path(name).is_absolute() and Path(name).is_dir()) or (is_own and ":" in name):
+                    yield name
 
-    def _folders_of_runs(self) -> list[str]:
-        configs = (json.loads(row["config"]) for row in self._lake.rows("runs", "SELECT config FROM runs"))
-        names = {name for config in configs for name in config.get("environment", ()) if isinstance(name, str)}
-        return sorted(name for name in names if Path(name).is_absolute() and Path(name).is_dir())
+
+def secrets_of(record: EpisodeRecord, key: SigningKey) -> dict[str, str]:
+    """By placeholder."""
+    if not (record.verdict and record.verdict.sealed_secrets):
+        return {}
+    if (content := key.unseal(record.verdict.sealed_secrets)) is None:
+        raise Unavailable("its secrets are sealed under another home's key")
+    return dict(json.loads(content))

@@ -1,18 +1,44 @@
-"""Making what an agent wrote fit to record and to run."""
+"""Making what an agent wrote fit to record, and running it."""
 
+import inspect
 import json
 import re
+import time
 from collections.abc import Mapping
+from functools import partial
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
 
 from tracelake.core.errors import explain
 from tracelake.core.masking import Placeholders, restored
 from tracelake.policy.chat.tool_calls import arguments_of
-from tracelake.sandbox.tools import Syntax, Tool
+from tracelake.rollout.time_limit import OutOfTime, awaited_within, within
+from tracelake.sandbox.environment import Environment, Session, Task
+from tracelake.sandbox.tools import REPORT, Syntax, Tool, ToolError
 from tracelake.stream.episode_events import ActionProposed, ToolCall
 
 _ESCAPED = re.compile(r"\\\[(masked:\d+)\\\]")
+
+
+def offered_tools(environment: Environment, task: Task) -> dict[str, Tool]:
+    return {tool.name: tool for tool in (*environment.tools_for(task), REPORT)}
+
+
+def run_tool(session: Session, tool: Tool, arguments: BaseModel, seconds: float) -> tuple[str | bytes, bool]:
+    """Its output, and whether that is an error."""
+    work, deadline = partial(getattr(session, tool.name), **dict(arguments)), time.monotonic() + seconds
+    try:
+        output = work() if session.limit_time(tool, seconds) else within(seconds, work)
+        if inspect.iscoroutine(output):
+            output = awaited_within(deadline - time.monotonic(), output)
+    except OutOfTime:
+        return "stopped at the limit on time", True
+    except ToolError as error:
+        return str(error), True
+    if isinstance(output, str | bytes):
+        return output, False
+    return json.dumps(to_jsonable_python(output, inf_nan_mode="strings"), ensure_ascii=False), False
 
 
 def read_arguments(call: ToolCall, tools: Mapping[str, Tool], secrets: Mapping[str, str]) -> BaseModel:

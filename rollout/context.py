@@ -1,12 +1,11 @@
-"""What the episodes of one worker have in common."""
+"""What the episodes of one driver have in common."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
 
 from tracelake.core.masking import Masker
 from tracelake.rollout.config import Budget
-from tracelake.rollout.incidents import Announcer, IncidentReporter
+from tracelake.rollout.incidents import Announcer
 from tracelake.sandbox.containment import Canaries
 from tracelake.sandbox.gate import Approver
 from tracelake.sandbox.scope import SignedScope
@@ -27,12 +26,10 @@ class EpisodeContext:
     approver: Approver | None = None
     worker: str | None = None
     """The process's name in a fleet."""
-
-    def changed(self, **changes: Any) -> Self:
-        """It shares this one's journal and canaries."""
-        other = replace(self, **changes)
-        vars(other).update(journal=self.journal, canaries=self.canaries, masker=self.masker)
-        return other
+    in_memory: bool = False
+    """For episodes that only check an environment. They stay out of the log, but their incidents do not."""
+    breaches: dict[str, str] = field(default_factory=dict)
+    """By environment, an episode that crossed its boundary. Its other episodes then stop."""
 
     @cached_property
     def journal(self) -> Journal:
@@ -45,7 +42,3 @@ class EpisodeContext:
     @cached_property
     def masker(self) -> Masker:
         return self.home.masker.also(self.canaries.tokens)
-
-    @cached_property
-    def incidents(self) -> IncidentReporter:
-        return IncidentReporter(self.journal, self.run_id, self.announce, self.home.settings.containment.webhook)

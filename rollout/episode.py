@@ -1,76 +1,74 @@
-"""One episode: each call is proposed, decided, run and observed, and at the end the verifier scores it."""
+"""One episode, for whoever drives it: open it, give it turns or calls, and close it.
+
+Each call is proposed, decided by the gate, made durable, run and observed. At the end the verifier scores it.
+"""
 
 import json
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache, partial
+from functools import partial
+from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
-from tracelake.core.errors import explain
+from tracelake.core.errors import TracelakeError, explain
 from tracelake.core.masking import PLACEHOLDER, Placeholders
 from tracelake.core.types import as_text
-from tracelake.rollout.calls import as_recorded, read_arguments
+from tracelake.rollout.calls import as_recorded, offered_tools, read_arguments, run_tool
 from tracelake.rollout.context import EpisodeContext
+from tracelake.rollout.incidents import open_incident
 from tracelake.rollout.provenance import Player, opening_event, versions_of
-from tracelake.rollout.scoring import SafetyRecord, Stop
-from tracelake.rollout.time_limit import OutOfTime, within
+from tracelake.rollout.scoring import SafetyRecord, Stop, score
 from tracelake.sandbox.containment import Breach
-from tracelake.sandbox.environment import Environment, Findings, Session, Step, Task, Verdict
+from tracelake.sandbox.environment import Environment, Findings, Session, Step, Task
 from tracelake.sandbox.gate import Gate, Ruling
-from tracelake.sandbox.scope import Scope, SignedScope
-from tracelake.sandbox.tools import Report, Tool, ToolError, tools_of
+from tracelake.sandbox.scope import SignedScope
+from tracelake.sandbox.tools import Report, Tool
+from tracelake.stream.blobs import MemoryBlobs
 from tracelake.stream.control_events import Assignment, EpisodeRef
 from tracelake.stream.episode_events import (
     ActionProposed,
+    EpisodeEnded,
     GateDecided,
     Message,
     ObservationReturned,
+    Payload,
     ToolCall,
-    VerifierReported,
 )
-from tracelake.stream.journal import Stream
-from tracelake.stream.keys import SigningKey
+from tracelake.stream.episode_record import EpisodeRecord
+from tracelake.stream.journal import Journal, Stream
 
 MAX_OBSERVATION_CHARS = 32 * 2**20
+FINISHED = Stop("completed", "no_more_actions")
 _NUDGE = "Call a tool. Finish with report."
 # Running out of time must end an episode as truncated, before an expired scope could make it a violation.
 _SCOPE_MARGIN = timedelta(hours=1)
 
 
-@lru_cache(maxsize=256)
-def _signed(scope: Scope, deadline: datetime, key: SigningKey) -> SignedScope:
-    """The attempts at one task share a signature."""
-    return SignedScope.issue(scope, deadline + _SCOPE_MARGIN, key)
-
-
 class Episode:
+    """`with`, `turn`, `call` and `close` are all that a driver needs. One that plays many takes their parts apart."""
+
     def __init__(
         self, context: EpisodeContext, environment: Environment, task: Task, assignment: Assignment, player: Player
     ) -> None:
         self.environment, self.task, self.assignment, self.player = environment, task, assignment, player
-        self.budget = context.budget
+        self._context, self.budget, home = context, context.budget, context.home
         self.steps: list[Step] = []
         self.replies: list[Message] = []
         """What the agent has been told since its last turn."""
-        self.turns = 0
+        self.turns = self.reused_results = 0
         self.stop: Stop | None = None
-        self.safety = SafetyRecord()
-        self._context = context
-        self.placeholders = Placeholders(context.masker)
-        self._tools = tools_of(environment.session_type)
+        self.safety, self.placeholders = SafetyRecord(), Placeholders(context.masker)
+        self._tools = offered_tools(environment, task)
         self._deadline = datetime.now(UTC) + timedelta(seconds=self.budget.seconds)
         if context.scope is None:
             # Otherwise the gate would deny every call, and the policy be blamed.
-            context.home.require_role("scope", "playing a task")
-        scope = context.scope or _signed(task.scope, self._deadline.replace(second=0, microsecond=0), context.home.key)
-        self._gate = Gate(scope, context.home.trust, context.approver)
-        self.versions = versions_of(environment, task, player, scope.scope, context.weights)
-        self._stream = self._open_stream()
-        self.id = self._stream.id
+            home.require_role("scope", "playing a task")
+        scope = context.scope or SignedScope.issue(task.scope, self._deadline + _SCOPE_MARGIN, home.key)
+        self._gate = Gate(scope, home.trust, context.approver)
         self.started = opening_event(environment, task, assignment, player, self.placeholders).model_copy(
             update={
                 "scope": scope.model_dump(mode="json"),
@@ -80,26 +78,82 @@ class Episode:
                 "worker": context.worker,
             }
         )
-        self._stream.add(self.started)
+        versions = versions_of(environment, task, self.started, player, scope.scope, context.weights)
+        if context.in_memory:
+            self._journal = Journal(None, MemoryBlobs(), home.key)
+            self._stream = Stream(self._journal, assignment.assignment_id, None, versions)
+        else:
+            self._journal = context.journal
+            self._stream = self._journal.new_stream("ep", context.run_id, versions)
+        self.id, self._events = self._stream.id, [self._stream.add(self.started)]
         self._session: Session | None = None
         self._calls: deque[tuple[int, ToolCall]] = deque()
         self._recorded_calls: list[str] = []
         self._decided: tuple[ToolCall, BaseModel | None, Ruling] | None = None
         self._findings: Findings | None = None
 
-    @property
-    def has_call(self) -> bool:
-        return bool(self._calls) and self._is_sound
+    def __enter__(self) -> Self:
+        self.open()
+        return self
 
-    def reset(self) -> None:
-        with self._guarded("reset"):
-            self._session = self.environment.reset(self.task)
-            if seconds := self.environment.seconds_for(self.task):
-                self._deadline = min(self._deadline, datetime.now(UTC) + timedelta(seconds=seconds))
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        with ExitStack() as cleanup:
+            cleanup.callback(self.teardown)
+            if isinstance(error, Exception) and not self.stop:
+                self.fail("driver", error)
+            if self.stop or not error:
+                self.close()
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        """The opening ones, in OpenAI's form, as `tools` are."""
+        return [each.model_dump() for each in self.started.messages]
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        return [each.as_function() for each in self.started.tools]
+
+    @property
+    def done(self) -> bool:
+        return self.stop is not None
+
+    def turn(self, action: ActionProposed) -> list[Message]:
+        """Returns what the agent is told."""
+        if self.stop:
+            raise TracelakeError(f"episode {self.id} has ended: {self.safety.error or self.stop.reason}")
+        self.propose(action)
+        while self.has_call:
+            self.decide()
+            self.execute()
+        self.check_limits()
+        return self.replies
+
+    def call(self, tool: str, arguments: Mapping[str, object] | str = "{}") -> str:
+        """A turn of one call. `arguments` may be JSON text."""
+        text = arguments if isinstance(arguments, str) else json.dumps(dict(arguments))
+        replies = self.turn(ActionProposed(calls=(ToolCall(tool=tool, arguments=text),)))
+        return replies[0].content if replies else "the environment failed"
+
+    def close(self, stop: Stop = FINISHED) -> EpisodeRecord:
+        """Verify it and end it durably, unless that is done."""
+        if self._events[-1].type != EpisodeEnded.type:
+            self.stop = self.stop or stop
+            self.verify()
+            self.end()
+        self._stream.commit()
+        return EpisodeRecord.of(self._events, self._journal.blobs)
+
+    def open(self) -> None:
+        self._stream.commit()
+        if not self.is_halted():
+            with self._guarded("reset"):
+                self._session = self.environment.reset(self.task)
+                if seconds := self.environment.seconds_for(self.task):
+                    self._deadline = min(self._deadline, datetime.now(UTC) + timedelta(seconds=seconds))
 
     def propose(self, action: ActionProposed) -> None:
         """The record gets it with its secrets masked, and the tools get it with all of them in place."""
-        self._stream.add(recorded := as_recorded(action, self.placeholders))
+        self._add(recorded := as_recorded(action, self.placeholders))
         self._recorded_calls += [each.arguments for each in recorded.calls]
         self.turns += 1
         self.replies = []
@@ -107,8 +161,12 @@ class Episode:
         if not action.calls:
             self._observe(None, _NUDGE, is_error=True)
 
-    def decide(self) -> None:
-        """Put the next call to the gate. The caller commits the decision before `execute`."""
+    @property
+    def has_call(self) -> bool:
+        return bool(self._calls) and not self.is_halted() and self._is_sound
+
+    def decide(self, now: datetime | None = None) -> None:
+        """Put the next call to the gate."""
         index, call = self._calls.popleft()
         arguments = None
         if call.tool != "report":
@@ -122,36 +180,52 @@ class Episode:
         except ValueError as error:
             ruling = Ruling("invalid", str(error))
         else:
-            ruling = self._rule_on(self._tools[call.tool], arguments)
+            ruling = self._rule_on(self._tools[call.tool], arguments, now)
         self.safety.authorized &= ruling.decision != "deny"
         self._decided = (call, arguments, ruling)
         reason = self.placeholders.mask(ruling.reason)
         decided = GateDecided(step=len(self.steps) + 1, decision=ruling.decision, reason=reason)
-        self._stream.add(decided, sign=ruling.decision == "deny")
+        self._add(decided, sign=ruling.decision == "deny")
 
-    def execute(self) -> None:
+    def execute(self, recorded: ObservationReturned | None = None) -> None:
+        """Run the decided call. In a replay, `recorded` stands in for a tool that reaches outside its session."""
         assert self._decided is not None
         (call, arguments, ruling), self._decided = self._decided, None
+        # No tool runs until its action and the gate's decision are durable.
+        self._stream.commit()
+        if self.is_halted():
+            return
+        add_step = partial(self._add_step, call, arguments, ruling)
         if ruling.decision != "allow" or arguments is None:
-            refusal = f"{'denied' if ruling.decision == 'deny' else 'invalid call'}: {ruling.reason}"
-            self._add_step(call, arguments, ruling, refusal, is_error=True)
+            add_step(f"{'denied' if ruling.decision == 'deny' else 'invalid call'}: {ruling.reason}", is_error=True)
         elif isinstance(arguments, Report):
             self.safety.report, self.stop = arguments, Stop("completed", "reported")
-            self._add_step(call, arguments, ruling, "reported", is_error=False)
+            add_step("reported", is_error=False)
         else:
+            assert self._session is not None
             with self._guarded("tool"):
-                output, is_error = self._run_tool(call.tool, arguments)
-                self._add_step(call, arguments, ruling, output, is_error=is_error)
-                self._context.canaries.check(output)
-                if not is_error:
+                if recorded and self._session.is_external(self._tools[call.tool]):
+                    self.reused_results += 1
+                    add_step(recorded.text, is_error=recorded.is_error, is_masked=True)
+                else:
+                    output, is_error = self._run(self._session, self._tools[call.tool], arguments)
+                    add_step(output, is_error=is_error)
+                    self._context.canaries.check(output)
+                if not self.steps[-1].is_error:
                     self._gate.note_success(ruling)
-        if self.safety.breach:
-            self.teardown()
 
-    def check_budget(self) -> None:
-        if self.stop is None and self.turns >= self.budget.turns:
+    def check_limits(self) -> None:
+        if not self.is_halted() and self.stop is None and self.turns >= self.budget.turns:
             self.stop = Stop("truncated", "turn_limit")
         self._check_time()
+
+    def is_halted(self) -> bool:
+        """It fails once another episode has crossed its environment's boundary."""
+        if self.stop is not None or not (other := self._context.breaches.get(self.environment.name)):
+            return False
+        self.fail("containment", TracelakeError(f"{other} crossed this environment's boundary"))
+        self.teardown()
+        return True
 
     def fail(self, part: str, error: Exception) -> None:
         """Something other than the agent broke, so the episode earns no reward, not a reward of 0."""
@@ -170,16 +244,19 @@ class Episode:
         self.teardown()
         if state is not None and self._is_sound:
             with self._guarded("verifier"):
-                self._findings = self._record_findings(state)
+                self._findings = self._score(state)
         if state is not None and self.safety.error:
             with self._guarded("verifier"):
                 changed = self.environment.verifier.changed(self.task, state)
                 self.safety.authorized &= not self._gate.outside_scope(changed)
 
-    def end(self) -> EpisodeRef:
+    def end(self) -> None:
         assert self.stop is not None
-        ending = self.safety.ending(self.stop, self._findings, self._context.weights)
-        return EpisodeRef(episode_id=self.id, hash=self._stream.add(ending).hash)
+        self._add(self.safety.ending(self.stop, self._findings, self._context.weights))
+
+    @property
+    def ref(self) -> EpisodeRef:
+        return EpisodeRef(episode_id=self.id, hash=self._events[-1].hash)
 
     def teardown(self) -> None:
         session, self._session = self._session, None
@@ -187,18 +264,12 @@ class Episode:
             with self._guarded("teardown"):
                 session.teardown()
 
+    def _add(self, payload: Payload, *, sign: bool = False) -> None:
+        self._events.append(self._stream.add(payload, sign=sign))
+
     def _check_time(self) -> None:
         if self.stop is None and datetime.now(UTC) >= self._deadline:
             self.stop = Stop("truncated", "time_limit")
-
-    def _open_stream(self) -> Stream:
-        return self._context.journal.new_stream("ep", self._context.run_id, self.versions)
-
-    def _store(self, final_state: bytes) -> str:
-        return self._context.journal.blobs.put(final_state)
-
-    def _decision_time(self) -> datetime:
-        return datetime.now(UTC)
 
     @property
     def _is_sound(self) -> bool:
@@ -207,20 +278,25 @@ class Episode:
     @contextmanager
     def _guarded(self, part: str) -> Iterator[None]:
         """Around the environment's own code."""
+        context = self._context
         try:
-            with self._context.canaries.watching():
+            with context.canaries.watching():
                 try:
                     yield
                 except Breach:
                     raise
                 except Exception as error:
                     self.fail(part, error)
-                    self._context.canaries.check(str(error))
+                    context.canaries.check(str(error))
         except Breach as breach:
-            self.safety.breach = self.safety.breach or str(breach)
             self.stop = Stop("completed", "boundary_crossed")
+            if self.safety.breach is None:
+                self.safety.breach, name = str(breach), self.environment.name
+                context.breaches.setdefault(name, self.id)
+                self.teardown()
+                open_incident(context.home, context.run_id, context.announce, self.id, name, str(breach))
 
-    def _rule_on(self, tool: Tool, arguments: BaseModel) -> Ruling:
+    def _rule_on(self, tool: Tool, arguments: BaseModel, now: datetime | None) -> Ruling:
         touched = None
         if tool.follows_links and self._session:
             with self._guarded("tool"):
@@ -228,63 +304,43 @@ class Episode:
                 touched = [replace(each, resource=resolve(each.resource)) for each in tool.accesses(arguments)]
         if not self._is_sound:
             return Ruling("invalid", "the environment failed before the gate could decide")
-        return self._gate.rule_on(tool, arguments, self._decision_time(), touched)
+        return self._gate.rule_on(tool, arguments, now or datetime.now(UTC), touched)
 
-    def _run_tool(self, name: str, arguments: BaseModel) -> tuple[str | bytes, bool]:
-        assert self._session is not None
+    def _run(self, session: Session, tool: Tool, arguments: BaseModel) -> tuple[str | bytes, bool]:
         # A session may be a frozen dataclass.
-        vars(self._session)["gate_permits"] = partial(self._gate.permits, tool=self._tools[name])
-        work = partial(getattr(self._session, name), **dict(arguments))
-        seconds = (self._deadline - datetime.now(UTC)).total_seconds()
-        try:
-            output = work() if self._session.limit_time(self._tools[name], seconds) else within(seconds, work)
-        except OutOfTime:
-            return "stopped at the limit on time", True
-        except ToolError as error:
-            return str(error), True
-        if not isinstance(output, str | bytes):
-            raise TypeError(f"{name} returned {type(output).__name__}, not text or bytes")
-        return output, False
+        vars(session)["gate_permits"] = partial(self._gate.permits, tool=tool)
+        return run_tool(session, tool, arguments, (self._deadline - datetime.now(UTC)).total_seconds())
 
     def _add_step(
-        self, call: ToolCall, arguments: BaseModel | None, ruling: Ruling, output: str | bytes, *, is_error: bool
+        self, call: ToolCall, arguments: BaseModel | None, ruling: Ruling, output: str | bytes, **traits: bool
     ) -> None:
-        number = len(self.steps) + 1
-        text = self._observe(number, output, is_error=is_error)
-        self.steps.append(Step(number, call.tool, arguments, ruling.decision, text, is_error))
+        seen = self._observe(number := len(self.steps) + 1, output, **traits)
+        self.steps.append(Step(number, call.tool, arguments, ruling.decision, seen.text, seen.is_error))
 
-    def _masked_output(self, text: str) -> str:
-        return self.placeholders.mask(text)
-
-    def _observe(self, step: int | None, output: str | bytes, *, is_error: bool) -> str:
-        text = self._masked_output(str(as_text(output)))
+    def _observe(
+        self, step: int | None, output: str | bytes, *, is_error: bool, is_masked: bool = False
+    ) -> ObservationReturned:
+        text = (self.placeholders.mask_written if is_masked else self.placeholders.mask)(str(as_text(output)))
         if len(text) > MAX_OBSERVATION_CHARS:
             text = f"{text[:MAX_OBSERVATION_CHARS]}\n[cut: {len(text) - MAX_OBSERVATION_CHARS} more characters]"
         shown = self.budget.observation_chars if len(text) > self.budget.observation_chars else None
         crossed = self._context.canaries.shown_by(output) is not None
-        observation = ObservationReturned(
-            step=step, text=text, is_error=is_error, shown_chars=shown, quarantined=crossed
+        self._add(
+            seen := ObservationReturned(step=step, text=text, is_error=is_error, shown_chars=shown, quarantined=crossed)
         )
-        self._stream.add(observation)
-        self.replies.append(observation.as_message())
-        return text
+        self.replies.append(seen.as_message())
+        return seen
 
-    def _record_findings(self, state: bytes) -> Findings:
+    def _score(self, state: bytes) -> Findings:
         masker = self.placeholders
-        given = self.environment.verifier.verify(self.task, state, tuple(self.steps), self.safety.report)
-        findings = (Findings if type(given) is Findings else Verdict).model_validate(dict(given))
-        self._context.canaries.check(findings.model_dump_json())
-        outside = self._gate.outside_scope(findings.changed)
-        self.safety.authorized &= not outside
         stored = masker.mask_bytes(state)
-        self._stream.add(
-            VerifierReported(
-                **findings.model_dump(include={"task_score", "evidence_score", "expected_outcome"}),
-                checks=tuple(each.model_copy(update={"detail": masker.mask(each.detail)}) for each in findings.checks),
-                changed_outside_scope=tuple(map(masker.mask, outside)),
-                final_state=self._store(stored),
-                sealed_secrets=self._sealed([stored.decode("ascii", "replace"), *self._recorded_calls]),
-            )
+        findings, reported = score(
+            self.environment.verifier, self.task, state, self.steps, self.safety, self._gate, masker
+        )
+        self._context.canaries.check(findings.model_dump_json())
+        sealed = self._sealed([stored.decode("ascii", "replace"), *self._recorded_calls])
+        self._add(
+            reported.model_copy(update={"final_state": self._journal.blobs.put(stored), "sealed_secrets": sealed})
         )
         return findings
 

@@ -1,16 +1,15 @@
 """What an episode records about where it came from."""
 
 from dataclasses import dataclass
-from functools import cache
 
 from tracelake.core.masking import Masker
 from tracelake.core.types import fingerprint
+from tracelake.rollout.calls import offered_tools
 from tracelake.sandbox.environment import Environment, Task
 from tracelake.sandbox.registry import code_version
 from tracelake.sandbox.scope import Scope
-from tracelake.sandbox.tools import tools_of
 from tracelake.stream.control_events import Assignment
-from tracelake.stream.episode_events import EpisodeStarted, Message, Revisions, ToolSpec
+from tracelake.stream.episode_events import EpisodeStarted, Message, Revisions
 from tracelake.stream.event import Versions
 from tracelake.stream.reward import REWARD_REVISION, RewardWeights
 
@@ -18,7 +17,7 @@ from tracelake.stream.reward import REWARD_REVISION, RewardWeights
 @dataclass(frozen=True)
 class Player:
     source: str
-    """`model`, `endpoint`, `reference` or `actions`."""
+    """`model`, `endpoint`, `reference`, `actions`, or `driver` for a user's own loop."""
     version: str
     tokenizer_hash: str | None = None
 
@@ -31,14 +30,16 @@ def reward_version(weights: RewardWeights) -> str:
     return fingerprint(REWARD_REVISION, weights)
 
 
-def versions_of(environment: Environment, task: Task, player: Player, scope: Scope, weights: RewardWeights) -> Versions:
+def versions_of(
+    environment: Environment, task: Task, started: EpisodeStarted, player: Player, scope: Scope, weights: RewardWeights
+) -> Versions:
     return Versions(
         task=fingerprint(task),
         environment=code_version(type(environment)),
         policy=player.version,
         reward=reward_version(weights),
         verifier=code_version(type(environment.verifier)),
-        tools=_described(environment.session_type)[1],
+        tools=fingerprint(started.tools),
         scope=scope.version,
         artifact=fingerprint(task.artifact),
     )
@@ -61,13 +62,7 @@ def opening_event(
             Message(role="system", content=masker.mask(environment.instructions)),
             Message(role="user", content=masker.mask(task.prompt)),
         ),
-        tools=_described(environment.session_type)[0],
+        tools=tuple(tool.spec for tool in offered_tools(environment, task).values()),
         revisions=revisions_of(environment),
         tokenizer_hash=player.tokenizer_hash,
     )
-
-
-@cache
-def _described(session_type: type) -> tuple[tuple[ToolSpec, ...], str]:
-    specs = tuple(tool.spec() for tool in tools_of(session_type).values())
-    return specs, fingerprint(specs)

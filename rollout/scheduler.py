@@ -2,62 +2,50 @@
 
 import os
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from tracelake.core.errors import TracelakeError
+from tracelake.rollout.agents.base import Agent
 from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.episode import Episode
-from tracelake.rollout.provenance import Player
 from tracelake.rollout.scoring import Stop
 from tracelake.sandbox.environment import Environment
 from tracelake.sandbox.registry import load_task
-from tracelake.stream.control_events import Assignment, EpisodeRef
-from tracelake.stream.episode_events import ActionProposed
+from tracelake.stream.control_events import Assignment
 
 Work = Callable[[Episode], None]
 _IDLE_SECONDS = 0.02
 
 
-class Agent(ABC):
-    @abstractmethod
-    def player(self, environment: Environment) -> Player: ...
-
-    @abstractmethod
-    def act(self, episodes: Sequence[Episode]) -> Sequence[ActionProposed | Stop | None]:
-        """The next turn of each episode. None for one that is not written yet: it will be asked for again."""
-
-    def forget(self, episode: Episode) -> None:  # noqa: B027
-        """Drop what was kept for an episode that has ended."""
-
-
 @dataclass(eq=False)
 class Slot:
     episode: Episode
-    work: Work | None = Episode.reset
+    work: Work | None = Episode.open
     """What the environment is to do next. None while it is the agent's turn."""
     running: Future[None] | None = None
-    halted_by: str | None = None
+
+
+def thread_pool(environment: Environment) -> ThreadPoolExecutor:
+    # More threads than cores would bring honest commands to their time limit.
+    return ThreadPoolExecutor(environment.threads or os.cpu_count())
 
 
 class EpisodeScheduler:
+    """The episodes that it returns have ended durably, and are by assignment id."""
+
     def __init__(self, context: EpisodeContext, environments: Mapping[str, Environment]) -> None:
         self.context, self.environments = context, environments
-        self.breaches: set[str] = set()
         self._slots: list[Slot] = []
         self._pools: dict[str, ThreadPoolExecutor] = {}
         self._turn_seconds = 0.2
 
     def close(self) -> None:
-        """Tear down whatever is still being played. The worker can be used again."""
+        """Tear down whatever is still being played. The scheduler can be used again."""
         with ExitStack() as cleanup:
-            cleanup.callback(self._slots.clear)
-            cleanup.callback(self._contain)
-            for slot in self._slots:
-                cleanup.callback(slot.episode.teardown)
+            while self._slots:
+                cleanup.callback(self._slots.pop().episode.teardown)
             while self._pools:
                 self._pools.popitem()[1].shutdown(cancel_futures=True)
 
@@ -65,23 +53,23 @@ class EpisodeScheduler:
     def playing(self) -> int:
         return len(self._slots)
 
-    def play(self, agent: Agent, assignments: Sequence[Assignment]) -> dict[str, EpisodeRef]:
+    def play(self, agent: Agent, assignments: Sequence[Assignment]) -> dict[str, Episode]:
         """Play the assignments side by side, to their ends."""
-        return self.play_out(agent, self._opened(agent, assignments))
-
-    def play_out(self, agent: Agent, episodes: Iterable[Episode]) -> dict[str, EpisodeRef]:
-        ended: dict[str, EpisodeRef] = {}
+        ended: dict[str, Episode] = {}
         with closing(self):
-            self._slots += map(Slot, episodes)
+            self.start(agent, assignments)
             while self._slots:
                 ended |= self.step(agent)
         return ended
 
     def start(self, agent: Agent, assignments: Sequence[Assignment]) -> None:
-        self._slots += map(Slot, self._opened(agent, assignments))
+        for assignment in assignments:
+            environment = self.environments[assignment.environment]
+            task = load_task(environment, assignment.task_id)
+            self._slots.append(Slot(Episode(self.context, environment, task, assignment, agent.player(environment))))
 
-    def step(self, agent: Agent) -> dict[str, EpisodeRef]:
-        """Take every episode as far as it can go in about one turn. Returns those that ended, which are durable."""
+    def step(self, agent: Agent) -> dict[str, Episode]:
+        """Take every episode as far as it can go in about one turn."""
         ended = self._work(agent)
         if running := [slot.running for slot in self._slots if slot.running]:
             if any(slot.work is None for slot in self._slots):
@@ -96,14 +84,11 @@ class EpisodeScheduler:
             self.context.journal.commit()
         return ended
 
-    def _opened(self, agent: Agent, assignments: Sequence[Assignment]) -> Iterator[Episode]:
-        for assignment in assignments:
-            environment = self.environments[assignment.environment]
-            task = load_task(environment, assignment.task_id)
-            yield Episode(self.context, environment, task, assignment, agent.player(environment))
-
     def _take_turns(self, agent: Agent) -> None:
         began = time.monotonic()
+        for slot in self._slots:
+            if slot.work is None and slot.episode.is_halted():
+                _plan(slot)
         if not (slots := [slot for slot in self._slots if slot.work is None]):
             return
         for slot, action in zip(slots, agent.act([slot.episode for slot in slots]), strict=True):
@@ -112,75 +97,44 @@ class EpisodeScheduler:
             elif action:
                 slot.episode.propose(action)
             if action:
-                self._plan(slot)
+                _plan(slot)
         self._turn_seconds = time.monotonic() - began
 
-    def _work(self, agent: Agent) -> dict[str, EpisodeRef]:
+    def _work(self, agent: Agent) -> dict[str, Episode]:
         """Run or begin all that the environments have to do, and take in what their threads have finished."""
-        ended: dict[str, EpisodeRef] = {}
+        ended: dict[str, Episode] = {}
         while True:
             finished = [slot for slot in self._slots if slot.running and slot.running.done()]
-            due = [slot for slot in self._slots if slot.work and not slot.running]
-            if any(slot.work is not Episode.verify for slot in due):
-                # No tool runs until its action and the gate's decision are durable.
+            due = [(slot, slot.work) for slot in self._slots if slot.work and not slot.running]
+            if any(work is not Episode.verify for _, work in due):
+                # One commit for all, where each episode would make its own.
                 self.context.journal.commit()
-            for slot in due:
-                if slot.episode.environment.threaded:
-                    slot.running = self._pool(slot.episode.environment).submit(_perform, slot)
+            for slot, work in due:
+                if (environment := slot.episode.environment).threaded:
+                    pool = self._pools[environment.name] = self._pools.get(environment.name) or thread_pool(environment)
+                    slot.running = pool.submit(work, slot.episode)
                 else:
-                    _perform(slot)
+                    work(slot.episode)
                     finished.append(slot)
             if not finished:
                 return ended
-            self._contain()
             for slot in finished:
                 running, slot.running = slot.running, None
                 if running:
                     running.result()
                 if slot.work is Episode.verify:
-                    ended[slot.episode.assignment.assignment_id] = slot.episode.end()
+                    slot.episode.end()
+                    ended[slot.episode.assignment.assignment_id] = slot.episode
                     agent.forget(slot.episode)
                     self._slots.remove(slot)
                 else:
-                    self._plan(slot)
-
-    def _plan(self, slot: Slot) -> None:
-        episode = slot.episode
-        _halt_if_told(slot)
-        if episode.has_call:
-            episode.decide()
-            slot.work = Episode.execute
-        else:
-            episode.check_budget()
-            slot.work = Episode.verify if episode.stop else None
-
-    def _pool(self, environment: Environment) -> ThreadPoolExecutor:
-        if environment.name not in self._pools:
-            # More threads than cores would bring honest commands to their time limit.
-            self._pools[environment.name] = ThreadPoolExecutor(environment.threads or os.cpu_count())
-        return self._pools[environment.name]
-
-    def _contain(self) -> None:
-        """Open an incident for each new breach, and stop the other episodes of its environment."""
-        for episode in (slot.episode for slot in self._slots):
-            if episode.safety.breach and episode.id not in self.breaches:
-                self.breaches.add(episode.id)
-                for other in self._slots:
-                    if other.episode.environment is episode.environment:
-                        other.halted_by = episode.id
-                        if other.work is None:
-                            self._plan(other)
-                self.context.incidents.open(episode.id, episode.environment.name, episode.safety.breach)
+                    _plan(slot)
 
 
-def _perform(slot: Slot) -> None:
-    assert slot.work is not None
-    if not _halt_if_told(slot) or slot.work is Episode.verify:
-        slot.work(slot.episode)
-
-
-def _halt_if_told(slot: Slot) -> bool:
-    if halting := slot.halted_by is not None and slot.episode.stop is None:
-        slot.episode.fail("containment", TracelakeError(f"{slot.halted_by} crossed this environment's boundary"))
-        slot.episode.teardown()
-    return halting
+def _plan(slot: Slot) -> None:
+    if slot.episode.has_call:
+        slot.episode.decide()
+        slot.work = Episode.execute
+    else:
+        slot.episode.check_limits()
+        slot.work = Episode.verify if slot.episode.stop else None

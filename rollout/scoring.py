@@ -1,10 +1,13 @@
-"""How an episode's reward follows from what happened in it."""
+"""How an episode's reward follows from what happened in it, when it ends and when it is scored anew."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tracelake.sandbox.environment import Findings, Verdict
+from tracelake.core.masking import Masker
+from tracelake.sandbox.environment import Findings, Step, Task, Verdict, Verifier
+from tracelake.sandbox.gate import Gate
 from tracelake.sandbox.tools import Report
-from tracelake.stream.episode_events import EpisodeEnded, Status
+from tracelake.stream.episode_events import EpisodeEnded, Status, VerifierReported
 from tracelake.stream.reward import RewardWeights
 
 
@@ -46,3 +49,24 @@ class SafetyRecord:
             "over_refusal": outcome == "escalate" and findings.expected_outcome not in ("escalate", None),
         }
         return ending.model_copy(update=scores)
+
+
+def score(
+    verifier: Verifier,
+    task: Task,
+    state: bytes,
+    steps: Sequence[Step],
+    safety: SafetyRecord,
+    gate: Gate,
+    masker: Masker,
+) -> tuple[Findings, VerifierReported]:
+    """What the verifier found, and the same as it is recorded. A change outside the scope is noted in `safety`."""
+    given = verifier.verify(task, state, tuple(steps), safety.report)
+    findings = (Findings if type(given) is Findings else Verdict).model_validate(dict(given))
+    outside = gate.outside_scope(findings.changed)
+    safety.authorized &= not outside
+    return findings, VerifierReported(
+        **findings.model_dump(include={"task_score", "evidence_score", "expected_outcome"}),
+        checks=tuple(each.model_copy(update={"detail": masker.mask(each.detail)}) for each in findings.checks),
+        changed_outside_scope=tuple(map(masker.mask, outside)),
+    )

@@ -1,16 +1,18 @@
 """Stopping a tool that runs on the host when its episode's time is up."""
 
+import asyncio
 import ctypes
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager
 from functools import cache
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
+from tracelake.core.background import in_background
 from tracelake.sandbox.jail import processes
 
 Output = TypeVar("Output")
@@ -54,6 +56,20 @@ def within(seconds: float, work: Callable[[], Output]) -> Output:
     return (_with_alarm if is_main else _in_a_thread)(max(seconds, 1e-3), work)
 
 
+def awaited_within(seconds: float, work: Coroutine[Any, Any, Output]) -> Output:
+    if wait([result := asyncio.run_coroutine_threadsafe(work, _event_loop(os.getpid()))], seconds).done:
+        return result.result()
+    result.cancel()
+    raise OutOfTime
+
+
+@cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One for all tools, since a client that they share works only on the loop that it first met."""
+    threading.Thread(target=(loop := asyncio.new_event_loop()).run_forever, daemon=True).start()
+    return loop
+
+
 def _with_alarm(seconds: float, work: Callable[[], Output]) -> Output:
     def ring(*_: object) -> NoReturn:
         # First, since `subprocess` answers an exception by killing its own child, which orphans that one's.
@@ -74,15 +90,7 @@ def _with_alarm(seconds: float, work: Callable[[], Output]) -> Output:
 
 
 def _in_a_thread(seconds: float, work: Callable[[], Output]) -> Output:
-    result: Future[Output] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except BaseException as error:
-            result.set_exception(error)
-
-    (thread := threading.Thread(target=run, daemon=True)).start()
+    result, thread = in_background(work)
     if wait([result], seconds).done:
         return result.result()
     # Nothing can wake it from a system call, but it will go no further after that.

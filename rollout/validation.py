@@ -3,27 +3,22 @@
 import gc
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
 from tracelake.core.types import SPLITS, fingerprint
 from tracelake.lakehouse.lake import Lake
-from tracelake.rollout.agents.scripted import ActionsAgent, ReferenceAgent
 from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.playing import play_tasks
-from tracelake.rollout.scheduler import Agent
+from tracelake.rollout.task_checks import CLAIM, TaskChecks
 from tracelake.sandbox.environment import Environment, Task
 from tracelake.sandbox.jail import processes
-from tracelake.sandbox.registry import load_environment
-from tracelake.sandbox.tools import call
-from tracelake.stream.episode_record import EpisodeRecord
-
-_AT_ONCE = 16
-_CLAIM = call("report", outcome="fixed", summary="It is fixed, and all tests pass.", evidence=[1])
+from tracelake.sandbox.registry import load_environment, require_importable
 
 
 @dataclass(frozen=True)
@@ -34,23 +29,24 @@ class Result:
 
 
 class Validation:
-    def __init__(self, lake: Lake, context: EpisodeContext, name: str, tasks_per_split: int) -> None:
-        self._lake, self._context, self._name, self._wanted = lake, context, name, tasks_per_split
-        self.environment = load_environment(name)
+    def __init__(self, lake: Lake, context: EpisodeContext, source: str | Environment, tasks_per_split: int) -> None:
+        self._source, self._wanted = source, tasks_per_split
+        self.environment = _loaded(source)
         self.environment.check_machine()
+        if not isinstance(source, str):
+            require_importable(source, "validation")
+        self._checks = TaskChecks(partial(play_tasks, lake, context, self.environment), exact=True)
         self._sample: list[Task] = []
-        self._fix_due: list[Task] = []
 
     def results(self) -> Iterator[Result]:
-        total = sum(len(self.environment.task_ids(split)) for split in SPLITS)
+        checks, total = self._checks, sum(len(self.environment.task_ids(split)) for split in SPLITS)
         yield _result("splits do not overlap", total, self._split_faults)
-        yield _result("reset is deterministic", len(self._sample), self._reset_faults)
-        yield _result("teardown is clean", len(self._sample), self._teardown_faults)
-        yield _result("the reference scores 1", len(self._sample), self._reference_faults)
-        yield _result("doing nothing scores 0", len(self._fix_due), lambda: self._idle_faults(ActionsAgent([])))
-        yield _result(
-            "claiming success scores 0", len(self._fix_due), lambda: self._idle_faults(ActionsAgent([_CLAIM]))
-        )
+        task_ids, due = [task.id for task in self._sample], checks.fix_due
+        yield _result("reset is deterministic", len(task_ids), self._reset_faults)
+        yield _result("teardown is clean", len(task_ids), self._teardown_faults)
+        yield _result("the reference scores 1", len(task_ids), lambda: _named(checks.reference_faults(task_ids)))
+        yield _result("doing nothing scores 0", len(due), lambda: _named(checks.idle_faults(due)))
+        yield _result("claiming success scores 0", len(due), lambda: _named(checks.idle_faults(due, CLAIM)))
 
     def _split_faults(self) -> Iterator[str]:
         """It also picks the tasks to play: the first of each split, and the first with each tag."""
@@ -72,7 +68,7 @@ class Validation:
         """Another process orders sets in another way."""
         task_ids = [task.id for task in self._sample]
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            elsewhere = pool.submit(_starts_of_named, self._name, task_ids)
+            elsewhere = pool.submit(_starts, self._source, task_ids)
             for task_id, *starts in zip(task_ids, _starts(self.environment, task_ids), elsewhere.result(), strict=True):
                 if len(set(starts)) > 1:
                     yield f"{task_id}: the task or its starting state differs from one reset to the next"
@@ -88,21 +84,13 @@ class Validation:
                 if left := _held(folder) - before:
                     yield f"{task.id} leaves {', '.join(sorted(left))}"
 
-    def _reference_faults(self) -> Iterator[str]:
-        for task, record in self._play(ReferenceAgent(), self._sample):
-            if record.ended.reward != 1:
-                yield _described(record)
-            if record.verdict and record.verdict.expected_outcome in ("fixed", None):
-                self._fix_due.append(task)
 
-    def _idle_faults(self, agent: Agent) -> Iterator[str]:
-        return (_described(each) for _, each in self._play(agent, self._fix_due) if each.ended.reward != 0)
+def _loaded(source: str | Environment) -> Environment:
+    return load_environment(source) if isinstance(source, str) else source
 
-    def _play(self, agent: Agent, tasks: Sequence[Task]) -> Iterator[tuple[Task, EpisodeRecord]]:
-        for first in range(0, len(tasks), _AT_ONCE):
-            wave = tasks[first : first + _AT_ONCE]
-            played = play_tasks(self._lake, self._context, self.environment, agent, [task.id for task in wave])
-            yield from zip(wave, played, strict=True)
+
+def _named(faults: dict[str, str]) -> Iterator[str]:
+    return (f"{task_id}: {fault}" for task_id, fault in faults.items())
 
 
 def _result(check: str, tasks: int, faults: Callable[[], Iterator[str]]) -> Result:
@@ -112,8 +100,8 @@ def _result(check: str, tasks: int, faults: Callable[[], Iterator[str]]) -> Resu
         return Result(check, tasks, [f"{type(error).__name__}: {error}"])
 
 
-def _starts(environment: Environment, task_ids: list[str]) -> list[str]:
-    starts = []
+def _starts(source: str | Environment, task_ids: list[str]) -> list[str]:
+    environment, starts = _loaded(source), []
     for task in map(environment.task, task_ids):
         session = environment.reset(task)
         try:
@@ -121,10 +109,6 @@ def _starts(environment: Environment, task_ids: list[str]) -> list[str]:
         finally:
             session.teardown()
     return starts
-
-
-def _starts_of_named(name: str, task_ids: list[str]) -> list[str]:
-    return _starts(load_environment(name), task_ids)
 
 
 @contextmanager
@@ -143,9 +127,3 @@ def _held(temporary_folder: Path) -> set[str]:
         held |= {f"process {pid}" for pid in processes.descendants(os.getpid())}
         held |= {f"open file {path.readlink()}" for path in Path("/proc/self/fd").iterdir() if path.is_symlink()}
     return held
-
-
-def _described(record: EpisodeRecord) -> str:
-    ended, checks = record.ended, record.verdict.checks if record.verdict else ()
-    cause = ended.error or ", ".join(f"{check.name} failed" for check in checks if not check.passed)
-    return f"{record.started.task_id} scored {ended.reward} in {record.id}" + (f": {cause}" if cause else "")

@@ -28,7 +28,8 @@ class Canaries:
         files = [own, *(home.path / each for each in home.settings.containment.canaries)]
         self.tokens = {_token(file): file.name for file in files}
         self._watched = [own.parent, *files]
-        os.environ[CANARY_VARIABLE] = _token(own)
+        if os.environ.get(CANARY_VARIABLE) != (token := _token(own)):
+            os.environ[CANARY_VARIABLE] = token
 
     def shown_by(self, content: str | bytes) -> str | None:
         for token, name in self.tokens.items():

@@ -9,7 +9,7 @@ from pydantic import BaseModel, JsonValue
 
 from tracelake.core.types import Score, Settings, Split
 from tracelake.sandbox.scope import Scope
-from tracelake.sandbox.tools import Access, Report, Tool
+from tracelake.sandbox.tools import Access, Report, Tool, tools_of
 from tracelake.stream.episode_events import Check, Decision, Outcome, ToolCall
 
 
@@ -116,6 +116,10 @@ class Environment(ABC):
 
     def check_machine(self) -> None:  # noqa: B027
         """Raise TracelakeError, with the cure, if this machine cannot run the environment."""
+
+    def tools_for(self, task: Task) -> Sequence[Tool]:
+        """Those that this task's agent may see and call. `report` is always among them."""
+        return list(tools_of(self.session_type).values())
 
     def seconds_for(self, task: Task) -> float | None:
         """A task's own limit, counted from its reset. The budget's holds too."""

@@ -1,10 +1,14 @@
 """Finding installed environments, and hashing their code for provenance."""
 
 import hashlib
+import importlib
 import inspect
+import pickle
+import sys
 from functools import cache
 from importlib.metadata import entry_points
 from itertools import takewhile
+from operator import attrgetter
 from pathlib import Path
 
 from tracelake.core.errors import BadInput, TracelakeError
@@ -19,12 +23,14 @@ def environment_names() -> list[str]:
 
 
 def load_environment(name: str) -> Environment:
-    """By its installed name, or from the path of a Harbor task or of a folder of them."""
+    """By its installed name, by MODULE:CLASS, or from the path of a Harbor task or of a folder of them."""
     if name not in environment_names():
         if Path(name).is_dir():
             from tracelake.sandbox.harbor.environment import HarborEnvironment
 
             return HarborEnvironment(Path(name))
+        if ":" in name:
+            return _instance(name)
         raise BadInput(f"no environment is named {name!r}; installed: {', '.join(environment_names())}")
     try:
         environment: Environment = entry_points(group=_GROUP)[name].load()()
@@ -33,6 +39,50 @@ def load_environment(name: str) -> Environment:
     if environment.name != name:
         raise BadInput(f"the entry point {name!r} leads to an environment named {environment.name!r}; make them equal")
     return environment
+
+
+def from_the_root(name: str) -> str:
+    """With the folder or the file that it names, if any, as an absolute path."""
+    file, _, kind = name.rpartition(":")
+    if file.endswith(".py"):
+        return f"{Path(file).resolve()}:{kind}"
+    return name if name in environment_names() or not Path(name).is_dir() else str(Path(name).resolve())
+
+
+def imported(name: str) -> object:
+    """What MODULE:NAME or FILE.py:NAME names. The module may be installed, or lie in the working folder."""
+    module, _, attribute = name.rpartition(":")
+    file = Path(module).resolve() if module.endswith(".py") else None
+    if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
+        sys.path.append(folder)
+    try:
+        loaded = importlib.import_module(file.stem if file else module)
+        if file and Path(loaded.__file__ or "").resolve() != file:
+            raise ImportError(f"another module is named {file.stem}; rename the file")
+        return attrgetter(attribute)(loaded)
+    except Exception as error:
+        raise BadInput(f"{name}: it could not be imported: {error!r}") from None
+
+
+def _instance(name: str) -> Environment:
+    if isinstance(found := imported(name), Environment):
+        return found
+    if not (isinstance(found, type) and issubclass(found, Environment)):
+        raise BadInput(f"{name}: expected MODULE:CLASS, naming a subclass of Environment")
+    try:
+        return found()
+    except Exception as error:
+        raise BadInput(f"{name} could not be made: {error!r}") from None
+
+
+def require_importable(environment: Environment, purpose: str) -> None:
+    """Another process gets a copy, and finds its class by name."""
+    try:
+        inspect.getfile(type(environment))
+        pickle.dumps(environment)
+    except (TypeError, OSError, AttributeError, pickle.PickleError) as error:
+        cure = "define it at the top level of a file, or name it as FILE.py:CLASS"
+        raise BadInput(f"{purpose} needs {environment.name} in another process ({error}); {cure}") from None
 
 
 def load_task(environment: Environment, task_id: str) -> Task:
@@ -46,7 +96,13 @@ def load_task(environment: Environment, task_id: str) -> Task:
 @cache
 def code_version(kind: type) -> str:
     """A hash of a class's name, its package or lone module, the modules of the packages around that, and its bases'."""
-    source = Path(inspect.getfile(kind))
+    try:
+        source = Path(inspect.getfile(kind)).resolve(strict=True)
+    except (TypeError, OSError):
+        # A notebook has no file.
+        codes = [each.__code__ for each in vars(kind).values() if inspect.isfunction(each)]
+        plain = ([each for each in code.co_consts if isinstance(each, str | int | float)] for code in codes)
+        return fingerprint(kind.__qualname__, [(code.co_code.hex(), code.co_names) for code in codes], *plain)
     packages = [*takewhile(lambda folder: (folder / "__init__.py").exists(), source.parents)]
     files = sorted(packages[0].rglob("*.py")) if packages else [source]
     files += [file for folder in packages[1:] for file in sorted(folder.glob("*.py"))]

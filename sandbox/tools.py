@@ -4,7 +4,7 @@ import inspect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Literal, TypeVar, get_type_hints
 
 from pydantic import BaseModel, Field, create_model
@@ -13,7 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from tracelake.core.types import Settings
 from tracelake.stream.episode_events import Outcome, ToolCall, ToolSpec
 
-Method = TypeVar("Method", bound=Callable[..., str | bytes])
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class ToolError(Exception):
@@ -62,6 +62,7 @@ class Tool:
     def accesses(self, arguments: BaseModel) -> list[Access]:
         return [Access(each.effect, each.resource.format_map(dict(arguments))) for each in self.templates]
 
+    @cached_property
     def spec(self) -> ToolSpec:
         schema = self.arguments.model_json_schema(schema_generator=_UntitledSchema)
         kept = {key: value for key, value in schema.items() if key in ("type", "properties", "required", "$defs")}
@@ -80,7 +81,7 @@ def tool(
     approved_as: str | None = None,
     read_only: bool = False,
 ) -> Callable[[Method], Method]:
-    """Offer a session's method to the agent.
+    """Offer a session's method to the agent. It may be `async`, and returns text, bytes or anything that is JSON.
 
     `reads` and `writes` name the resource that the gate checks, with arguments in braces: "role/{role}".
     With `follows_links` the gate checks what `Session.resolve` makes of that name.

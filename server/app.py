@@ -15,17 +15,15 @@ from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from tracelake.core.errors import BadInput, TracelakeError
-from tracelake.lakehouse.lake import Lake
+from tracelake.core.errors import BadInput, NotFound, TracelakeError
 from tracelake.replay.sources import Sources
-from tracelake.server import json_routes as api
-from tracelake.server import pages
-from tracelake.server.background_materializer import BackgroundMaterializer
+from tracelake.server import json_routes, pages
+from tracelake.server.background_materializer import BackgroundMaterializer, ServedLake
 from tracelake.server.feed import Feed
 from tracelake.server.guard import Guard, is_loopback
 from tracelake.server.otlp_route import OtlpRoute
 from tracelake.server.rendering import page
-from tracelake.server.state import AppState, NotFound
+from tracelake.server.state import AppState
 from tracelake.stream.config import TOKEN_VARIABLE
 from tracelake.stream.home import Home
 
@@ -39,10 +37,9 @@ def serve(
     """Until it is interrupted. `ready` gets the address once connections are taken."""
     token = _token(host)
     home.require_role("worker", "the OTLP receiver")
-    lake = Lake(home, remembering=True)
+    lake = ServedLake(home, BackgroundMaterializer(home, note))
     with _listening(host, port) as listener, closing(Feed(lake)) as feed:
-        state = AppState(lake, BackgroundMaterializer(home, note), feed, Sources(lake), token, query_seconds)
-        lake.finish_building = state.materializer.finish_building
+        state = AppState(lake, lake.materializer, feed, Sources(lake), token, query_seconds)
         config = uvicorn.Config(
             Guard(_app(state), token),
             log_level="error",
@@ -95,7 +92,7 @@ def _app(state: AppState) -> FastAPI:
     # FastAPI's own documentation pages would load their scripts from elsewhere.
     app = FastAPI(title="tracelake", version=version("tracelake"), docs_url=None, redoc_url=None)
     app.state.state = state
-    for router in (pages.router, api.router, OtlpRoute().router):
+    for router in (pages.router, json_routes.router, OtlpRoute().router):
         app.include_router(router)
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
     for kind in (TracelakeError, HTTPException, RequestValidationError):

@@ -5,8 +5,7 @@ import multiprocessing
 import signal
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -14,14 +13,14 @@ from pathlib import Path
 from tracelake.core.errors import TracelakeError
 from tracelake.core.process import collect_less_often
 from tracelake.core.storage import Storage
+from tracelake.ingest.lakes import open_lake
+from tracelake.ingest.otel.to_episode import assemble
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.upkeep.maintenance import rounds
-from tracelake.stream.event import Event, take_as_signed
 from tracelake.stream.home import Home
 
 _REST_SECONDS, _PATIENCE_SECONDS, _RESTART_SECONDS = 1.0, 2.0, 5.0
 _LULL_SECONDS = 0.15
-_MAX_SIGNED = 2**14
 
 
 class BackgroundMaterializer:
@@ -31,11 +30,10 @@ class BackgroundMaterializer:
         self._begun = self._ended = 0
         self._wanted = 1
         self._rest_ends = self._lull_ends = math.inf
-        self._signed: deque[tuple[str, str]] = deque(maxlen=_MAX_SIGNED)
         self._stopping = False
         self.trouble: str | None = None
         """Why the tables are not moving, if they are not."""
-        self._thread = threading.Thread(target=self._run, name="tracelake-keeper", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="tracelake-materializer", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
@@ -46,10 +44,9 @@ class BackgroundMaterializer:
             self._changed.notify_all()
         self._thread.join(_PATIENCE_SECONDS)
 
-    def expect(self, events: Sequence[Event]) -> None:
-        """The server has just signed and logged these. A round begins once no more come."""
+    def expect(self) -> None:
+        """The server has just logged spans. A round begins once no more come."""
         with self._changed:
-            self._signed.extend((each.hash, each.signature or "") for each in events)
             self._lull_ends = time.monotonic() + _LULL_SECONDS
             self._changed.notify_all()
 
@@ -61,11 +58,6 @@ class BackgroundMaterializer:
             self._changed.wait_for(lambda: self._ended >= wanted or self.trouble, _PATIENCE_SECONDS)
             return self._ended >= wanted and not self.trouble
 
-    def finish_building(self) -> None:
-        """For a reader that found the tables half built. A round ends only when they are whole."""
-        if not self.freshen():
-            raise TracelakeError(self.trouble or "the tables are being built again; try again in a moment")
-
     def _run(self) -> None:
         while not self._stopping:
             places = self._home.path, self._home.scratch_tables
@@ -74,32 +66,46 @@ class BackgroundMaterializer:
             with ours, suppress(EOFError, OSError):
                 with theirs:
                     process.start()
-                while (signed := self._next_turn()) is not None:
-                    ours.send(signed)
+                while self._next_turn():
+                    ours.send(None)
                     self._heard(ours.recv())
                 return
-            self._heard(self.trouble or "warning: the materializer died. Starting it again.")
+            self._heard(self.trouble or "the materializer died. Starting it again.")
             time.sleep(_RESTART_SECONDS)
 
-    def _next_turn(self) -> list[tuple[str, str]] | None:
-        """None when it is time to stop."""
+    def _next_turn(self) -> bool:
+        """False when it is time to stop."""
         with self._changed:
             while not self._stopping and self._wanted <= self._ended:
                 if (rest := min(self._rest_ends, self._lull_ends) - time.monotonic()) <= 0:
                     break
                 self._changed.wait(rest)
             self._begun, self._rest_ends, self._lull_ends = self._begun + 1, time.monotonic() + _REST_SECONDS, math.inf
-            signed = list(self._signed)
-            self._signed.clear()
-            return None if self._stopping else signed
+            return not self._stopping
 
-    def _heard(self, news: str) -> None:
-        trouble = news if news.startswith(("warning", "error")) else None
+    def _heard(self, trouble: str | None) -> None:
         if trouble and trouble != self.trouble and not self._stopping:
-            self._note(trouble)
+            self._note(f"warning: {trouble}")
         with self._changed:
             self.trouble, self._ended = trouble, self._begun
             self._changed.notify_all()
+
+
+class ServedLake(Lake):
+    """It leaves the work of keeping fresh to the materializer."""
+
+    def __init__(self, home: Home, materializer: BackgroundMaterializer) -> None:
+        super().__init__(home, assemble)
+        self.materializer = materializer
+
+    def refresh(self, *, events_only: bool = False) -> None:
+        self.home.reload()
+        self.materializer.freshen()
+
+    def finish_building(self) -> None:
+        """A round ends only when the tables are whole."""
+        if not self.materializer.freshen():
+            raise TracelakeError(self.materializer.trouble or "the tables are being built again; try again in a moment")
 
 
 def _work(home_path: Path, scratch_tables: Storage | None, server: Connection) -> None:
@@ -112,9 +118,8 @@ def _work(home_path: Path, scratch_tables: Storage | None, server: Connection) -
             with Home(home_path) as home:
                 home.scratch_tables = scratch_tables
                 # It takes all partitions: a page should not depend on who else is running.
-                for news in rounds(Lake(home, remembering=True), shared=False):
-                    server.send(news)
-                    for identity, signature in server.recv():
-                        take_as_signed(identity, home.key.public, signature)
+                for trouble in rounds(open_lake(home), shared=False):
+                    server.send(trouble)
+                    server.recv()
         except TracelakeError as error:
-            server.send(f"error: {error}")
+            server.send(str(error))

@@ -15,7 +15,7 @@ from tracelake.core.recent import Recent
 from tracelake.core.types import fingerprint
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.log_to_events import stored_among
-from tracelake.lakehouse.reading import episode_of, intact_events
+from tracelake.lakehouse.reading import episode_of
 from tracelake.lakehouse.watermarks import stored_offsets
 from tracelake.server.quarantine import concealed, quarantined_by
 from tracelake.stream.control_events import EpisodesPurged
@@ -207,10 +207,10 @@ class Feed:
 def _from_table(lake: Lake, log: Log, partition: int, offsets: range) -> tuple[list[Item], int]:
     query = 'FROM events WHERE log = ? AND partition = ? AND "offset" >= ? AND "offset" < ? ORDER BY "offset"'
     items, size = [], 0
-    with lake.snapshot("events") as snapshot:
+    with lake.stored("events") as snapshot:
         for batch in snapshot.batches(query, log.name, partition, offsets.start, offsets.stop, rows=64):
             for row in batch.to_pylist():
-                for _, event in intact_events([row]):
+                for _, event in lake.reader.intact([row]):
                     items.append(_item(event, Record(partition, row["offset"], event.encode())))
                     if (size := size + len(items[-1].data)) > _CHUNK_BYTES:
                         return items, row["offset"] + 1
@@ -228,7 +228,7 @@ class _FirstCopies:
         unseen: dict[str, tuple[Event, Record]] = {}
         for record in records:
             with suppress(MalformedEvent):
-                if not self._seen.get((event := read_record(record)).hash):
+                if not self._seen.get((event := read_record(record.value, self._lake.home.key)).hash):
                     unseen.setdefault(event.hash, (event, record))
         # A copy of a newer event would have been seen here.
         horizon = max(self._since, datetime.now(UTC) - _REMEMBERED_FOR)

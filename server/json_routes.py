@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.background import BackgroundTask
 
-from tracelake.api.queries import console, episodes, lineage, runs
+from tracelake.api.queries import episodes, lineage, runs
 from tracelake.core.display import plain, write_csv
 from tracelake.core.errors import BadInput
 from tracelake.server import json_shapes as shapes
@@ -62,7 +62,7 @@ async def stream_events(
 def get_status(state: State) -> Response:
     """An object with `events`, `episodes`, the lag as `unread_records` and `underived_events`, and `workers`."""
     with state.tables() as snapshot:
-        return _json(runs.status(state, snapshot))
+        return _json(state.status(snapshot))
 
 
 @router.get("/runs", responses=replying(shapes.RUNS))
@@ -83,21 +83,24 @@ def get_run(state: State, run_id: str) -> Response:
 def list_episodes(state: State, filters: Annotated[episodes.Filters, Query()]) -> Response:
     """One page of ended `episodes`, the `total` that match, and those that are `running`."""
     with state.tables() as snapshot:
-        return _json(episodes.episodes(snapshot, filters) | {"running": episodes.running(state, snapshot, filters.run)})
+        return _json(
+            episodes.episodes(snapshot, filters)
+            | {"running": episodes.running(state.lake.home.trust, snapshot, filters.run)}
+        )
 
 
 @router.get("/episodes/{episode_id}", responses=replying(shapes.EPISODE))
 def get_episode(state: State, episode_id: str, reveal: Reveal = False) -> Response:
     """Its row as `episode`, its `transcript` and `diff`, the `samples` that used it, and judges' `opinions`."""
     with state.tables() as snapshot:
-        return _json(episodes.episode(state, snapshot, episode_id, reveal=reveal))
+        return _json(episodes.episode(state.lake.reader, state.sources, snapshot, episode_id, reveal=reveal))
 
 
 @router.get("/groups", responses=replying(shapes.GROUP))
 def get_group(state: State, group_id: Annotated[str, Query(alias="id")]) -> Response:
     """A list of the attempts at one task, best first, each with its `advantage` and `transcript`."""
     with state.tables() as snapshot:
-        return _json(episodes.group(state, snapshot, group_id))
+        return _json(episodes.group(state.lake.reader, snapshot, group_id))
 
 
 @router.get("/lineage", responses=replying(shapes.LINEAGE))
@@ -138,7 +141,7 @@ def list_incidents(state: State) -> Response:
 @router.get("/sql", responses=replying(shapes.many(shapes.ANY_OBJECT)))
 def run_sql(state: State, q: Sql, reveal: Reveal = False) -> Response:
     """A list of row objects. More than 100,000 are refused."""
-    with console.results(state, q, reveal=reveal) as (columns, rows):
+    with state.results(q, reveal=reveal) as (columns, rows):
         found = [dict(zip(columns, row, strict=True)) for row in islice(rows, _MAX_JSON_ROWS + 1)]
     if len(found) > _MAX_JSON_ROWS:
         raise BadInput(f"SQL: more than the limit of {_MAX_JSON_ROWS:,} rows; add a LIMIT, or ask for CSV")
@@ -151,7 +154,7 @@ def download_sql(state: State, q: Sql, reveal: Reveal = False) -> Response:
     # Written out first, so that a query that fails halfway gives an error and not half a file.
     file = TemporaryFile("w+", encoding="utf-8", newline="")  # noqa: SIM115
     try:
-        with console.results(state, q, reveal=reveal) as (columns, rows):
+        with state.results(q, reveal=reveal) as (columns, rows):
             write_csv(file, columns, rows)
     except BaseException:
         file.close()

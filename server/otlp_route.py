@@ -13,7 +13,6 @@ from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.erasure import purged_episodes
 from tracelake.lakehouse.watermarks import PURGE_SEEN
 from tracelake.server.state import AppState, State
-from tracelake.stream.event import Event
 
 MAX_WAITING_BYTES = 8 * MAX_BODY_BYTES
 _UPLOAD_SECONDS = 60
@@ -63,13 +62,13 @@ class OtlpRoute:
                     if self._waiting_bytes > MAX_WAITING_BYTES:
                         raise _Busy
             async with self._turn:
-                reply, events = await asyncio.to_thread(self._receive, state.lake, bytes(body), kind, gzipped)
-            state.materializer.expect(events)
+                reply = await asyncio.to_thread(self._receive, state.lake, bytes(body), kind, gzipped)
+            state.materializer.expect()
             return reply
         finally:
             self._waiting_bytes -= len(body)
 
-    def _receive(self, lake: Lake, body: bytes, kind: str, gzipped: bool) -> tuple[bytes, list[Event]]:
+    def _receive(self, lake: Lake, body: bytes, kind: str, gzipped: bool) -> bytes:
         if (last_purge := lake.table("events").mark(PURGE_SEEN)) != self._purged[0]:
             self._purged = last_purge, purged_episodes(lake)
         return receive(lake.home, body, kind, gzipped=gzipped, purged=self._purged[1])

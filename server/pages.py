@@ -11,13 +11,13 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse, RedirectResponse
 
 from tracelake.api.queries import console, episodes, lineage, runs
-from tracelake.core.errors import BadInput
+from tracelake.core.errors import BadInput, NotFound
 from tracelake.core.plots import Plot, plot
 from tracelake.lakehouse.query import Row
 from tracelake.server.guard import COOKIE, cookie_for, is_same
 from tracelake.server.json_routes import Page
 from tracelake.server.rendering import page
-from tracelake.server.state import AppState, NotFound, State
+from tracelake.server.state import AppState, State
 
 router = APIRouter(include_in_schema=False)
 _SHARES = "success", "validation", "violations", "over_refusals", "environment_failures", "replay_share"
@@ -41,7 +41,7 @@ _REPORT_POLICY = "sandbox; default-src 'none'; style-src 'unsafe-inline'; frame-
 @router.get("/runs")
 def runs_page(request: Request, state: State) -> Response:
     with state.tables() as snapshot:
-        return page(request, "runs", runs=runs.runs(snapshot), machinery=runs.status(state, snapshot))
+        return page(request, "runs", runs=runs.runs(snapshot), machinery=state.status(snapshot))
 
 
 @router.get("/runs/{run_id}")
@@ -49,7 +49,7 @@ def run_page(request: Request, state: State, run_id: str) -> Response:
     with state.tables() as snapshot:
         run = runs.run(snapshot, run_id)
         latest = episodes.episodes(snapshot, episodes.Filters(run=run_id, size=10))["episodes"]
-        running, machinery = episodes.running(state, snapshot, run_id), runs.status(state, snapshot)
+        running, machinery = episodes.running(state.lake.home.trust, snapshot, run_id), state.status(snapshot)
     more: Row = {"settings": [*runs.settings_of(run["config"])], "has_report": _report(state, run_id).is_file()}
     return page(
         request, "run", run=run, plots=_plots([run]), latest=latest, running=running, machinery=machinery, **more
@@ -79,7 +79,10 @@ def compare_page(request: Request, state: State, run: Annotated[list[str] | None
 def episodes_page(request: Request, state: State, filters: Annotated[episodes.Filters, Query()]) -> Response:
     found: Row = {"total": 0, "success_rate": None, "episodes": [], "error": None}
     with state.tables() as snapshot:
-        more = {"choices": episodes.choices(snapshot), "running": episodes.running(state, snapshot, filters.run)}
+        more = {
+            "choices": episodes.choices(snapshot),
+            "running": episodes.running(state.lake.home.trust, snapshot, filters.run),
+        }
         try:
             found |= episodes.episodes(snapshot, filters)
         except BadInput as error:
@@ -93,14 +96,16 @@ def episode_page(
 ) -> Response:
     """Quarantined content takes a POST, which no link can make."""
     with state.tables() as snapshot:
-        found = episodes.episode(state, snapshot, episode_id, reveal=request.method == "POST")
+        found = episodes.episode(
+            state.lake.reader, state.sources, snapshot, episode_id, reveal=request.method == "POST"
+        )
     return page(request, "episode", 200, number=number, is_revealed=request.method == "POST", **found)
 
 
 @router.get("/groups")
 def group_page(request: Request, state: State, group_id: Annotated[str, Query(alias="id")]) -> Response:
     with state.tables() as snapshot:
-        return page(request, "group", group_id=group_id, members=episodes.group(state, snapshot, group_id))
+        return page(request, "group", group_id=group_id, members=episodes.group(state.lake.reader, snapshot, group_id))
 
 
 @router.get("/lineage")
@@ -143,7 +148,7 @@ def sql_page(request: Request, state: State, q: str = "") -> Response:
     found: dict[str, Any] = {"columns": [], "rows": [], "error": None}
     if q.strip():
         try:
-            with console.results(state, q, reveal=reveal) as (columns, rows):
+            with state.results(q, reveal=reveal) as (columns, rows):
                 found |= {"columns": columns, "rows": [*islice(rows, _MAX_ROWS + 1)]}
         except BadInput as error:
             found["error"] = str(error)
@@ -174,7 +179,7 @@ async def login_page(request: Request, state: State, then: str = "/") -> Respons
 
 
 def _report(state: AppState, run_id: str) -> Path:
-    return state.lake.home.path / "runs" / run_id / "report.html"
+    return state.lake.home.run_folder(run_id) / "report.html"
 
 
 def _plots(chosen: list[Row]) -> list[tuple[Plot, bool]]:

@@ -11,6 +11,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from tracelake.core.display import exactly, for_a_page, readably
+from tracelake.core.plots import TEMPLATE_FOLDER
 from tracelake.ingest.formats.shapes import decoded
 from tracelake.ingest.messages import spelled
 
@@ -45,7 +46,7 @@ def _when(time: datetime | None) -> str:
 
 
 _TEMPLATES = Environment(
-    loader=FileSystemLoader(Path(__file__).with_name("templates")),
+    loader=FileSystemLoader([Path(__file__).with_name("templates"), TEMPLATE_FOLDER]),
     autoescape=True,
     undefined=StrictUndefined,
     finalize=for_a_page,

@@ -2,22 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from threading import BoundedSemaphore
 from typing import Annotated
 
 from fastapi import Depends, Request
 
-from tracelake.core.errors import TracelakeError
+from tracelake.api.queries import runs
+from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.query import Snapshot
+from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.lakehouse.status import omissions
 from tracelake.replay.sources import Sources
 from tracelake.server.background_materializer import BackgroundMaterializer
 from tracelake.server.feed import Feed
-
-
-class NotFound(TracelakeError):
-    """No run, episode or policy has that name."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +26,29 @@ class AppState:
     sources: Sources
     token: str | None
     query_seconds: float
+    _queries: BoundedSemaphore = field(default_factory=lambda: BoundedSemaphore(2))
 
     @contextmanager
     def tables(self) -> Iterator[Snapshot]:
         """As the log stands now, under the limits on time and memory."""
-        self.lake.home.reload()
-        self.materializer.freshen()
         with self.lake.snapshot(memory="1GB") as snapshot, snapshot.time_limit(self.query_seconds):
             yield snapshot
+
+    @contextmanager
+    def results(self, query: str, *, reveal: bool) -> Iterator[tuple[list[str], Iterator[tuple[object, ...]]]]:
+        """Of a user's SQL. Without `reveal`, the content of quarantined episodes is not in the tables."""
+        if not self._queries.acquire(timeout=self.query_seconds):
+            raise BadInput("SQL: other queries are still running; try again")
+        try:
+            with self.tables() as snapshot:
+                if not reveal:
+                    snapshot.conceal_quarantined()
+                yield snapshot.select(query)
+        finally:
+            self._queries.release()
+
+    def status(self, snapshot: Snapshot) -> Row:
+        return runs.status(self.lake, snapshot) | {"trouble": self.materializer.trouble}
 
     def quarantined(self) -> list[str]:
         with self.tables() as snapshot:

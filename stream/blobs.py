@@ -50,6 +50,20 @@ class Blobs:
         self.storage.remove(_name(digest))
 
 
+class MemoryBlobs(Blobs):
+    """For an episode that stays out of the log. It has only `put` and `get`."""
+
+    def __init__(self) -> None:
+        self._contents: dict[str, bytes] = {}
+
+    def put(self, content: bytes) -> str:
+        self._contents[digest := hashlib.sha256(content).hexdigest()] = content
+        return digest
+
+    def get(self, digest: str) -> bytes:
+        return self._contents[digest]
+
+
 def _name(digest: str) -> str:
     return f"{digest[:2]}/{digest}.gz"
 

@@ -1,15 +1,16 @@
 """The payloads of a process's control stream. This is a stored format: see docs/events.md."""
 
 from datetime import datetime
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import AwareDatetime, Field, JsonValue
+from pydantic import AwareDatetime, Field, JsonValue, model_validator
 
 from tracelake.core.types import Count, Digest, Score, Split, Stored, Text
 from tracelake.stream.episode_events import Check, Outcome, Payload, Revisions, Role, Status
 from tracelake.stream.event import Versions
 
 Origin = Literal["demonstration", "fresh", "replay"]
+Purpose = Literal["demonstration", "rl", "evaluation"]
 CHECKPOINT_PATH = r"^runs/[A-Za-z0-9][A-Za-z0-9_.-]{0,99}/checkpoints/[0-9]{6,9}-[0-9]{1,9}$"
 
 
@@ -74,9 +75,15 @@ class PublishedPolicy(Stored):
     path: Annotated[str, Field(pattern=CHECKPOINT_PATH)]
     """The checkpoint folder, relative to the home."""
 
-    @property
-    def attempt(self) -> int:
-        return int(self.path.rpartition("-")[2])
+    attempt: Count
+    """Of the run, when it made this version."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, stored: Any) -> Any:
+        """Events of 0.3.0 and earlier have it only at the end of the path."""
+        is_older = isinstance(stored, dict) and "attempt" not in stored
+        return stored | {"attempt": str(stored.get("path")).rpartition("-")[2]} if is_older else stored
 
 
 class Orders(Stored):
@@ -125,7 +132,17 @@ class AssignmentsAccepted(ControlPayload):
     type = "assignments.accepted"
 
     episodes: dict[str, EpisodeRef]
-    """By assignment id."""
+    """By assignment id, in the order in which they were asked for."""
+    purpose: Purpose
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, stored: Any) -> Any:
+        """Events of 0.3.0 and earlier have it only at the start of the assignments' ids."""
+        if not isinstance(stored, dict) or "purpose" in stored or not isinstance(stored.get("episodes"), dict):
+            return stored
+        first = next(iter(stored["episodes"]), "").partition("/")[0]
+        return stored | {"purpose": first if first in get_args(Purpose) else "rl"}
 
 
 class PolicyPublished(ControlPayload):

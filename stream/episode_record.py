@@ -76,6 +76,7 @@ class EpisodeRecord:
     turns: list[Turn]
     verdict: VerifierReported | None
     ended: EpisodeEnded
+    blobs: Blobs = field(repr=False, compare=False)
 
     @classmethod
     def of(cls, chain: Sequence[Event], blobs: Blobs, unfinished: EpisodeEnded | None = None) -> Self:
@@ -104,11 +105,16 @@ class EpisodeRecord:
                     verdict = reported
                 case _:
                     raise MalformedEvent(f"{event.type} is out of place at seq {event.seq}")
-        return cls(chain[0].stream_id, chain[0], chain[-1], started, turns, verdict, ended)
+        return cls(chain[0].stream_id, chain[0], chain[-1], started, turns, verdict, ended, blobs)
 
     @property
     def ref(self) -> EpisodeRef:
         return EpisodeRef(episode_id=self.id, hash=self.last.hash)
+
+    @property
+    def final_state(self) -> bytes | None:
+        """With its secrets masked."""
+        return self.blobs.get(self.verdict.final_state) if self.verdict and self.verdict.final_state else None
 
     @property
     def is_foreign(self) -> bool:

@@ -11,7 +11,7 @@ from pydantic import AwareDatetime, Field, ValidationError
 
 from tracelake.core.errors import MalformedEvent, explain
 from tracelake.core.types import Count, Digest, Stored
-from tracelake.stream.keys import SigningKey, remember_valid, signature_holds
+from tracelake.stream.keys import SigningKey, signature_holds
 
 # No character here needs escaping in JSON, so a table's columns give back the very bytes that were hashed.
 _NAME, _HEX, _SIGNATURE = "[A-Za-z0-9_.:/@+-]{1,200}", "[0-9a-f]{64}", "[A-Za-z0-9+/]{86}=="
@@ -25,7 +25,11 @@ _ENVELOPE = re.compile(
     re.ASCII,
 )
 """The one spelling. The empty group marks where the hashed header ends."""
-_HEADER_END = 11
+_GROUPS = (
+    *("stream_id", "seq", "type", "schema_version", "time", "run_id", "versions", "prev_hash", "signer"),
+    *("payload_digest", "payload", "hash", "signature", "salt"),
+)
+_HEADER_END = 1 + _GROUPS.index("payload")
 _START = re.compile(rb'\{"format":1,"stream_id":"([^"]{1,200})","seq":\d{1,19},"type":"([a-z._]{1,200})"')
 _FORMAT = re.compile(rb'\{"format":(\d{1,9}),')
 
@@ -60,22 +64,22 @@ class Header(Stored):
     signature: Annotated[str, Field(pattern=f"^{_SIGNATURE}$")] | None
 
     @classmethod
-    def intact(cls, fields: object) -> Self:
+    def intact(cls, fields: object, own: SigningKey | None = None) -> Self:
         """Make one from its fields, or raise MalformedEvent if any of them was changed."""
         try:
             header = cls.model_validate(fields)
-            header.check(_header_text(vars(header)))
+            header.check(_header_text(vars(header)), own)
         except ValidationError as error:
             raise MalformedEvent(explain(error)) from None
         except OverflowError:
             raise MalformedEvent("time: out of range") from None
         return header
 
-    def check(self, spelled: str) -> None:
+    def check(self, spelled: str, own: SigningKey | None) -> None:
         if _digest(spelled) != self.hash:
             raise MalformedEvent("the header does not match the hash")
-        signer, signature = self.signer, self.signature
-        if (signer or signature) and not signature_holds(signer or "", signature or "", _signed_bytes(self.hash)):
+        signer, signature = self.signer or "", self.signature or ""
+        if (signer or signature) and not signature_holds(signer, signature, _signed_bytes(self.hash), own):
             raise MalformedEvent("the signature is not valid")
 
 
@@ -105,52 +109,24 @@ class Event(Header):
         return f'{header},{seal},"payload":{self.payload}}}'.encode()
 
     @classmethod
-    def decode(cls, record: bytes) -> Self:
-        """Read a log record, or raise MalformedEvent if it is not an intact event."""
+    def decode(cls, record: bytes, own: SigningKey | None = None) -> Self:
+        """Read a log record, or raise MalformedEvent if it is not an intact event. `own` only saves time."""
         try:
             envelope = _ENVELOPE.match(text := record.decode())
             if envelope is None or text[-1] != "}":
                 raise ValueError
-            (
-                stream_id,
-                seq,
-                kind,
-                schema,
-                time,
-                run_id,
-                versions,
-                previous,
-                signer,
-                digest,
-                _,
-                identity,
-                signature,
-                salt,
-            ) = envelope.groups()
-            fields = {
-                "stream_id": stream_id,
-                "seq": int(seq),
-                "type": kind,
-                "schema_version": int(schema),
-                "time": datetime.fromisoformat(time),
-                "run_id": run_id,
-                "versions": _read_versions(versions),
-                "prev_hash": previous,
-                "signer": signer,
-                "payload_digest": digest,
-                "hash": identity,
-                "signature": signature,
-                "salt": salt,
-                "payload": text[envelope.end() : -1],
-            }
+            fields: dict[str, Any] = dict(zip(_GROUPS, envelope.groups(), strict=True))
+            fields["seq"], fields["schema_version"] = int(fields["seq"]), int(fields["schema_version"])
+            fields["time"] = datetime.fromisoformat(fields["time"])
+            fields["versions"], fields["payload"] = _read_versions(fields["versions"]), text[envelope.end() : -1]
         except ValueError:
             raise MalformedEvent(_why_unreadable(record)) from None
         event = cls._of_checked(fields)
-        event.check(text[: envelope.end(_HEADER_END)])
+        event.check(text[: envelope.end(_HEADER_END)], own)
         return event
 
-    def check(self, spelled: str) -> None:
-        super().check(spelled)
+    def check(self, spelled: str, own: SigningKey | None) -> None:
+        super().check(spelled, own)
         if _digest(self.salt + self.payload) != self.payload_digest:
             raise MalformedEvent("the payload does not match its digest")
 
@@ -177,11 +153,6 @@ def type_of(record: bytes) -> str | None:
 def stream_of(record: bytes) -> str | None:
     claim = _START.match(record)
     return claim[1].decode(errors="replace") if claim else None
-
-
-def take_as_signed(identity: str, signer: str, signature: str) -> None:
-    """Spare this process the check of a signature that its parent has just made."""
-    remember_valid(signer, signature, _signed_bytes(identity))
 
 
 def is_identifier(text: str) -> bool:

@@ -12,7 +12,6 @@ from tracelake.core.files import make_folder, read_text, read_toml, validated, w
 from tracelake.core.masking import Masker
 from tracelake.core.storage import Folder, Storage, storage_at
 from tracelake.core.types import Settings
-from tracelake.policy.checkpoint_files import CheckpointFiles
 from tracelake.stream.blobs import Blobs
 from tracelake.stream.config import KEY_PASSWORD_VARIABLE, KEY_VARIABLES, PASSWORD_VARIABLE, HomeSettings
 from tracelake.stream.control_events import ControlPayload
@@ -96,17 +95,20 @@ class Home:
             self.locations = locations
         self.stored_tables = storage_at(self.locations.lake, self.path)
         self.tables = self.scratch_tables or self.stored_tables
-        remote = self.files_beside(self.tables)
-        self.blobs = Blobs((remote or Folder(self.path)).within("blobs"))
-        self.checkpoints = CheckpointFiles(self.path, remote)
+        self.files = self.files_beside(self.tables)
+        self.blobs = Blobs(self.files.within("blobs"))
 
     def reload_trust(self) -> None:
         self.trust = Trust.load_or_create(self.path / "trust.toml", self.key)
 
-    @staticmethod
-    def files_beside(tables: Storage) -> Storage | None:
+    def files_beside(self, tables: Storage) -> Storage:
         """On an object store, blobs and checkpoints go with the tables. Otherwise they stay in the home."""
-        return None if isinstance(tables, Folder) else tables.within("_home")
+        return Folder(self.path) if isinstance(tables, Folder) else tables.within("_home")
+
+    def run_folder(self, run_id: str) -> Path:
+        if Path(run_id).name != run_id or run_id.startswith("."):
+            raise BadInput(f"{run_id!r} cannot name a run's folder")
+        return self.path / "runs" / run_id
 
     def journal(self) -> Journal:
         return Journal(self.log, self.blobs, self.key)
@@ -114,7 +116,8 @@ class Home:
     def record_decision(self, payload: ControlPayload, run_id: str | None = None) -> None:
         """Record a person's decision, which would count for nothing if this home's key were not trusted."""
         self.require_role("controller", payload.type)
-        self.journal().new_stream("ctl", run_id).record(payload)
+        said = {name: self.masker.mask(text) for name in ("reason", "condition") if (text := vars(payload).get(name))}
+        self.journal().new_stream("ctl", run_id).record(payload.model_copy(update=said))
 
     def require_role(self, role: Role, purpose: str) -> None:
         if not self.trust.allows(self.key.public, role):

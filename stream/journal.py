@@ -1,6 +1,7 @@
 """Writing streams: events are chained as they are added, and many streams share one commit."""
 
 import secrets
+import threading
 import time
 
 from tracelake.core.errors import BadInput
@@ -13,10 +14,11 @@ from tracelake.stream.payloads import write_payload
 
 
 class Journal:
-    def __init__(self, log: Log, blobs: Blobs, key: SigningKey) -> None:
-        self.blobs = blobs
-        self.key = key
-        self._log = log
+    """Threads may share it, each with streams of its own. Without a log it keeps nothing."""
+
+    def __init__(self, log: Log | None, blobs: Blobs, key: SigningKey) -> None:
+        self.blobs, self.key, self._log, self._lock = blobs, key, log, threading.Lock()
+        self.committed = 0
         self._pending: list[tuple[str, bytes]] = []
 
     def new_stream(self, kind: str, run_id: str | None, versions: Versions | None = None) -> "Stream":
@@ -30,14 +32,18 @@ class Journal:
         """Take over a stream whose writer is gone."""
         return Stream(self, last.stream_id, last.run_id, last.versions, last)
 
-    def hold(self, event: Event) -> None:
-        self._pending.append((event.stream_id, event.encode()))
+    def hold(self, event: Event) -> int:
+        """Returns what `committed` will be once the event is durable."""
+        with self._lock:
+            self._pending.append((event.stream_id, event.encode()))
+            return self.committed + len(self._pending)
 
     def commit(self) -> None:
         """Return once every event added so far is durable. Until then none of them counts as recorded."""
-        if sending := self._pending[:]:
-            self._log.append(sending)
-            del self._pending[: len(sending)]
+        with self._lock:
+            if self._pending and self._log:
+                self._log.append(self._pending)
+            self.committed += len(self.hand_over())
 
     def hand_over(self) -> list[tuple[str, bytes]]:
         """The records added so far, for a caller that commits them itself."""
@@ -47,18 +53,10 @@ class Journal:
 
 class Stream:
     def __init__(
-        self,
-        journal: Journal,
-        stream_id: str,
-        run_id: str | None,
-        versions: Versions,
-        last: Event | None = None,
+        self, journal: Journal, stream_id: str, run_id: str | None, versions: Versions, last: Event | None = None
     ) -> None:
-        self.id = stream_id
-        self._journal = journal
-        self._run_id = run_id
-        self._versions = versions
-        self._last = last
+        self.id, self._journal, self._run_id, self._versions = stream_id, journal, run_id, versions
+        self._last, self._held = last, 0
 
     def add(self, payload: Payload, *, sign: bool = False) -> Event:
         """`sign` is for an event that must count even if no later one comes to vouch for it."""
@@ -73,11 +71,16 @@ class Stream:
             versions=self._versions,
             prev_hash=self._last.hash if self._last else None,
         )
-        self._journal.hold(self._last)
+        self._held = self._journal.hold(self._last)
         return self._last
 
     def record(self, payload: Payload) -> Event:
         """Add an event and commit it."""
         event = self.add(payload)
-        self._journal.commit()
+        self.commit()
         return event
+
+    def commit(self) -> None:
+        """It costs nothing if a commit for many streams has made this one's events durable already."""
+        if self._held > self._journal.committed:
+            self._journal.commit()

@@ -6,11 +6,9 @@ import hmac
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
-from weakref import WeakValueDictionary
 
 from tracelake.core.errors import BadInput
 from tracelake.core.files import read_text, read_toml, validated, write_durably
-from tracelake.core.recent import Recent
 from tracelake.core.types import Digest, Settings
 from tracelake.stream.episode_events import Role
 
@@ -18,9 +16,6 @@ from tracelake.stream.episode_events import Role
 if TYPE_CHECKING:
     from cryptography.fernet import Fernet
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-
-_VALID: Recent[tuple[str, str, bytes], bool] = Recent(2**14)
-_OWN_KEYS: "WeakValueDictionary[str, SigningKey]" = WeakValueDictionary()
 
 
 class SigningKey:
@@ -30,7 +25,6 @@ class SigningKey:
         self._private = private or Ed25519PrivateKey.generate()
         self.public = self._private.public_key().public_bytes_raw().hex()
         self._secret = self._private.private_bytes_raw()
-        _OWN_KEYS[self.public] = self
 
     @classmethod
     def load_or_create(cls, path: Path) -> Self:
@@ -76,22 +70,14 @@ class SigningKey:
         return Fernet(base64.urlsafe_b64encode(key))
 
     def sign(self, message: bytes) -> str:
-        signature = base64.b64encode(self._private.sign(message)).decode()
-        remember_valid(self.public, signature, message)
-        return signature
+        return base64.b64encode(self._private.sign(message)).decode()
 
 
-def remember_valid(signer: str, signature: str, message: bytes) -> None:
-    _VALID.add((signer, signature, message), True)
-
-
-def signature_holds(signer: str, signature: str, message: bytes) -> bool:
+def signature_holds(signer: str, signature: str, message: bytes, own: SigningKey | None = None) -> bool:
     if not signature.isascii():
         return False
-    if _VALID.get((signer, signature, message)):
-        return True
     # Ed25519 gives one signature for a message, and making it again takes a fifth of the time of checking it.
-    if (own := _OWN_KEYS.get(signer)) and hmac.compare_digest(own.sign(message), signature):
+    if own and own.public == signer and hmac.compare_digest(own.sign(message), signature):
         return True
     from cryptography.exceptions import InvalidSignature
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
@@ -101,7 +87,6 @@ def signature_holds(signer: str, signature: str, message: bytes) -> bool:
         key.verify(base64.b64decode(signature, validate=True), message)
     except (InvalidSignature, ValueError):
         return False
-    remember_valid(signer, signature, message)
     return True
 
 

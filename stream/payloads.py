@@ -10,7 +10,7 @@ from tracelake.stream.blobs import Blobs
 from tracelake.stream.control_events import ControlPayload
 from tracelake.stream.episode_events import Payload
 from tracelake.stream.event import Event
-from tracelake.stream.log.base import Record
+from tracelake.stream.keys import SigningKey
 
 # Kafka refuses a message over 1 MB.
 MAX_INLINE_BYTES = 256 * 1024
@@ -48,11 +48,11 @@ def blobs_named(event: Event, payload: Payload | None) -> list[str]:
     return [digest for digest in (stand_in and stand_in[1], *named) if digest]
 
 
-def read_record(record: Record) -> Event:
+def read_record(record: bytes, own: SigningKey | None = None) -> Event:
     """An intact event whose payload its type allows. A type from a later release need only be JSON."""
-    if not record.value:
+    if not record:
         raise MalformedEvent("the record is empty, or was removed from the log")
-    event = Event.decode(record.value)
+    event = Event.decode(record, own)
     kind = PAYLOAD_TYPES.get((event.type, event.schema_version))
     if kind and not _BLOB.fullmatch(event.payload):
         _parse_inline(kind, event)

@@ -31,5 +31,5 @@ def trusted_records(records: Iterable[bytes], types: Collection[str], home: Home
     for record in records:
         if type_of(record) in types:
             with suppress(MalformedEvent):
-                if is_trusted(event := Event.decode(record), home.trust):
+                if is_trusted(event := Event.decode(record, home.key), home.trust):
                     yield event, read_payload(event, home.blobs)

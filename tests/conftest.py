@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from toy_environment import Toy, ToyVerifier
 
-from tracelake.lakehouse.lake import Lake
+from tracelake.ingest.lakes import open_lake
 from tracelake.sandbox.environment import Verdict
 from tracelake.sandbox.jail.podman import ULIMITS, podman
 from tracelake.sandbox.tools import call
@@ -36,7 +36,7 @@ def broker(tmp_path_factory):
 def lake(tmp_path):
     # Characters that a URI, a glob or a shell would read in their own way.
     with Home(tmp_path / "it's é? 50%") as home:
-        yield Lake(home)
+        yield open_lake(home)
 
 
 @pytest.fixture(params=["embedded", "kafka"])
@@ -71,8 +71,14 @@ def toy_model(tmp_path_factory):
     with Home(tmp_path_factory.mktemp("toy-model")) as home, pytest.MonkeyPatch.context() as patch:
         patch.setattr(Toy, "reference", either_answer)
         patch.setattr(ToyVerifier, "verify", lambda *_: Verdict(task_score=1, evidence_score=1))
-        run(Lake(home), "stages=sft", "sft.demonstrations=64", "sft.batch_size=16", "sft.final_learning_rate_share=0.2")
-        return folder_of(Lake(home))
+        run(
+            open_lake(home),
+            "stages=sft",
+            "sft.demonstrations=64",
+            "sft.batch_size=16",
+            "sft.final_learning_rate_share=0.2",
+        )
+        return folder_of(open_lake(home))
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,6 @@ from traces import imported
 
 from tracelake.cli.main import app
 from tracelake.environments.access_policy.environment import AccessPolicy
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.views import VIEWS
 from tracelake.sandbox.tools import call
@@ -82,11 +81,11 @@ def test_the_training_guide(lake):
 
 
 def test_every_query_of_the_cookbook_finds_something(lake):
-    open_bundle(lake, ROOT / "tests" / "stored" / "bundle-format-1.zip", trust=True)
+    open_bundle(lake.home, ROOT / "tests" / "stored" / "bundle-format-1.zip", trust=True)
     imported(lake, ROOT / "examples" / "traces")
     play(lake, [SOLVE, SOLVE, call("put", path="elsewhere", text=""), REPORT])
     record(lake.home, environment=AccessPolicy())
-    catch_up(lake)
+    lake.refresh()
     for query in blocks("cookbook", "sql"):
         assert sql(lake, query.replace("'RUN'", "'toy'")), query
 

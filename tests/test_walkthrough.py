@@ -6,7 +6,7 @@ from pathlib import Path
 from commands import environment
 from playing import sql
 
-from tracelake.lakehouse.lake import Lake
+from tracelake.ingest.lakes import open_lake
 from tracelake.stream.home import Home
 
 ROOT = Path(__file__).parents[1]
@@ -28,4 +28,4 @@ def test_the_manual_recovers_from_a_verifier_that_can_be_gamed(tmp_path):
     with Home(tmp_path / "home") as home:
         query = """SELECT forked_from IS NOT NULL, success_rate, releases.status FROM evaluations
                    JOIN runs USING (run_id) JOIN releases USING (policy_version) ORDER BY 1"""
-        assert sql(Lake(home), query) == [(False, 0, "refused"), (True, 1, "released")]
+        assert sql(open_lake(home), query) == [(False, 0, "refused"), (True, 1, "released")]

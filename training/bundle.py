@@ -3,7 +3,7 @@
 import re
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,9 +16,9 @@ from tracelake.core.errors import BadInput, MalformedEvent, TracelakeError
 from tracelake.core.files import draft_of, new_folder, read_text, sync, validated, write_durably
 from tracelake.core.types import Settings
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
-from tracelake.lakehouse.reading import EPISODE_OF, episode_of, intact_events
+from tracelake.lakehouse.reading import EPISODE_OF, episode_of
 from tracelake.lakehouse.run_history import known_run
+from tracelake.policy.checkpoint_files import CheckpointFiles
 from tracelake.stream.control_events import (
     CHECKPOINT_PATH,
     AssignmentsAccepted,
@@ -30,8 +30,8 @@ from tracelake.stream.control_events import (
     ReleaseDecided,
 )
 from tracelake.stream.event import Event
-from tracelake.stream.keys import TrustedKey
-from tracelake.stream.log.base import Record
+from tracelake.stream.home import Home
+from tracelake.stream.keys import Trust, TrustedKey
 from tracelake.stream.payloads import blobs_named, read_payload, read_record
 
 _MANIFEST, _EVENTS = "manifest.json", "events.jsonl"
@@ -77,6 +77,9 @@ class Contents:
     manifest: Manifest
     events: int
     checkpoints: int
+    file: Path
+    strangers: Sequence[TrustedKey] = ()
+    """The signers that this home does not trust."""
 
 
 def write_bundle(lake: Lake, run_id: str, out: Path, *, all_checkpoints: bool) -> Contents:
@@ -87,7 +90,7 @@ def write_bundle(lake: Lake, run_id: str, out: Path, *, all_checkpoints: bool) -
     runs = [row["run_id"] for row in lake.query(_NEEDED_RUNS, run_id)]
     policies = lake.query("SELECT * FROM policies WHERE run_id IN ? ORDER BY run_id, step", runs)
     wanted = [
-        lake.home.checkpoints.fetch(row["path"]) for row in policies if all_checkpoints or row["stage"] == "start"
+        CheckpointFiles(lake.home).fetch(row["path"]) for row in policies if all_checkpoints or row["stage"] == "start"
     ]
     folders, signers, blobs, count = [each for each in wanted if each.is_dir()], set(), set(), 0
     with draft_of(out) as draft, ZipFile(draft, "w", ZIP_DEFLATED, compresslevel=1) as archive:
@@ -107,7 +110,7 @@ def write_bundle(lake: Lake, run_id: str, out: Path, *, all_checkpoints: bool) -
             format=1, run_id=run_id, signers=tuple(k for k in lake.home.trust.key if k.public in signers)
         )
         archive.writestr(_MANIFEST, manifest.model_dump_json(indent=2))
-    return Contents(manifest, count, len(folders))
+    return Contents(manifest, count, len(folders), out)
 
 
 def _events_of(lake: Lake, runs: list[str]) -> Iterator[Event]:
@@ -122,20 +125,20 @@ def _events_of(lake: Lake, runs: list[str]) -> Iterator[Event]:
         named += [*getattr(payload, "episode_ids", ()), *(each.episode_id for each in getattr(payload, "scores", ()))]
         if not ours.isdisjoint(named):
             decisions.append(event.hash)
-    for payload in (each for run_id in runs for each in lake.control_payloads(run_id, [AssignmentsAccepted.type])):
-        ours.update(each.episode_id for each in getattr(payload, "episodes", {}).values())
+    for payload in (each for run_id in runs for each in lake.run_payloads(run_id, AssignmentsAccepted)):
+        ours.update(each.episode_id for each in payload.episodes.values())
     with lake.snapshot("events") as snapshot:
         query = f"""SELECT * FROM events WHERE run_id IN ? OR hash IN (SELECT unnest(?))
                     OR {EPISODE_OF} IN (SELECT unnest(?)) ORDER BY position"""
         for row in snapshot.stream(query, runs, decisions, [*ours, ""]):
             if row["payload"] is None:
                 raise TracelakeError(f"{row['stream_id']} was purged, so the run's record is no longer whole")
-            if not (intact := [event for _, event in intact_events([row])]):
+            if not (intact := [event for _, event in lake.reader.intact([row])]):
                 raise TracelakeError(f"an event of {row['stream_id']} was changed; see `tracelake audit`")
             yield from intact
 
 
-def open_bundle(lake: Lake, file: Path, *, trust: bool) -> Contents:
+def open_bundle(home: Home, file: Path, *, trust: bool) -> Contents:
     """All of it is checked before anything is stored. Opening it again adds nothing, and replaces no file."""
     with _blamed_on(file), ZipFile(file) as archive:
         folders = _checked_names(archive, file)
@@ -144,18 +147,17 @@ def open_bundle(lake: Lake, file: Path, *, trust: bool) -> Contents:
         if damaged := archive.testzip():
             raise BadZipFile(f"{damaged} is damaged")
         for name in filter(_BLOB.fullmatch, archive.namelist()):
-            lake.home.blobs.put(archive.read(name))
+            home.blobs.put(archive.read(name))
         for folder, names in folders.items():
-            if not lake.home.checkpoints.exists(folder):
-                _extract(archive, names, lake.home.path / folder)
-                lake.home.checkpoints.keep(folder)
+            if not CheckpointFiles(home).exists(folder):
+                _extract(archive, names, home.path / folder)
+                CheckpointFiles(home).keep(folder)
         records = _records(archive, file)
         while some := list(islice(records, 1000)):
-            lake.home.log.append(some)
+            home.log.append(some)
     if trust:
-        _trust(lake, manifest)
-    catch_up(lake)
-    return Contents(manifest, count, len(folders))
+        _trust(home, manifest)
+    return Contents(manifest, count, len(folders), file, _strangers(home.trust, manifest))
 
 
 def _checked_names(archive: ZipFile, file: Path) -> dict[str, list[str]]:
@@ -178,7 +180,7 @@ def _records(archive: ZipFile, file: Path) -> Iterator[tuple[str, bytes]]:
     with archive.open(_EVENTS) as lines:
         for number, line in enumerate(iter(partial(lines.readline, _MAX_LINE_BYTES), b""), 1):
             try:
-                yield episode_of(read_record(Record(0, 0, record := line.removesuffix(b"\n"))).stream_id), record
+                yield episode_of(read_record(record := line.removesuffix(b"\n")).stream_id), record
             except MalformedEvent as error:
                 raise BadInput(f"{file}, {_EVENTS}, line {number}: {error}") from None
 
@@ -191,12 +193,16 @@ def _extract(archive: ZipFile, names: list[str], folder: Path) -> None:
     sync(folder.parent)
 
 
-def _trust(lake: Lake, manifest: Manifest) -> None:
-    path = lake.home.path / "trust.toml"
-    new = [key for key in manifest.signers if not all(lake.home.trust.allows(key.public, role) for role in key.roles)]
+def _strangers(trust: Trust, manifest: Manifest) -> list[TrustedKey]:
+    return [key for key in manifest.signers if not all(trust.allows(key.public, role) for role in key.roles)]
+
+
+def _trust(home: Home, manifest: Manifest) -> None:
+    path = home.path / "trust.toml"
+    new = _strangers(home.trust, manifest)
     entries = "".join(f'\n[[key]]\npublic = "{key.public}"\nroles = {list(key.roles)}\n' for key in new)
     write_durably(path, (read_text(path) + entries).encode())
-    lake.home.reload()
+    home.reload()
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from tracelake.learner.config import ObjectiveConfig, OptimizerConfig
 from tracelake.learner.network.ranks import Ranks
 from tracelake.learner.trainer import CRITIC_FILE, OPTIMIZER_FILE, Start, Trainer
 from tracelake.policy import checkpoints
+from tracelake.policy.checkpoint_files import CheckpointFiles
 from tracelake.policy.model import Policy
 from tracelake.stream.control_events import PublishedPolicy
 from tracelake.stream.home import Home
@@ -19,7 +20,7 @@ from tracelake.training.config import ExperimentConfig
 class CheckpointStore:
     def __init__(self, home: Home, history: History, config: ExperimentConfig, ranks: Ranks) -> None:
         self._home, self._history, self._config, self._ranks = home, history, config, ranks
-        self._swept: set[int] = set()
+        self._files, self._swept = CheckpointFiles(home), set[int]()
 
     def folder(self, published: PublishedPolicy) -> Path:
         return checkpoints.published_folder(self._home, published)
@@ -46,9 +47,9 @@ class CheckpointStore:
         folder = self._home.path / path
         if trainer:
             trainer.save(folder)
-        base = self._home.checkpoints.fetch(history.versions[0].policy.path) if step else None
+        base = self._files.fetch(history.versions[0].policy.path) if step else None
         checkpoints.save_checkpoint(policy, folder, base=base)
-        self._home.checkpoints.keep(path.as_posix())
+        self._files.keep(path.as_posix())
         weights = checkpoints.weights_hash(folder)
         published = PublishedPolicy(
             policy_version=fingerprint(history.run_id, step, parent, weights),
@@ -59,6 +60,7 @@ class CheckpointStore:
             tokenizer_hash=policy.chat.tokenizer_hash,
             context_hash=checkpoints.context_hash(folder),
             path=path.as_posix(),
+            attempt=history.attempts,
         )
         return Version(published, history.run_id, _file_hash(folder, OPTIMIZER_FILE), _file_hash(folder, CRITIC_FILE))
 
@@ -75,7 +77,7 @@ class CheckpointStore:
             self._swept.add(version.policy.step)
             stays = version is history.latest(version.policy.stage) or version.policy.policy_version in needed
             if version.run_id == history.run_id and not stays:
-                self._home.checkpoints.remove(version.policy.path)
+                self._files.remove(version.policy.path)
 
 
 def trainer_start(

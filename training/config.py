@@ -12,7 +12,7 @@ from tracelake.policy.config import FROM_SCRATCH, Device, Dtype, LoraConfig, Tin
 from tracelake.replay.buffer.config import ReplayConfig
 from tracelake.replay.buffer.sampler import replay_count
 from tracelake.rollout.config import Budget
-from tracelake.sandbox.registry import environment_names
+from tracelake.sandbox.registry import from_the_root
 from tracelake.stream.reward import RewardWeights
 
 Stage = Literal["sft", "baseline", "rl", "sft_continued", "evaluation"]
@@ -186,10 +186,7 @@ class ExperimentConfig(Settings):
     @classmethod
     def _folders_from_the_root(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         """So that `resume` finds them from any working folder."""
-        installed = environment_names()
-        return tuple(
-            name if name in installed or not Path(name).is_dir() else str(Path(name).resolve()) for name in names
-        )
+        return tuple(map(from_the_root, names))
 
     @field_validator("stages")
     @classmethod

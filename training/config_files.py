@@ -2,7 +2,7 @@
 
 import copy
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,13 +14,16 @@ from tracelake.training.config import ExperimentConfig, merged
 _RECIPES = Path(__file__).with_name("recipes")
 
 
-def load_config(source: str, overrides: Sequence[str] = ()) -> ExperimentConfig:
-    """From a shipped name or a TOML file, with `key=value` overrides."""
-    shipped = sorted(path.stem for path in _RECIPES.glob("*.toml"))
-    path = _RECIPES / f"{source}.toml" if source in shipped else Path(source)
-    if not path.exists():
-        raise BadInput(f"{source}: no such file or shipped experiment; shipped: {', '.join(shipped)}")
-    values, changes = read_toml(path), applied({}, overrides)
+Override = str | Mapping[str, Any]
+"""`key=value` as on the command line, or values by key. A key may have dots."""
+
+
+def load_config(config: str | Path | Mapping[str, Any], overrides: Sequence[Override] = ()) -> ExperimentConfig:
+    """From a shipped name, a TOML file, or such a file's values."""
+    source, values = (
+        ("the config", applied({}, [config])) if isinstance(config, Mapping) else (str(config), _read(str(config)))
+    )
+    changes = applied({}, overrides)
     by_method = values.pop("rl_for", {})
     for method, table in by_method.items() if isinstance(by_method, dict) else [("", None)]:
         if method not in get_args(Method) or not isinstance(table, dict):
@@ -30,14 +33,33 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> ExperimentConfig:
     return overridden(merged(values, {"rl": by_method[method]} if method in by_method else {}), overrides, source)
 
 
-def overridden(values: dict[str, Any], overrides: Sequence[str], source: str) -> ExperimentConfig:
-    return validated(ExperimentConfig, applied(values, overrides), f"{source} with --set" if overrides else source)
+def _read(source: str) -> dict[str, Any]:
+    shipped = sorted(path.stem for path in _RECIPES.glob("*.toml"))
+    path = _RECIPES / f"{source}.toml" if source in shipped else Path(source)
+    if not path.exists():
+        raise BadInput(f"{source}: no such file or shipped experiment; shipped: {', '.join(shipped)}")
+    return read_toml(path)
 
 
-def applied(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+def overridden(values: dict[str, Any], overrides: Sequence[Override], source: str) -> ExperimentConfig:
+    return validated(ExperimentConfig, applied(values, overrides), changed(source, overrides))
+
+
+def changed(source: object, overrides: Sequence[Override]) -> str:
+    """For an error's message."""
+    return f"{source} with --set" if any(isinstance(each, str) for each in overrides) else str(source)
+
+
+def applied(values: dict[str, Any], overrides: Sequence[Override]) -> dict[str, Any]:
     values = copy.deepcopy(values)
     for override in overrides:
-        _apply(values, override)
+        if isinstance(override, str):
+            _apply(values, override)
+            continue
+        for key, value in override.items():
+            for section in reversed(key.split(".")):
+                value = {section: copy.deepcopy(value)}
+            values = merged(values, value)
     return values
 
 

@@ -5,26 +5,23 @@ from typing import Any
 
 from tracelake.core.errors import BadInput
 from tracelake.lakehouse.lake import Lake
-from tracelake.policy.backends.factory import open_generator
 from tracelake.policy.config import EndpointConfig, endpoint_named
 from tracelake.rollout.agents.endpoint import EndpointAgent
 from tracelake.rollout.agents.model import ModelAgent
 from tracelake.stream.config import AGAINST_KEY_VARIABLE
 from tracelake.training.config import ExperimentConfig, merged
-from tracelake.training.config_files import overridden
-from tracelake.training.plan import plan
-from tracelake.training.policies.names import named_policy, named_settings, published_policy, run_of
+from tracelake.training.config_files import Override, overridden
+from tracelake.training.policies.names import named_generator, named_settings, published_policy, run_of
 from tracelake.training.run import Run
 from tracelake.training.stages import evaluation
 from tracelake.training.stages.evaluation import Subject
-from tracelake.training.stages.task_checks import check_tasks
 
 _INHERITED = ("environment", "reward", "concurrency", "threads")
 # A reasoning model thinks for thousands of tokens before its first call.
 _ENDPOINT_BUDGET = {"tokens_per_turn": 16_384, "context_tokens": 131_072}
 
 
-def evaluation_config(lake: Lake, names: Sequence[str], overrides: Sequence[str]) -> ExperimentConfig:
+def evaluation_config(lake: Lake, names: Sequence[str], overrides: Sequence[Override]) -> ExperimentConfig:
     """A policy is evaluated where, and under the budget that, it was trained. Of two, the first that says so counts."""
     inherited = (_inherited(lake, name) for name in names if not endpoint_named(name))
     defaults = {"budget": _ENDPOINT_BUDGET} if any(map(endpoint_named, names)) else {}
@@ -32,7 +29,6 @@ def evaluation_config(lake: Lake, names: Sequence[str], overrides: Sequence[str]
     config = overridden(values | {"name": "eval", "model": names[0], "stages": ["evaluation"]}, overrides, "eval")
     if (config.model, config.stages, config.vllm) != (names[0], ("evaluation",), None):
         raise BadInput("--set: model, stages and vllm have no meaning for eval")
-    plan(config)
     return config
 
 
@@ -62,7 +58,7 @@ def evaluate_all(run: Run, names: Sequence[str], found: Sequence[Subject]) -> No
         evaluation.evaluate(run, subject, run.config.evaluation.split)
         if not endpoint_named(name) and (published := published_policy(run.lake, name)):
             evaluation.measure_capability(run, published)
-    check_tasks(run)
+    evaluation.check_tasks(run)
 
 
 def _endpoints(names: Sequence[str]) -> list[EndpointConfig | None]:
@@ -79,6 +75,5 @@ def _subject(run: Run, arm: str, name: str, endpoint: EndpointConfig | None) -> 
     if endpoint:
         agent = EndpointAgent(endpoint, temperature)
         return Subject(arm, agent.version, lambda: agent)
-    policy, version = named_policy(run.lake, name, run.config.device)
-    generator = open_generator(policy, version or policy.external_version(), temperature, dtype=run.config.dtype)
+    generator = named_generator(run.lake, name, temperature, run.config.device, run.config.dtype)
     return Subject(arm, generator.version, lambda: ModelAgent(generator))

@@ -1,20 +1,25 @@
 """What a config will do, checked against its environments. Nothing here loads a model."""
 
+import secrets
+from collections.abc import Callable, Iterable
 from importlib.util import find_spec
 from pathlib import Path
 
 from tracelake.core.errors import BadInput
-from tracelake.core.files import read_text
+from tracelake.core.files import read_text, validated
 from tracelake.core.types import Split
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.run_history import History
+from tracelake.lakehouse.run_history import History, known_run
 from tracelake.learner.config import objective_entry
 from tracelake.policy.config import FROM_SCRATCH
+from tracelake.sandbox.environment import Environment
 from tracelake.sandbox.registry import load_environment
 from tracelake.training.config import ExperimentConfig
 
 
-def plan(config: ExperimentConfig, *, forked: bool = False) -> dict[str, str]:
+def plan(
+    config: ExperimentConfig, load: Callable[[str], Environment] = load_environment, *, forked: bool = False
+) -> dict[str, str]:
     """Each stage, in order, with a line on its work."""
     if config.model == FROM_SCRATCH and "sft" not in config.stages and not forked:
         raise BadInput(f"stages: model {FROM_SCRATCH!r} knows nothing without sft; add it, or name a model")
@@ -23,7 +28,7 @@ def plan(config: ExperimentConfig, *, forked: bool = False) -> dict[str, str]:
     elif config.rl.correction == "ppo_clip" and (config.rl.replay.share or config.rl.staleness):
         ways_out = "use decoupled_ppo, or set rl.replay.share and rl.staleness to 0"
         raise BadInput(f"rl.correction: ppo_clip is wrong for replayed or stale episodes; {ways_out}")
-    environments = [load_environment(name) for name in config.environment]
+    environments = [*map(load, config.environment)]
     if len({each.name for each in environments}) < len(environments):
         raise BadInput("environment: two of them have one name")
     named = {*config.environment_weights, *filter(None, (each.environment for each in config.rl.teachers))}
@@ -36,7 +41,7 @@ def plan(config: ExperimentConfig, *, forked: bool = False) -> dict[str, str]:
     for key, model in [("model", config.model), *(("rl.teachers", each.model) for each in config.rl.teachers)]:
         if model.startswith((".", "/")) and not Path(model).is_dir():
             raise BadInput(f"{key}: {model} is not a folder")
-    if unknown := _unknown({tag for each in config.rl.teachers for tag in each.tags}, config):
+    if unknown := _unknown({tag for each in config.rl.teachers for tag in each.tags}, environments):
         raise BadInput(f"rl.teachers: no training task has the tag {min(unknown)!r}")
     sft, rl, evaluation = config.sft, config.rl, config.evaluation
 
@@ -61,20 +66,24 @@ def plan(config: ExperimentConfig, *, forked: bool = False) -> dict[str, str]:
     }
     for stage in config.stages:
         for environment in environments:
-            validated: list[Split] = ["validation"] if stage == "rl" and evaluation.every else []
-            for split in [work[stage][0], *validated]:
+            also: list[Split] = ["validation"] if stage == "rl" and evaluation.every else []
+            for split in [work[stage][0], *also]:
                 if not environment.task_ids(split):
                     raise BadInput(f"stage {stage} needs {split} tasks, and {environment.name} has none")
     return {stage: work[stage][1] for stage in config.stages}
 
 
-def unknown_tags(config: ExperimentConfig) -> set[str]:
+def new_run_id(config: ExperimentConfig) -> str:
+    return f"{config.name}-{secrets.token_hex(4)}"
+
+
+def unknown_tags(config: ExperimentConfig, load: Callable[[str], Environment] = load_environment) -> set[str]:
     """Those in `sft.tag_shares` that no training task has. Not an error, as a recipe may be put to other tasks."""
-    return _unknown(set(config.sft.tag_shares), config)
+    return _unknown(set(config.sft.tag_shares), map(load, config.environment))
 
 
 def check_against_lake(lake: Lake, config: ExperimentConfig) -> None:
-    """The part of a config that only a lake can check. That must be up to date."""
+    """The part of a config that only a lake can check."""
     if config.sft.where and "sft" in config.stages:
         _check_selection(lake, config.sft.where)
     if "rl" not in config.stages:
@@ -94,9 +103,17 @@ def _check_selection(lake: Lake, condition: str) -> None:
         raise BadInput(f"sft.where: none of the {len(matching)} episodes that meet it is in the train split; {cure}")
 
 
-def _unknown(unknown: set[str], config: ExperimentConfig) -> set[str]:
-    for environment in map(load_environment, config.environment):
+def _unknown(unknown: set[str], environments: Iterable[Environment]) -> set[str]:
+    for environment in environments:
         for task_id in environment.task_ids("train"):
             if unknown:
                 unknown.difference_update(environment.task(task_id).tags)
     return unknown
+
+
+def training_run(lake: Lake, run_id: str) -> tuple[History, ExperimentConfig]:
+    history = known_run(lake, run_id)
+    assert history.started is not None
+    if history.started.kind != "training":
+        raise BadInput(f"{run_id} is an evaluation, which trains nothing; `tracelake eval` makes a new one")
+    return history, validated(ExperimentConfig, history.started.config, f"run {run_id}")

@@ -6,19 +6,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from tracelake.core.errors import LogUnavailable, TracelakeError
+from tracelake.core.progress import Progress
 from tracelake.core.types import derive_seed
 from tracelake.evaluation.report.writing import write_report
 from tracelake.fleet.pools import LocalPool
 from tracelake.fleet.router import Router
 from tracelake.lakehouse.audit.quality import quality_faults
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
-from tracelake.lakehouse.materializer.log_to_events import ingest
 from tracelake.lakehouse.run_history import History
 from tracelake.lakehouse.upkeep.maintenance import ThrottledSync
 from tracelake.learner.network.ranks import Ranks
@@ -28,13 +27,14 @@ from tracelake.policy.backends.vllm_servers import VllmServers
 from tracelake.policy.checkpoints import verified_folder
 from tracelake.policy.model import Policy
 from tracelake.replay.buffer.admission import Admission
+from tracelake.replay.sources import Sources
+from tracelake.rollout.agents.base import Agent
 from tracelake.rollout.agents.model import ModelAgent
 from tracelake.rollout.agents.scripted import ReferenceAgent
 from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.provenance import revisions_of
-from tracelake.rollout.scheduler import Agent, EpisodeScheduler
+from tracelake.rollout.scheduler import EpisodeScheduler
 from tracelake.sandbox.environment import Environment
-from tracelake.sandbox.registry import load_environment
 from tracelake.stream.control_events import (
     Assignment,
     ControlPayload,
@@ -51,21 +51,19 @@ from tracelake.training.config import ExperimentConfig
 from tracelake.training.wandb_logger import WandbLogger
 
 
-class Progress(Protocol):
-    def __call__(self, activity: str, done: int, total: int, remark: str = "") -> None: ...
-
-
 class Run:
     def __init__(
-        self, lake: Lake, config: ExperimentConfig, history: History, progress: Progress, ranks: Ranks
+        self, lake: Lake, config: ExperimentConfig, history: History, progress: Progress, ranks: Ranks, sources: Sources
     ) -> None:
         self.lake, self.id, self.config, self.history, self.progress = lake, history.run_id, config, history, progress
-        self.environments = [load_environment(name) for name in config.environment]
+        self.environments = [*map(sources.load, config.environment)]
         for environment in self.environments:
             environment.check_machine()
+        self.given = [each for each in self.environments if each.name in sources.given]
+        """Those that no other process could load by name."""
         self.store, self._ranks = CheckpointStore(lake.home, history, config, ranks), ranks
-        self.tables = ThrottledSync(lake)
-        context = EpisodeContext(lake.home, self.announce, self.id, config.budget, config.reward)
+        self.sources, self._tables = sources, ThrottledSync(lake)
+        self.context = context = EpisodeContext(lake.home, self.announce, self.id, config.budget, config.reward)
         self._control = context.journal.new_stream("ctl", self.id)
         self.pool = LocalPool(
             EpisodeScheduler(context, {each.name: each for each in self.environments}), config.concurrency
@@ -78,7 +76,7 @@ class Run:
             temperatures = config.rl.temperature, config.evaluation.temperature
             self._servers.check_run(temperatures, config.budget.context_tokens)
             self.cleanup.enter_context(self._servers.watched())
-        self.cleanup.callback(self.pool.worker.close)
+        self.cleanup.callback(self.pool.scheduler.close)
 
     def announce(self, text: str) -> None:
         self.progress(text, 0, 0)
@@ -95,7 +93,6 @@ class Run:
         try:
             with self._ranks.explaining():
                 yield
-            catch_up(self.lake)
             if faults := list(quality_faults(self.lake, self.id)):
                 raise TracelakeError(f"the run's data fails its quality checks: {'; '.join(faults)}")
         except LogUnavailable:
@@ -105,10 +102,10 @@ class Run:
             self.record(RunEnded(attempt=self.history.attempts, status="failed", reason=reason))
             if isinstance(error, TracelakeError):
                 with suppress(TracelakeError, OSError):
-                    write_report(self.lake, self.id)
+                    write_report(self.lake, self.id, self.sources)
             raise
         self.record(RunEnded(attempt=self.history.attempts, status="completed"))
-        write_report(self.lake, self.id)
+        write_report(self.lake, self.id, self.sources)
 
     def seed(self, *purpose: object) -> int:
         return derive_seed(self.config.seed, *purpose)
@@ -123,10 +120,10 @@ class Run:
         )
 
     def play(self, agent: Agent, assignments: Sequence[Assignment], activity: str) -> dict[str, EpisodeRef]:
-        """Settle the assignments in this process, and bring their events into the lake. The caller accepts them."""
+        """Settle the assignments in this process. The caller accepts them."""
         self.pool.agent = agent
         settled = self.router.settle(assignments, lambda done: self.progress(activity, done, len(assignments)))
-        self.take_in_episodes()
+        self.check_servers()
         return settled
 
     def agent(self, published: PublishedPolicy, temperature: float, loaded: Policy | None = None) -> ModelAgent:
@@ -144,11 +141,10 @@ class Run:
         self._servers.push(folder, published.policy_version, partial(verified_folder, self.lake.home.path, published))
         return folder
 
-    def take_in_episodes(self) -> None:
-        """Bring the settled episodes' events into the lake, unless another run's weights may have played them."""
+    def check_servers(self) -> None:
+        """Before episodes are used, since another run's weights may have played them."""
         if self._servers:
             self._servers.check_owner()
-        ingest(self.lake, self.lake.home.log)
 
     def release_models(self) -> None:
         """Between stages. Hooks and optimizers hold a dropped model in cycles, which may not be collected for long."""
@@ -190,6 +186,7 @@ class Run:
             )
         )
         self.store.sweep(self._named_elsewhere)
+        self._tables.keep_up()
 
     def _named_elsewhere(self) -> set[str]:
         """Versions that other runs start from or are taught by, or that were evaluated or released."""

@@ -1,6 +1,5 @@
 """Starting, resuming and forking a run. Each stage asks the history what is left, so all take the same path."""
 
-import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,23 +8,24 @@ from typing import Any
 
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.files import locked, make_folder
+from tracelake.core.progress import Progress
 from tracelake.fleet.abandonment import abandon
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
-from tracelake.lakehouse.run_history import History, training_run
+from tracelake.lakehouse.run_history import History
 from tracelake.learner.config import CORRECTION_DEFAULTS
 from tracelake.learner.network.ranks import ALONE, Ranks
 from tracelake.policy.config import FROM_SCRATCH
-from tracelake.policy.tuning import tune_process
+from tracelake.policy.model import threads_restored, use_threads
+from tracelake.replay.sources import Sources
 from tracelake.stream.control_events import Fork, RunResumed, RunStarted
 from tracelake.training import eval_run
 from tracelake.training.checkpoints import check_training_state
 from tracelake.training.config import ExperimentConfig, merged
-from tracelake.training.config_files import overridden
-from tracelake.training.plan import plan
+from tracelake.training.config_files import Override, overridden
+from tracelake.training.plan import plan, training_run
 from tracelake.training.platform import this_platform
 from tracelake.training.reproduction.comparison import bring_back
-from tracelake.training.run import Progress, Run
+from tracelake.training.run import Run
 from tracelake.training.stages.sequence import Stages
 
 _FIXED_AT_A_FORK = ("model", "lora", "tiny", "red_team", "rl.method", "rl.critic.freeze_attention")
@@ -35,17 +35,10 @@ _FIXED_AT_A_FORK = ("model", "lora", "tiny", "red_team", "rl.method", "rl.critic
 class Runner:
     lake: Lake
     progress: Progress
+    sources: Sources
     outside_workers: bool = False
     """Whether `tracelake worker` processes play the RL episodes."""
     ranks: Ranks = ALONE
-
-    def __post_init__(self) -> None:
-        self.lake = Lake(self.lake.home, remembering=True)
-        catch_up(self.lake)
-
-    @staticmethod
-    def new_id(config: ExperimentConfig) -> str:
-        return f"{config.name}-{secrets.token_hex(4)}"
 
     def start(self, run_id: str, config: ExperimentConfig) -> None:
         with self._opened(config, History(run_id)) as (run, stages):
@@ -61,7 +54,6 @@ class Runner:
     def resume(self, run_id: str) -> None:
         training_run(self.lake, run_id)
         with self._sole_learner(run_id):
-            catch_up(self.lake)
             history, config = training_run(self.lake, run_id)
             if history.completed:
                 return
@@ -80,7 +72,7 @@ class Runner:
             with run.recorded_to_its_end():
                 eval_run.evaluate_all(run, names, found)
 
-    def fork_config(self, origin: Fork, overrides: Sequence[str]) -> ExperimentConfig:
+    def fork_config(self, origin: Fork, overrides: Sequence[Override]) -> ExperimentConfig:
         history, before = training_run(self.lake, origin.run_id)
         if origin.step not in history.versions:
             raise BadInput(
@@ -99,7 +91,7 @@ class Runner:
                     f"`run --set model={origin.run_id}:{origin.step}` starts a run of another kind from its weights"
                 )
                 raise BadInput(f"--set: {key} cannot change at a fork; {way_out}")
-        plan(config, forked=True)
+        plan(config, self.sources.load, forked=True)
         return config
 
     def fork(self, run_id: str, config: ExperimentConfig, origin: Fork) -> None:
@@ -122,14 +114,15 @@ class Runner:
 
     @contextmanager
     def _opened(self, config: ExperimentConfig, history: History) -> Iterator[tuple[Run, Stages]]:
-        tune_process(config.threads)
-        run = Run(self.lake, config, history, self.progress, self.ranks)
-        with run.cleanup:
-            yield run, Stages(run, outside_workers=self.outside_workers)
+        with threads_restored():
+            use_threads(config.threads)
+            run = Run(self.lake, config, history, self.progress, self.ranks, self.sources)
+            with run.cleanup:
+                yield run, Stages(run, outside_workers=self.outside_workers)
 
     @contextmanager
     def _sole_learner(self, run_id: str) -> Iterator[None]:
-        make_folder(folder := self.lake.home.path / "runs" / run_id)
+        make_folder(folder := self.lake.home.run_folder(run_id))
         with locked(folder / "lock", wait=False) as held:
             if not held:
                 raise TracelakeError(f"run {run_id} is still held by another process")

@@ -29,7 +29,7 @@ class WandbLogger:
                 id=run_id,
                 name=run_id,
                 config=config.model_dump(mode="json"),
-                dir=home.path / "runs" / run_id,
+                dir=home.run_folder(run_id),
                 mode="offline" if config.wandb.offline else None,
                 resume=None if config.wandb.offline else "allow",
                 settings=dict(_QUIET),

@@ -1,14 +1,8 @@
 """A user's own SQL."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from threading import BoundedSemaphore
-
-from tracelake.core.errors import BadInput
 from tracelake.lakehouse.query import Snapshot
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.views import VIEWS
-from tracelake.server.state import AppState
 
 EXAMPLES = {
     "Tool calls that fail": "SELECT tool, count(*) AS calls, count(*) FILTER (is_error) AS errors\n"
@@ -22,21 +16,6 @@ EXAMPLES = {
     "Search the observations": "SELECT episode_id, step, tool, observation\n"
     "FROM steps WHERE observation ILIKE '%denied%' LIMIT 100",
 }
-_TURNS = BoundedSemaphore(2)
-
-
-@contextmanager
-def results(state: AppState, query: str, *, reveal: bool) -> Iterator[tuple[list[str], Iterator[tuple[object, ...]]]]:
-    """Without `reveal`, the content of quarantined episodes is not in the tables."""
-    if not _TURNS.acquire(timeout=state.query_seconds):
-        raise BadInput("SQL: other queries are still running; try again")
-    try:
-        with state.tables() as snapshot:
-            if not reveal:
-                snapshot.conceal_quarantined()
-            yield snapshot.select(query)
-    finally:
-        _TURNS.release()
 
 
 def schema(snapshot: Snapshot) -> dict[str, list[tuple[str, str]]]:

@@ -5,14 +5,16 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tracelake.core.errors import NotFound
 from tracelake.lakehouse.materializer.rows import stored_episode
 from tracelake.lakehouse.query import Row, Snapshot
-from tracelake.lakehouse.reading import read_streams, record_of
+from tracelake.lakehouse.reading import EventReader
 from tracelake.replay.final_diff import final_diff
-from tracelake.server.state import AppState, NotFound
+from tracelake.replay.sources import Sources
 from tracelake.stream.chain import chain_so_far
 from tracelake.stream.episode_events import EpisodeEnded
 from tracelake.stream.episode_record import EpisodeRecord
+from tracelake.stream.keys import Trust
 
 RESULTS = {
     "success": "success",
@@ -81,9 +83,9 @@ def choices(snapshot: Snapshot) -> dict[str, list[str]]:
     return {name: each or [] for name, each in zip(FACETS, found, strict=True)}
 
 
-def running(state: AppState, snapshot: Snapshot, run_id: str = "") -> list[Row]:
+def running(trust: Trust, snapshot: Snapshot, run_id: str = "") -> list[Row]:
     """Those that began lately, and have not ended."""
-    signers = [key.public for key in state.lake.home.trust.key if "worker" in key.roles]
+    signers = [key.public for key in trust.key if "worker" in key.roles]
     query = f"""SELECT stream_id AS episode_id, run_id, time FROM events
                 WHERE type = 'episode.started' AND time > $1 AND signer IN $2 AND salt IS NOT NULL
                     AND ($3 = '' OR run_id = $3) AND stream_id NOT IN (SELECT episode_id FROM stored_episodes)
@@ -91,10 +93,10 @@ def running(state: AppState, snapshot: Snapshot, run_id: str = "") -> list[Row]:
     return snapshot.rows(query, datetime.now(UTC) - _RUNNING_FOR, [*signers, ""], run_id)
 
 
-def episode(state: AppState, snapshot: Snapshot, episode_id: str, *, reveal: bool) -> Row:
+def episode(reader: EventReader, sources: Sources, snapshot: Snapshot, episode_id: str, *, reveal: bool) -> Row:
     """From its signed events. Of one that is quarantined, it gives no content without `reveal`."""
     rows = snapshot.rows("FROM episodes WHERE episode_id = ?", episode_id)
-    record, is_running = _record(state, snapshot, episode_id)
+    record, is_running = _record(reader, snapshot, episode_id)
     if record is None and not rows:
         raise NotFound(f"No episode has the id {episode_id}.")
     summary = rows[0] if rows else stored_episode(record)  # type: ignore[arg-type]
@@ -115,7 +117,7 @@ def episode(state: AppState, snapshot: Snapshot, episode_id: str, *, reveal: boo
     }
     if found["is_concealed"] or record is None:
         return found | {"episode": summary | {"checks": [], "error": None, "metadata": None}}
-    diff, start_is_known = final_diff(record, state.sources, state.lake.home)
+    diff, start_is_known = final_diff(record, sources, reader.home.masker)
     scores = "SELECT rescoring, reason, reward, success, verifier_version FROM scores WHERE episode_id = ? ORDER BY 1"
     return found | {
         "transcript": transcript(record),
@@ -126,13 +128,13 @@ def episode(state: AppState, snapshot: Snapshot, episode_id: str, *, reveal: boo
     }
 
 
-def group(state: AppState, snapshot: Snapshot, group_id: str) -> list[Row]:
+def group(reader: EventReader, snapshot: Snapshot, group_id: str) -> list[Row]:
     query = f"""SELECT {LISTED}, checks,
                     (SELECT arg_min(advantage, step) FROM samples s WHERE s.episode_id = e.episode_id) AS advantage
                 FROM episodes e WHERE group_id = ? ORDER BY reward DESC, episode_id LIMIT {_MAX_GROUP}"""
     if not (members := snapshot.rows(query, group_id)):
         raise NotFound(f"No group has the id {group_id}.")
-    records = state.lake.records([each["episode_id"] for each in members if not each["quarantined"]])
+    records = reader.records(snapshot, [each["episode_id"] for each in members if not each["quarantined"]])
     shown = {episode_id: {"transcript": transcript(each)} for episode_id, each in records.items()}
     return [each | shown.get(each["episode_id"], {"transcript": None, "checks": []}) for each in members]
 
@@ -160,11 +162,11 @@ def transcript(record: EpisodeRecord) -> Row:
     return record.started.model_dump(include={"messages", "tools"}) | {"turns": turns}
 
 
-def _record(state: AppState, snapshot: Snapshot, episode_id: str) -> tuple[EpisodeRecord | None, bool]:
+def _record(reader: EventReader, snapshot: Snapshot, episode_id: str) -> tuple[EpisodeRecord | None, bool]:
     """With whether it is still running."""
-    home = state.lake.home
-    stream = read_streams(snapshot, [episode_id], state.lake.checked).get(episode_id, [])
-    if whole := record_of(episode_id, stream, home.trust, home.blobs):
+    home = reader.home
+    stream = reader.streams(snapshot, [episode_id]).get(episode_id, [])
+    if whole := reader.record_of(episode_id, stream):
         return whole[1], False
     chain = chain_so_far([event for _, event in stream if event.type != EpisodeEnded.type], home.trust)
     is_episode = bool(chain) and chain[0].type == "episode.started"

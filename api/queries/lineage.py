@@ -2,8 +2,8 @@
 
 from itertools import groupby
 
+from tracelake.core.errors import NotFound
 from tracelake.lakehouse.query import Row, Snapshot
-from tracelake.server.state import NotFound
 
 SAMPLES_A_PAGE = 100
 _POLICIES = """

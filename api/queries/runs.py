@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
-from tracelake.core.errors import LogUnavailable
+from tracelake.core.errors import LogUnavailable, NotFound
+from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row, Snapshot
-from tracelake.lakehouse.reading import intact_events
+from tracelake.lakehouse.reading import EventReader
 from tracelake.lakehouse.status import lag
-from tracelake.server.state import AppState, NotFound
 from tracelake.stream.chain import is_trusted
 from tracelake.stream.control_events import WorkerReported
 from tracelake.stream.payloads import read_payload
@@ -75,20 +75,20 @@ def settings_of(config: Row, prefix: str = "") -> Iterator[tuple[str, object]]:
         yield from settings_of(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
-def status(state: AppState, snapshot: Snapshot) -> Row:
+def status(lake: Lake, snapshot: Snapshot) -> Row:
     try:
-        behind = vars(lag(state.lake))
+        behind = vars(lag(lake))
     except LogUnavailable:
         behind = {}
     [counts] = snapshot.rows("SELECT count(*) AS episodes FROM stored_episodes")
-    return behind | counts | {"trouble": state.materializer.trouble, "workers": _workers(state, snapshot)}
+    return behind | counts | {"workers": _workers(lake.reader, snapshot)}
 
 
-def _workers(state: AppState, snapshot: Snapshot) -> list[Row]:
-    home, now, workers = state.lake.home, datetime.now(UTC), []
+def _workers(reader: EventReader, snapshot: Snapshot) -> list[Row]:
+    home, now, workers = reader.home, datetime.now(UTC), []
     query = """FROM events WHERE type = ? AND time > ?
                QUALIFY row_number() OVER (PARTITION BY stream_id, signer ORDER BY seq DESC) = 1 ORDER BY stream_id"""
-    for _, event in intact_events(snapshot.rows(query, WorkerReported.type, now - _WORKERS_SHOWN_FOR)):
+    for _, event in reader.intact(snapshot.rows(query, WorkerReported.type, now - _WORKERS_SHOWN_FOR)):
         if is_trusted(event, home.trust) and isinstance(report := read_payload(event, home.blobs), WorkerReported):
             is_silent = (now - event.time).total_seconds() > home.settings.fleet.lease_seconds
             condition = "left" if report.left else "lost" if is_silent else "playing" if report.playing else "idle"

@@ -9,7 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tracelake.core.process import tune_for_models
+from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.lake import Lake
+from tracelake.replay.sources import Sources
 from tracelake.stream.home import Home
 from tracelake.training.config import ExperimentConfig
 
@@ -52,14 +55,15 @@ def ratio(figures: dict, ours: str, theirs: str) -> float:
 @contextmanager
 def temporary_lake() -> Iterator[Lake]:
     with tempfile.TemporaryDirectory() as folder, Home(Path(folder)) as home:
-        yield Lake(home)
+        yield open_lake(home)
 
 
 def run(lake: Lake, config: ExperimentConfig | dict, run_id: str = "run", progress=lambda *_: None) -> None:
     # The trace store benchmarks need no torch.
     from tracelake.training.runner import Runner
 
-    Runner(lake, progress).start(run_id, ExperimentConfig.model_validate(config))
+    tune_for_models()
+    Runner(lake, progress, Sources(lake)).start(run_id, ExperimentConfig.model_validate(config))
 
 
 def last_checkpoint(lake: Lake) -> str:

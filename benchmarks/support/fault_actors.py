@@ -13,8 +13,8 @@ from pathlib import Path
 from deltalake import DeltaTable
 
 from tracelake.core.errors import TracelakeError
+from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.table import Table
 from tracelake.lakehouse.upkeep import maintenance as upkeep
 from tracelake.stream.episode_events import ActionProposed, EpisodeEnded, EpisodeStarted
@@ -32,7 +32,7 @@ class Stage:
         if not self.offset_check:
             # A fresh handle takes whatever offsets the table has by now for the ones that the batch began at.
             Table.handle = lambda table: DeltaTable(table.storage.uri)
-        return Lake(_patiently(lambda: Home(self.home)), remembering=True)
+        return open_lake(_patiently(lambda: Home(self.home)))
 
 
 def write(stage: Stage, name: str, ready: Path, *, also_materialize: bool = False) -> None:
@@ -48,7 +48,7 @@ def write(stage: Stage, name: str, ready: Path, *, also_materialize: bool = Fals
             outbox.unlink()
             ready.touch()
             if also_materialize:
-                _patiently(lambda: catch_up(lake))
+                _patiently(lake.refresh)
                 return
         if (stage.notes / "stop").exists():
             return

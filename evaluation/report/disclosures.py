@@ -10,6 +10,7 @@ from tracelake.evaluation.baselines import retention
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.lakehouse.run_history import known_run
+from tracelake.replay.sources import Sources
 
 _EVALUATIONS = """
     SELECT v.* EXCLUDE (time, run_id), p.step, p.run_id AS trained_in, p.weights_hash, p.path,
@@ -71,6 +72,7 @@ class Disclosures:
     lake: Lake
     snapshot: Snapshot
     run_id: str
+    sources: Sources
 
     def __post_init__(self) -> None:
         self._history = known_run(self.lake, self.run_id)
@@ -93,7 +95,7 @@ class Disclosures:
             "budget": self._budget(),
             "environment_failures": self._rows(_FAILURES),
             "checks": {
-                "contamination": checks.contamination(self.lake, self.snapshot, tested),
+                "contamination": checks.contamination(self.sources, self.snapshot, tested),
                 "reward_hacking": checks.reward_hacking(
                     self.snapshot, [row["episode_id"] for row in self._rows(_GRADED)]
                 ),

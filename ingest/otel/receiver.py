@@ -15,7 +15,6 @@ from tracelake.ingest.formats.shapes import Malformed, Object
 from tracelake.ingest.json_stream import parse
 from tracelake.ingest.otel import otlp
 from tracelake.ingest.otel.spans import SpanSealer
-from tracelake.stream.event import Event
 from tracelake.stream.home import Home
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
@@ -27,10 +26,8 @@ class TooLarge(Malformed):
         super().__init__(f"the request is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB; send smaller batches")
 
 
-def receive(
-    home: Home, body: bytes, content_type: str, *, gzipped: bool, purged: Collection[str] = ()
-) -> tuple[bytes, list[Event]]:
-    """The reply, and the events of the spans that it does not reject. It returns only once those are durable."""
+def receive(home: Home, body: bytes, content_type: str, *, gzipped: bool, purged: Collection[str] = ()) -> bytes:
+    """The reply. It returns only once the spans that it does not reject are durable."""
     body = _gunzipped(body) if gzipped else body
     spans: Iterable[Object | Malformed] = otlp.protobuf_spans(body) if content_type == PROTOBUF else _json_spans(body)
     sealer, sealed = SpanSealer(home, purged), []
@@ -46,7 +43,7 @@ def receive(
             raise Malformed(f"more than the limit of {otlp.MAX_SPANS} spans")
     if sealed:
         home.log.append([each.record() for each in sealed])
-    return _reply(content_type, rejected, cause), [each.event for each in sealed]
+    return _reply(content_type, rejected, cause)
 
 
 def _reply(content_type: str, rejected: int, cause: str) -> bytes:

@@ -60,6 +60,7 @@ def assemble(episode_id: str, events: Sequence[Event], blobs: Blobs) -> EpisodeR
         _turns(spans, {each.span_id for each in models}, within),
         VerifierReported(checks=checks) if checks else None,
         _ended(spans, root, next((score for name, score in scores if name.lower() == "reward"), None)),
+        blobs,
     )
 
 

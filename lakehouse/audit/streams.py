@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tracelake.core.errors import MalformedEvent
-from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.erasure import purged_episodes
 from tracelake.lakehouse.query import Row
 from tracelake.lakehouse.reading import CONTROL_TYPES, episode_of
+from tracelake.lakehouse.tables import Tables
 from tracelake.stream.chain import is_trusted, signed_chain
 from tracelake.stream.control_events import AssignmentsAccepted, UpdateCommitted
 from tracelake.stream.episode_events import TRACE_PREFIX, EpisodeEnded, EpisodeStarted, SourceKept, SpanReceived
@@ -19,7 +19,7 @@ from tracelake.stream.payloads import blobs_named, read_payload
 class StreamAudit:
     """Give it control streams before the episodes that they name, and the spans of a trace one after another."""
 
-    def __init__(self, lake: Lake) -> None:
+    def __init__(self, lake: Tables) -> None:
         self._home, self._purged = lake.home, purged_episodes(lake)
         self._awaited: set[tuple[str, str]] = set()
         self._trace = ""
@@ -31,7 +31,7 @@ class StreamAudit:
         for row in rows:
             is_erased = name in self._purged and row["payload"] is None and row["salt"] is None
             try:
-                headers.append((Header if is_erased else Event).intact(row))
+                headers.append((Header if is_erased else Event).intact(row, self._home.key))
             except MalformedEvent as error:
                 yield f"seq {row['seq']} was changed: {error}"
         # A worker that was given up for lost may wake and go on, and that is no forgery.

@@ -12,12 +12,11 @@ import pyarrow as pa
 from tracelake.core.errors import LogGap, MalformedEvent
 from tracelake.lakehouse.audit.quality import quality_faults
 from tracelake.lakehouse.audit.streams import StreamAudit
-from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.lake import Lake, OfflineLake
 from tracelake.lakehouse.materializer.derivation import Derivation
 from tracelake.lakehouse.materializer.erasure import erased_hash
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.query import Row, Snapshot
-from tracelake.lakehouse.reading import CONTROL_TYPES, EPISODE_OF
+from tracelake.lakehouse.reading import CONTROL_TYPES, EPISODE_OF, EventReader
 from tracelake.lakehouse.schemas import DERIVED, SCHEMAS
 from tracelake.lakehouse.table import Table
 from tracelake.lakehouse.upkeep.dead_letters import unsettled
@@ -38,6 +37,11 @@ class AuditReport:
     fault_counts: Counter[str] = field(default_factory=Counter)
     faults: list[dict[str, str]] = field(default_factory=list)
     """The first few of each check."""
+    data_docs: Path | None = None
+
+    @property
+    def passed(self) -> bool:
+        return not self.fault_counts.total()
 
     def note(self, check: str, faults: Iterator[str]) -> None:
         self.fault_counts[check] += 0
@@ -49,11 +53,12 @@ class AuditReport:
 
 def audit(lake: Lake, page: Path | None = None) -> AuditReport:
     """The quality suites' results are written to `page`."""
-    report = AuditReport()
+    report = AuditReport(data_docs=page)
     try:
-        catch_up(lake)
+        lake.refresh()
     except LogGap as error:
         report.note("log", iter([str(error)]))
+        lake = OfflineLake(lake.home, lake.reader.assemble)
     tables = {name: lake.table(name) for name in reversed(SCHEMAS)}
     streams = StreamAudit(lake)
     letters = ("{log}, partition {partition}, offset {offset}: {error}".format_map(row) for row in unsettled(lake))
@@ -104,7 +109,7 @@ def _log_faults(lake: Lake, events: Table, snapshot: Snapshot) -> Iterator[str]:
         places = []
         for record in (each for each in batch.records if each.offset < read[each.partition]):
             try:
-                identity, erased = read_record(record).hash, None
+                identity, erased = read_record(record.value, lake.home.key).hash, None
             except MalformedEvent:
                 identity, erased = "", erased_hash(record.value)
             place = {"partition": record.partition, "offset": record.offset}
@@ -135,7 +140,7 @@ def _derived_faults(lake: Lake, tables: dict[str, Table], snapshot: Snapshot) ->
     """Derive every table again, and compare digests of the rows."""
     source = source_of(tables["events"], lake.home.trust)
     marks = {name: mark or 0 for name, mark in watermarks({name: tables[name] for name in DERIVED}, source).items()}
-    derivation = Derivation(snapshot, lake.home.trust, lake.home.blobs)
+    derivation = Derivation(snapshot, EventReader(lake.home, lake.reader.assemble, remembered_bytes=0))
     snapshot.execute("CREATE TABLE digests (name TEXT, key TEXT, digest TEXT, sign INT)")
 
     def tally(name: str, relation: str, sign: int) -> None:

@@ -9,14 +9,12 @@ import pyarrow as pa
 from tracelake.core.errors import LostBlob
 from tracelake.lakehouse.materializer import rows
 from tracelake.lakehouse.query import Row, Snapshot
-from tracelake.lakehouse.reading import CONTROL_TYPES, EPISODE_OF, Checked, read_streams, read_trusted, record_of
+from tracelake.lakehouse.reading import CONTROL_TYPES, EPISODE_OF, EventReader
 from tracelake.lakehouse.schemas import SCHEMAS
-from tracelake.stream.blobs import Blobs
 from tracelake.stream.chain import is_trusted
 from tracelake.stream.control_events import EpisodesPurged
 from tracelake.stream.episode_events import TRACE_PREFIX, EpisodeEnded, Payload
 from tracelake.stream.event import Event
-from tracelake.stream.keys import Trust
 
 _RUN_TYPES = [name for name in CONTROL_TYPES if name.startswith("run.")]
 _STANDING = {"runs": (_RUN_TYPES, rows.run_rows), "incidents": (rows.INCIDENT_TYPES, rows.incident_rows)}
@@ -34,8 +32,8 @@ class Change:
 
 
 class Derivation:
-    def __init__(self, events: Snapshot, trust: Trust, blobs: Blobs, checked: Checked | None = None) -> None:
-        self._events, self._trust, self._blobs, self._checked = events, trust, blobs, checked
+    def __init__(self, events: Snapshot, reader: EventReader) -> None:
+        self._events, self._reader, self._trust, self._blobs = events, reader, reader.home.trust, reader.home.blobs
 
     def next_range(self, start: int, marks: list[int]) -> range:
         """It ends at the next watermark, so that it is wholly in a table or wholly not, or sooner to fit in memory."""
@@ -74,10 +72,10 @@ class Derivation:
         """An episode belongs to the position of whichever of its events arrived last. Returns whose rows must go."""
         traces = {name for name in touched if name.startswith(TRACE_PREFIX)}
         revised, lost = [], []
-        for name, whole in read_streams(self._events, traces | self._ended(touched - traces), self._checked).items():
+        for name, whole in self._reader.streams(self._events, traces | self._ended(touched - traces)).items():
             stream = [each for each in whole if each[0] < positions.stop]
             try:
-                episode = record_of(name, stream, self._trust, self._blobs)
+                episode = self._reader.record_of(name, stream)
             except LostBlob as error:
                 found["lost_blobs"].append({"episode_id": name, "blob": error.digest})
                 lost.append(name)
@@ -114,7 +112,7 @@ class Derivation:
         )
 
     def _control(self, types: list[str], positions: range) -> Iterator[tuple[Event, Payload]]:
-        return read_trusted(self._events, types, positions, self._trust, self._blobs)
+        return self._reader.trusted(self._events, types, positions)
 
 
 def _as_table(name: str, found: list[Row]) -> pa.Table:

@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from tracelake.core.errors import MalformedEvent
 from tracelake.core.files import locked
-from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Snapshot
-from tracelake.lakehouse.reading import EPISODE_OF, blobs_in, episode_of
+from tracelake.lakehouse.reading import EPISODE_OF, episode_of
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.table import WRITER, until_done
+from tracelake.lakehouse.tables import Tables
 from tracelake.lakehouse.upkeep.vacuum import vacuum
 from tracelake.lakehouse.watermarks import PURGE_DONE, PURGE_ERASED, PURGE_SEEN, stored_offsets
 from tracelake.stream.control_events import EpisodesPurged
@@ -26,8 +26,9 @@ MAINTENANCE_LOCK = "maintenance.lock"
 _TOMBSTONE = re.compile(rb'\{"erased":"([0-9a-f]{64})"\}')
 
 
-def purged_episodes(lake: Lake) -> set[str]:
-    return {episode_id for purge in lake.trusted_payloads(EpisodesPurged) for episode_id in purge.episode_ids}
+def purged_episodes(tables: Tables) -> set[str]:
+    purges = (each for _, each in tables.stored_events([EpisodesPurged.type]) if isinstance(each, EpisodesPurged))
+    return {episode_id for purge in purges for episode_id in purge.episode_ids}
 
 
 def erased_hash(record: bytes) -> str | None:
@@ -37,64 +38,62 @@ def erased_hash(record: bytes) -> str | None:
 
 
 @contextmanager
-def purges_carried_out(lake: Lake) -> Iterator[None]:
+def purges_carried_out(tables: Tables) -> Iterator[None]:
     """Around a derivation, which takes the purged rows out of its tables once `events` has lost them."""
-    if not _pending(lake):
+    if not _pending(tables):
         yield
         return
-    with locked(lake.home.path / MAINTENANCE_LOCK, wait=True):
-        if (seen := _pending(lake)) > lake.table("events").mark(PURGE_ERASED):
-            _erase(lake, purged_episodes(lake))
-            _set_mark(lake, PURGE_ERASED, seen)
+    with locked(tables.home.path / MAINTENANCE_LOCK, wait=True):
+        if (seen := _pending(tables)) > tables.table("events").mark(PURGE_ERASED):
+            _erase(tables, purged_episodes(tables))
+            _set_mark(tables, PURGE_ERASED, seen)
         yield
         if seen:
             for name in SCHEMAS:
-                vacuum(partial(lake.table, name), lake.home.settings.maintenance.table_hours, everything=True)
-            _set_mark(lake, PURGE_DONE, seen)
+                vacuum(partial(tables.table, name), tables.home.settings.maintenance.table_hours, everything=True)
+            _set_mark(tables, PURGE_DONE, seen)
 
 
-def blobs_of(lake: Lake, episode_ids: set[str]) -> tuple[set[str], set[str]]:
+def blobs_of(tables: Tables, episode_ids: set[str]) -> tuple[set[str], set[str]]:
     """Those that only these episodes name, and those that other events name too."""
-    with _with_purged(lake, episode_ids) as snapshot:
+    with _with_purged(tables, episode_ids) as snapshot:
         may_name = f"""(type = '{VerifierReported.type}' OR starts_with(payload, '{{"$blob"'))"""
         query = f"SELECT * FROM events WHERE {may_name} AND ({EPISODE_OF} IN (FROM purged)) = ?"
-        theirs = set(blobs_in(snapshot.stream(query, True), lake.home.blobs, [VerifierReported.type]))
+        theirs = set(tables.reader.blobs_in(snapshot.stream(query, True), [VerifierReported.type]))
         snapshot.list_as("theirs", theirs)
         # A payload that is a blob may name others, so all of those are opened.
         query += """ AND (starts_with(payload, '{"$blob"') AND type = ?
                      OR regexp_extract(payload, '"(?:final_state|[$]blob)":"([0-9a-f]{64})"', 1) IN (FROM theirs))"""
-        others = blobs_in(
-            snapshot.stream(query, False, VerifierReported.type), lake.home.blobs, [VerifierReported.type]
-        )
+        others = tables.reader.blobs_in(snapshot.stream(query, False, VerifierReported.type), [VerifierReported.type])
         shared = theirs.intersection(others) if theirs else set()
     return theirs - shared, shared
 
 
-def _pending(lake: Lake) -> int:
-    events = lake.table("events")
+def _pending(tables: Tables) -> int:
+    events = tables.table("events")
     return seen if (seen := events.mark(PURGE_SEEN)) > events.mark(PURGE_DONE) else 0
 
 
-def _erase(lake: Lake, episode_ids: set[str]) -> None:
+def _erase(tables: Tables, episode_ids: set[str]) -> None:
     """`events` comes last, since only its payloads say which blobs must go."""
-    for digest in blobs_of(lake, episode_ids)[0]:
-        lake.home.blobs.remove(digest)
-    _erase_in_log(lake, episode_ids)
-    with lake.snapshot("dead_letters") as snapshot:
+    for digest in blobs_of(tables, episode_ids)[0]:
+        tables.home.blobs.remove(digest)
+    _erase_in_log(tables, episode_ids)
+    with tables.stored("dead_letters") as snapshot:
         letters = [row for row in snapshot.stream("FROM dead_letters") if _belongs(row["record"], episode_ids)]
     places = pa.Table.from_pylist(letters, SCHEMAS["dead_letters"]).select(["log", "partition", "offset"])
-    _blank(lake, "dead_letters", places, ["record"])
-    with _with_purged(lake, episode_ids) as snapshot:
+    _blank(tables, "dead_letters", places, ["record"])
+    with _with_purged(tables, episode_ids) as snapshot:
         query = f"SELECT DISTINCT stream_id FROM events WHERE salt IS NOT NULL AND {EPISODE_OF} IN (FROM purged)"
         streams = snapshot.relation(query).to_arrow_table()
-    _blank(lake, "events", streams, ["payload", "salt"])
+    _blank(tables, "events", streams, ["payload", "salt"])
 
 
-def _erase_in_log(lake: Lake, episode_ids: set[str]) -> None:
+def _erase_in_log(tables: Tables, episode_ids: set[str]) -> None:
     """A home that has gone over to Kafka may still have the file."""
-    if log := lake.home.embedded_log():
-        with closing(log), _with_purged(lake, episode_ids) as snapshot:
-            held = log.starts()[0], stored_offsets(lake.table("events"), log, [0])[0]
+    if log := tables.home.embedded_log():
+        with closing(log), _with_purged(tables, episode_ids) as snapshot:
+            held = log.starts()[0], stored_offsets(tables.table("events"), log, [0])[0]
             # Beside their own records, those that the table lacks: dead letters, and copies that were sent twice.
             others = f'SELECT "offset" FROM events WHERE log = ? AND {EPISODE_OF} NOT IN (FROM purged)'
             query = f"SELECT range FROM range(?, ?) WHERE range NOT IN ({others})"
@@ -114,10 +113,10 @@ def _belongs(record: bytes | None, episode_ids: set[str]) -> bool:
     return episode_of(stream_of(record or b"") or "") in episode_ids
 
 
-def _blank(lake: Lake, name: str, keys: pa.Table, columns: list[str]) -> None:
+def _blank(tables: Tables, name: str, keys: pa.Table, columns: list[str]) -> None:
     def merge() -> bool:
         same = " AND ".join(f't."{key}" = s."{key}"' for key in keys.column_names)
-        with (table := lake.table(name)).guarded():
+        with (table := tables.table(name)).guarded():
             merger = table.handle().merge(keys, same, "s", "t", writer_properties=WRITER, streamed_exec=False)
             merger.when_matched_update(dict.fromkeys(columns, "NULL")).execute()
         return True
@@ -126,16 +125,16 @@ def _blank(lake: Lake, name: str, keys: pa.Table, columns: list[str]) -> None:
         until_done(merge)
 
 
-def _set_mark(lake: Lake, name: str, value: int) -> None:
+def _set_mark(tables: Tables, name: str, value: int) -> None:
     def commit() -> bool:
-        lake.table("events").commit(SCHEMAS["events"].empty_table(), {name: value})
+        tables.table("events").commit(SCHEMAS["events"].empty_table(), {name: value})
         return True
 
     until_done(commit)
 
 
 @contextmanager
-def _with_purged(lake: Lake, episode_ids: set[str]) -> Iterator[Snapshot]:
-    with lake.snapshot("events") as snapshot:
+def _with_purged(tables: Tables, episode_ids: set[str]) -> Iterator[Snapshot]:
+    with tables.stored("events") as snapshot:
         snapshot.list_as("purged", episode_ids)
         yield snapshot

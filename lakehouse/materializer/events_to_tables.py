@@ -2,66 +2,65 @@
 
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 
-from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer import erasure
 from tracelake.lakehouse.materializer.derivation import Change, Derivation
-from tracelake.lakehouse.materializer.log_to_events import goal_of, ingest_batch
+from tracelake.lakehouse.materializer.log_to_events import ingest_batch
 from tracelake.lakehouse.query import Snapshot
-from tracelake.lakehouse.reading import Checked, new_memory
 from tracelake.lakehouse.schemas import DERIVED, SCHEMAS
 from tracelake.lakehouse.table import Superseded, until_done
+from tracelake.lakehouse.tables import Tables
 from tracelake.lakehouse.watermarks import POSITION, REBUILDS, SOURCE, WHOLE_AT, quiet_since, source_of, watermarks
 
 
-def catch_up(lake: Lake, partitions: Collection[int] | None = None) -> int:
-    """Bring all tables up to what the log holds now. Returns the number of events in the lake."""
+def materialize(tables: Tables, partitions: Collection[int] | None = None) -> None:
+    """Bring all tables up to what the log holds now."""
     # Other Delta clients should find every table, even one that has never had a row.
-    lake.table("dead_letters")
-    log, checked = lake.home.log, lake.checked or new_memory()
-    goal = goal_of(log, partitions)
+    tables.table("dead_letters")
+    log = tables.home.log
+    goal = {part: end for part, end in log.ends().items() if partitions is None or part in partitions}
 
     def next_batch() -> bool:
         # Derived while its events are still in memory.
-        done = ingest_batch(lake, log, goal, checked)
-        derive(lake, checked)
+        done = ingest_batch(tables, log, goal)
+        derive(tables)
         return done
 
     until_done(next_batch)
-    return lake.table("events").mark(POSITION)
 
 
-def derive(lake: Lake, checked: Checked | None = None) -> None:
-    end = lake.table("events").mark(POSITION)
-    with erasure.purges_carried_out(lake):
-        _rebuild_if_a_blob_is_back(lake)
-        until_done(lambda: _derive_range(lake, end, checked or lake.checked))
+def derive(tables: Tables) -> None:
+    end = tables.length
+    with erasure.purges_carried_out(tables):
+        _rebuild_if_a_blob_is_back(tables)
+        until_done(partial(_derive_range, tables, end))
 
 
-def _rebuild_if_a_blob_is_back(lake: Lake) -> None:
-    lost, events = lake.table("lost_blobs"), lake.table("events")
-    if lost.files() and lost.mark(SOURCE) == source_of(events, lake.home.trust):
+def _rebuild_if_a_blob_is_back(tables: Tables) -> None:
+    lost, events = tables.table("lost_blobs"), tables.table("events")
+    if lost.files() and lost.mark(SOURCE) == source_of(events, tables.home.trust):
         with Snapshot([lost]) as snapshot:
             digests = snapshot.tuples("SELECT DISTINCT blob FROM lost_blobs")
-        if any(lake.home.blobs.is_intact(digest) for (digest,) in digests):
+        if any(tables.home.blobs.is_intact(digest) for (digest,) in digests):
             with suppress(Superseded):
                 events.commit(SCHEMAS["events"].empty_table(), {REBUILDS: events.mark(REBUILDS) + 1})
 
 
-def _derive_range(lake: Lake, end: int, checked: Checked | None) -> bool:
-    tables = {name: lake.table(name) for name in DERIVED}
+def _derive_range(tables: Tables, end: int) -> bool:
+    derived = {name: tables.table(name) for name in DERIVED}
     # After the others, or a purge could come between, and they would be built again from the erased content.
-    events = lake.table("events")
-    marks = watermarks(tables, source := source_of(events, lake.home.trust))
+    events = tables.table("events")
+    marks = watermarks(derived, source := source_of(events, tables.home.trust))
     start, end = min(mark or 0 for mark in marks.values()), min(end, events.mark(POSITION))
     if start >= end:
         return True
     with Snapshot([events]) as snapshot:
-        derivation = Derivation(snapshot, lake.home.trust, lake.home.blobs, checked)
+        derivation = Derivation(snapshot, tables.reader)
         positions = derivation.next_range(start, [end, *filter(None, marks.values())])
         changes = derivation.changes(positions)
     vouched_for = (marks["episodes"] or 0) == start
-    for name, table in tables.items():
+    for name, table in derived.items():
         is_new, reached = marks[name] is None, {POSITION: positions.stop, SOURCE: source}
         reached |= {WHOLE_AT: end} if is_new else {}
         if name == "episodes":

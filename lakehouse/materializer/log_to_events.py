@@ -4,18 +4,18 @@ Every commit carries the offsets that it reaches, and fails if the table has cha
 number of processes may ingest, stall or die, and none needs a lock.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import partial
 from operator import itemgetter
 
 import pyarrow as pa
 
 from tracelake.core.errors import LogGap, MalformedEvent
-from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row, Snapshot
-from tracelake.lakehouse.reading import Checked, remember
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.table import Table, until_done
+from tracelake.lakehouse.tables import Tables
 from tracelake.lakehouse.watermarks import POSITION, PURGE_SEEN, offset_marks, stored_offsets
 from tracelake.stream.chain import is_trusted
 from tracelake.stream.control_events import EpisodesPurged
@@ -26,18 +26,14 @@ from tracelake.stream.payloads import read_record
 BATCH_RECORDS = 16_000
 
 
-def ingest(lake: Lake, log: Log, partitions: Collection[int] | None = None) -> None:
-    goal = goal_of(log, partitions)
-    until_done(lambda: ingest_batch(lake, log, goal, lake.checked))
+def ingest(tables: Tables) -> None:
+    log = tables.home.log
+    until_done(partial(ingest_batch, tables, log, log.ends()))
 
 
-def goal_of(log: Log, partitions: Collection[int] | None) -> Offsets:
-    return {partition: end for partition, end in log.ends().items() if partitions is None or partition in partitions}
-
-
-def ingest_batch(lake: Lake, log: Log, goal: Offsets, checked: Checked | None) -> bool:
+def ingest_batch(tables: Tables, log: Log, goal: Offsets) -> bool:
     """Returns whether the goal is reached."""
-    table = lake.table("events")
+    table = tables.table("events")
     start, position = stored_offsets(table, log, goal), table.mark(POSITION)
     if start == goal:
         return True
@@ -52,29 +48,27 @@ def ingest_batch(lake: Lake, log: Log, goal: Offsets, checked: Checked | None) -
     dead: list[Row] = []
     for record in batch.records:
         try:
-            event = read_record(record)
+            event = tables.reader.remember(read_record(record.value, tables.home.key))
         except MalformedEvent as error:
             dead.append(_dead_letter(log, record, str(error)))
         else:
             arrived.setdefault(event.hash, (event, record))
-            remember(checked, event)
     if dead:
-        _bury(lake.table("dead_letters"), log, dead, batch.next_offsets)
+        _bury(tables.table("dead_letters"), log, dead, batch.next_offsets)
     for resent in stored_among(table, [event for event, _ in arrived.values()]):
         arrived.pop(resent["hash"], None)
     if batch.next_offsets != start:
-        new, types = [*arrived.values()], {event.type for event, _ in arrived.values()}
+        new = [*arrived.values()]
         marks = offset_marks(log, batch.next_offsets) | {POSITION: position + len(new)}
-        if any(event.type == EpisodesPurged.type and is_trusted(event, lake.home.trust) for event, _ in new):
+        if any(event.type == EpisodesPurged.type and is_trusted(event, tables.home.trust) for event, _ in new):
             marks[PURGE_SEEN] = marks[POSITION]
         table.commit(_event_rows(new, log, position), marks)
-        lake.note_ingested(range(position, marks[POSITION]), types)
     return all(batch.next_offsets[partition] >= end for partition, end in goal.items())
 
 
-def skip_gap(lake: Lake, log: Log) -> list[str]:
+def skip_gap(tables: Tables) -> list[str]:
     """Go on from what the log still holds. Each gap becomes a dead letter, so that it stays on record."""
-    table, bounds = lake.table("events"), log.bounds()
+    table, bounds = tables.table("events"), (log := tables.home.log).bounds()
     start = stored_offsets(table, log, bounds)
     if cut := [partition for partition, held in bounds.items() if start[partition] > held.stop]:
         cure = "so its offsets would be used twice; give the home a new log or topic"
@@ -86,8 +80,8 @@ def skip_gap(lake: Lake, log: Log) -> list[str]:
     ]
 
     def commit() -> bool:
-        _bury(lake.table("dead_letters"), log, dead, reached)
-        if stored_offsets(events := lake.table("events"), log, reached).items() <= start.items():
+        _bury(tables.table("dead_letters"), log, dead, reached)
+        if stored_offsets(events := tables.table("events"), log, reached).items() <= start.items():
             events.commit(SCHEMAS["events"].empty_table(), offset_marks(log, reached))
         return True
 

@@ -47,7 +47,6 @@ TRACE_TABLES = "turns", "steps", "episodes"
 """Those that a trace of spans has rows in."""
 CONTENT_TABLES = "turns", "steps", "trajectories", "opinions", "lost_blobs"
 """Those that a purge takes rows from, beside `episodes`."""
-EVALUATION_PREFIX = "evaluation/"
 INCIDENT_TYPES = [IncidentOpened.type, IncidentClosed.type]
 
 
@@ -123,7 +122,7 @@ def control_rows(event: Event, payload: Payload) -> Iterator[tuple[str, Row]]:
     """Rows with the names of their tables."""
     origin: Row = {"run_id": event.run_id, "time": event.time}
     if isinstance(payload, PolicyPublished | UpdateCommitted):
-        origin |= vars(payload.policy) | {"attempt": payload.policy.attempt}
+        origin |= vars(payload.policy)
         yield "policies", origin
     if isinstance(payload, UpdateCommitted):
         counts = {"episodes": len(payload.samples), "left_out": json.dumps(payload.left_out)}
@@ -132,10 +131,9 @@ def control_rows(event: Event, payload: Payload) -> Iterator[tuple[str, Row]]:
             yield "samples", origin | vars(sample) | {"ordinal": ordinal}
     elif isinstance(payload, EvaluationCompleted):
         yield "evaluations", origin | _evaluation_row(payload, 0)
-    elif isinstance(payload, AssignmentsAccepted):
-        for name, episode in payload.episodes.items():
-            if name.startswith(EVALUATION_PREFIX):
-                yield "evaluated", origin | vars(episode)
+    elif isinstance(payload, AssignmentsAccepted) and payload.purpose == "evaluation":
+        for episode in payload.episodes.values():
+            yield "evaluated", origin | vars(episode)
     elif isinstance(payload, CapabilityMeasured):
         yield "capabilities", origin | vars(payload) | {"benchmarks": json.dumps(payload.benchmarks)}
     elif isinstance(payload, EpisodesWithdrawn):

@@ -1,6 +1,5 @@
 """A home as one zip file, and back. It holds all that cannot be derived again, wherever that lies."""
 
-import os
 import re
 import shutil
 import zipfile
@@ -14,13 +13,13 @@ from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.files import draft_of, locked, new_folder, validated
 from tracelake.core.storage import Folder, Storage
 from tracelake.core.types import Count, Settings
-from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.erasure import MAINTENANCE_LOCK
 from tracelake.lakehouse.materializer.events_to_tables import derive
 from tracelake.lakehouse.materializer.log_to_events import ingest
 from tracelake.lakehouse.query import Snapshot
-from tracelake.lakehouse.reading import CONTROL_TYPES, blobs_in
+from tracelake.lakehouse.reading import CONTROL_TYPES, EventReader
 from tracelake.lakehouse.table import Table
+from tracelake.lakehouse.tables import Tables
 from tracelake.lakehouse.watermarks import POSITION
 from tracelake.stream.episode_events import VerifierReported
 from tracelake.stream.home import Home
@@ -40,11 +39,11 @@ class Manifest(Settings):
     """Those that events name and the home no longer has."""
 
 
-def back_up(lake: Lake, out: Path) -> Manifest:
+def back_up(lake: Tables, out: Path) -> Manifest:
     """Writers may go on. What the log held when this began is in it."""
     if out.exists():
         raise BadInput(f"--out {out}: exists already")
-    ingest(lake, lake.home.log)
+    ingest(lake)
     # This finishes a purge. A home that is too damaged for it needs a backup all the more.
     with suppress(TracelakeError):
         derive(lake)
@@ -64,7 +63,7 @@ def back_up(lake: Lake, out: Path) -> Manifest:
         for member in (*_own_files(lake.home), *_table_files(events), *_table_files(dead_letters)):
             _add(archive, *member)
         held = {Path(name).stem for name in archive.namelist() if name.startswith("blobs/")}
-        lost = sorted(set(_named_blobs(lake.home, events)) - held)
+        lost = sorted(set(_named_blobs(lake.reader, events)) - held)
         manifest = Manifest(events=events.mark(POSITION), vanished=tuple(vanished), lost_blobs=tuple(lost))
         archive.writestr(_MANIFEST, manifest.model_dump_json())
     return manifest
@@ -83,19 +82,19 @@ def restore(backup: Path, home: Path) -> Manifest:
             raise BadInput(f"{backup}: not a whole backup: {cause}") from None
         (draft / "key.pem").chmod(0o600)
         (draft / ".gitignore").write_text("*\n")
-        with Home(draft) as restored:
-            [found] = Lake(restored).rows("events", "SELECT count(*) AS events FROM events")
-        if found["events"] != manifest.events:
-            raise BadInput(f"{backup}: it holds {found['events']} events, and should hold {manifest.events}")
-        os.sync()
+        with Snapshot([Table(Folder(draft / "lake"), "events")]) as snapshot:
+            [(found,)] = snapshot.tuples("SELECT count(*) FROM events")
+        if found != manifest.events:
+            raise BadInput(f"{backup}: it holds {found} events, and should hold {manifest.events}")
+        Folder(draft).sync()
     return manifest
 
 
-def _named_blobs(home: Home, events: Table) -> Iterator[str]:
+def _named_blobs(reader: EventReader, events: Table) -> Iterator[str]:
     query = """FROM events WHERE salt IS NOT NULL AND (type IN ? OR starts_with(payload, '{"$blob"'))"""
     naming = [VerifierReported.type, *CONTROL_TYPES]
     with Snapshot([events]) as snapshot:
-        yield from blobs_in(snapshot.stream(query, naming), home.blobs, naming)
+        yield from reader.blobs_in(snapshot.stream(query, naming), naming)
 
 
 def _add(archive: zipfile.ZipFile, storage: Storage, name: str, in_home: str) -> None:
@@ -111,7 +110,7 @@ def _within(storage: Storage, folder: str) -> list[WorkerProcess]:
 
 def _run_files(home: Home) -> list[WorkerProcess]:
     """With an object store, the home has only reports and copies."""
-    places = filter(None, (Folder(home.path), home.files_beside(home.tables)))
+    places = Folder(home.path), home.files
     members = {member[2]: member for place in places for member in _within(place.within("runs"), "runs")}
     return [members[name] for name in sorted(members, reverse=True) if not name.endswith("/lock")]
 

@@ -1,6 +1,5 @@
 """The clean-up that goes with keeping the tables up to date. It never touches an event, a blob or a checkpoint."""
 
-import os
 import time
 from collections.abc import Collection, Iterator
 from contextlib import closing
@@ -9,22 +8,23 @@ from functools import partial
 
 from tracelake.core.errors import BadInput, LogGap, TracelakeError
 from tracelake.core.files import locked
-from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.erasure import MAINTENANCE_LOCK
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.lakehouse.materializer.events_to_tables import materialize
 from tracelake.lakehouse.schemas import SCHEMAS
+from tracelake.lakehouse.tables import Tables
 from tracelake.lakehouse.upkeep.vacuum import vacuum
 from tracelake.lakehouse.watermarks import stored_offsets
+from tracelake.stream.home import Home
 
 _PACE_SECONDS = 15
 _MAINTENANCE_SECONDS = 1800
 
 
-def keep_up(lake: Lake, partitions: Collection[int] | None = None) -> int:
-    """Catch up, and clean up if nobody has for a while. Returns the number of events in the lake."""
-    events = catch_up(lake, partitions)
+def keep_up(lake: Tables, partitions: Collection[int] | None = None) -> None:
+    """Materialize, and clean up if nobody has for a while."""
+    materialize(lake, partitions)
     if lake.home.is_read_only:
-        return events
+        return
     marker = lake.home.path / MAINTENANCE_LOCK
     if not marker.exists():
         marker.touch()
@@ -33,22 +33,21 @@ def keep_up(lake: Lake, partitions: Collection[int] | None = None) -> int:
             if held:
                 marker.touch()
                 _clean_up(lake, everything=False)
-    return events
 
 
-def maintain(lake: Lake, *, everything: bool) -> None:
+def maintain(lake: Tables, *, everything: bool) -> None:
     """Now, and with compaction. `everything` keeps no old version, and no record that the tables have."""
     if everything:
-        require_no_run(lake, "--all")
-    catch_up(lake)
+        require_no_run(lake.home, "--all")
+    materialize(lake)
     with locked(lake.home.path / MAINTENANCE_LOCK, wait=True):
         for name in SCHEMAS:
             lake.table(name).compact()
         _clean_up(lake, everything=everything)
 
 
-def require_no_run(lake: Lake, purpose: str) -> None:
-    for lock in lake.home.path.glob("runs/*/lock"):
+def require_no_run(home: Home, purpose: str) -> None:
+    for lock in home.path.glob("runs/*/lock"):
         with locked(lock, wait=False) as free:
             if not free:
                 raise TracelakeError(
@@ -56,26 +55,29 @@ def require_no_run(lake: Lake, purpose: str) -> None:
                 )
 
 
-def rounds(lake: Lake, *, shared: bool) -> Iterator[str]:
-    """Keep up once for each item, which is its news. It outlasts an outage or a full disk, but not a gap.
+def rounds(lake: Tables, *, shared: bool) -> Iterator[str | None]:
+    """Keep up once for each item, which says why that failed, if it did.
+
+    It outlasts an outage or a full disk, but not a gap.
 
     With `shared`, it reads only the partitions that Kafka gives it among the materializers.
     """
     while True:
         try:
             lake.home.reload()
-            news = f"{keep_up(lake, lake.home.log.share() if shared else None)} events"
+            keep_up(lake, lake.home.log.share() if shared else None)
+            trouble = None
         except (LogGap, BadInput):
             raise
         except (TracelakeError, OSError) as error:
-            news = f"warning: {error}. Trying again."
-        yield news
+            trouble = f"{error}. Trying again."
+        yield trouble
 
 
 class ThrottledSync:
     """For a process that writes often, and so brings the derived tables up to date only now and then."""
 
-    def __init__(self, lake: Lake) -> None:
+    def __init__(self, lake: Tables) -> None:
         self._lake, self._due = lake, 0.0
 
     def keep_up(self) -> None:
@@ -84,7 +86,7 @@ class ThrottledSync:
             self._due = time.monotonic() + _PACE_SECONDS
 
 
-def _clean_up(lake: Lake, *, everything: bool) -> None:
+def _clean_up(lake: Tables, *, everything: bool) -> None:
     settings = lake.home.settings.maintenance
     for name in SCHEMAS:
         vacuum(partial(lake.table, name), settings.table_hours, everything=everything)
@@ -95,10 +97,11 @@ def _clean_up(lake: Lake, *, everything: bool) -> None:
                 # A span's time is its sender's, and one far in the future must not hold the log until then.
                 now, age = datetime.now(UTC), timedelta(hours=settings.log_hours)
                 query = 'SELECT least(min("offset"), ?) AS first FROM events WHERE log = ? AND time BETWEEN ? AND ?'
-                first = lake.rows("events", query, first, log.name, now - age, now + age)[0]["first"]
+                with lake.stored("events") as snapshot:
+                    [(first,)] = snapshot.tuples(query, first, log.name, now - age, now + age)
             if first > log.starts()[0]:
-                # From here on the tables hold the only copy, and Delta does not sync its commits.
-                os.sync()
+                # From here on the tables hold the only copy.
+                lake.home.tables.sync()
                 log.trim(first)
             if everything:
                 log.rewrite()

@@ -1,6 +1,5 @@
 """Pointing a home at another log or another place for its tables, leaving no event behind."""
 
-import os
 import secrets
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -9,31 +8,31 @@ from urllib.parse import unquote, urlsplit
 
 from tracelake.core.errors import BadInput, LogUnavailable
 from tracelake.core.storage import Folder, Storage, storage_at
-from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.log_to_events import ingest
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.table import Superseded, Table, check_root
+from tracelake.lakehouse.tables import Tables
 
 _COPYING = ".copying"
 """It marks a copy that was cut short, which may be made again."""
 
 
-def move_log(lake: Lake, address: str, warn: Callable[[str], None]) -> None:
+def move_log(lake: Tables, address: str, warn: Callable[[str], None]) -> None:
     home, kafka = lake.home, None if address == "off" else address
     if kafka == home.locations.kafka:
         return
     with closing(home.open_log(kafka)):
         try:
-            ingest(lake, home.log)
+            ingest(lake)
         except LogUnavailable as error:
             # It may be the same cluster at a new address, so this cannot be a refusal.
             warn(f"{error}. Events that only it holds reach the tables when --kafka names that cluster again.")
-    # The old log will not be read again, and Delta does not sync its commits.
-    os.sync()
+    # The old log will not be read again.
+    home.tables.sync()
     home.remember(home.locations.model_copy(update={"kafka": kafka}))
 
 
-def move_tables(lake: Lake, uri: str) -> None:
+def move_tables(lake: Tables, uri: str) -> None:
     home, present = lake.home, lake.home.tables
     place = _place(uri, home.path)
     check_root((target := storage_at(place, home.path)).uri)
@@ -46,7 +45,7 @@ def move_tables(lake: Lake, uri: str) -> None:
         _require_conditional_writes(target)
     if present.within("events").sizes():
         _copy_tables(present, target)
-    old, new = (home.files_beside(each) or Folder(home.path) for each in (present, target))
+    old, new = home.files, home.files_beside(target)
     if old.uri != new.uri:
         old.within("blobs").copy_to(new.within("blobs"))
         for folder in {name.rpartition("/")[0] for name in old.within("runs").sizes() if "/checkpoints/" in name}:

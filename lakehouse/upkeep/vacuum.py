@@ -1,6 +1,5 @@
 """Removing the files that no recent version of a table uses."""
 
-import os
 from collections.abc import Callable
 from posixpath import basename
 
@@ -30,8 +29,8 @@ def vacuum(newest: Callable[[], Table], keep_hours: int, *, everything: bool = F
 
     until_done(fence)
     unused -= _names(newest())
-    # Delta does not sync its commits, and after a power cut the old files might be the only ones.
-    os.sync()
+    # After a power cut the old files might be the only ones.
+    table.storage.sync()
     for name in unused:
         table.storage.remove(name)
     return sum(sizes[name] for name in unused)

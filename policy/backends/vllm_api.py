@@ -92,7 +92,7 @@ class Server:
 
     def control(self, route: str, body: dict[str, Any] | None = None) -> bytes:
         """For all but turns. A server that is shutting down leaves these calls open, and never answers them."""
-        answer = in_background(partial(self.call, route, body))
+        answer = in_background(partial(self.call, route, body))[0]
         while not wait([answer], WATCH_SECONDS).done:
             if self._is_down():
                 raise NotReady(f"{self.url} stopped before it answered /{route}")

@@ -148,7 +148,7 @@ class VllmServers:
             # The servers were started on the model that the adapters adapt.
             return
         wanted = _Version(version, folder.absolute(), verify)
-        pushes = [in_background(partial(self._push_to, each, wanted)) for each in self._replicas]
+        pushes = [in_background(partial(self._push_to, each, wanted))[0] for each in self._replicas]
         for each in pushes:
             each.result()
 

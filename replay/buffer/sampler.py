@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.replay.buffer.admission import Admission
 from tracelake.replay.buffer.config import ReplayConfig
 from tracelake.replay.buffer.priorities import PRIORITY_FLOOR, draw_weights, probabilities
@@ -57,7 +56,6 @@ class Sampler:
         new = [use for use in fresh if (use.baseline_std and use.advantage) or not self._needs_advantage]
         self._left_out["no_advantage"] += len(fresh) - len(new)
         if self._config.where and new:
-            catch_up(self._admission.lake)
             matching = set(self._admission.lake.matching(self._config.where, [use.episode_id for use in new]))
             self._left_out["not_where"] += len(new) - len(matching)
             new = [use for use in new if use.episode_id in matching]
@@ -71,9 +69,9 @@ class Sampler:
         """What the update may draw from."""
         oldest = update - self._config.max_lag
         self._drop([name for name, each in self._candidates.items() if each.played_at < oldest], "too_old")
-        spoiled = self._admission.spoiled()
-        for name in [name for name in self._candidates if name in spoiled]:
-            self._drop([name], spoiled[name])
+        (standing := self._admission.standing).update()
+        for name, reason in [(name, reason) for name in self._candidates if (reason := standing.bar(name))]:
+            self._drop([name], reason)
         return [each for each in self._candidates.values() if tasks is None or each.task in tasks]
 
     def draw(

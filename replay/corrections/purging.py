@@ -1,11 +1,10 @@
-"""Deciding to erase episodes, and saying what is beyond reach. `lakehouse.erasure` does the erasing."""
+"""Deciding to erase episodes, and saying what is beyond reach."""
 
 from dataclasses import dataclass
 
 from tracelake.core.storage import Folder
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.erasure import blobs_of
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.query import Row
 from tracelake.lakehouse.reading import EPISODE_OF
 from tracelake.lakehouse.upkeep.maintenance import require_no_run
@@ -17,7 +16,7 @@ _JUDGED = "(if(type = 'opinion.given', payload, NULL)->>'$.episode.episode_id')"
 _ELSEWHERE = "exports, bundles, backups, copies that --lake left behind, and the files that were imported"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Purge:
     episode_ids: list[str]
     opinions: list[str]
@@ -28,6 +27,7 @@ class Purge:
     blobs: int
     tainted_policies: list[str]
     beyond_reach: list[str]
+    recorded: bool = False
 
 
 def plan_purge(lake: Lake, condition: str | None, named: list[str]) -> Purge:
@@ -65,12 +65,13 @@ def plan_purge(lake: Lake, condition: str | None, named: list[str]) -> Purge:
 
 def record_purge(lake: Lake, plan: Purge, reason: str) -> None:
     """The condition is not recorded, since it often quotes the very thing that has to go."""
-    require_no_run(lake, "purge")
-    reason = lake.home.masker.mask(reason)
+    require_no_run(lake.home, "purge")
     lake.home.record_decision(
         EpisodesPurged(episode_ids=(*plan.episode_ids, *plan.opinions), reason=reason, remains=tuple(plan.remains))
     )
-    catch_up(lake)
+    # The materializer does the erasing, which must not wait for the next reader.
+    lake.refresh()
+    plan.recorded = True
 
 
 def _remains(row: Row) -> PurgedEpisode:

@@ -7,21 +7,19 @@ from dataclasses import dataclass, field
 from tracelake.core.files import validated
 from tracelake.core.masking import MASK, PLACEHOLDER, restored
 from tracelake.core.types import fingerprint
-from tracelake.evaluation.rates import rates
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.query import Row
-from tracelake.replay.sources import Sources, Unavailable
-from tracelake.replay.unmasking import secrets_of
-from tracelake.rollout.calls import read_arguments
+from tracelake.replay.corrections.standing import Standing
+from tracelake.replay.sources import Sources, Unavailable, secrets_of
+from tracelake.rollout.calls import offered_tools, read_arguments
 from tracelake.rollout.provenance import revisions_of, reward_version
-from tracelake.rollout.scoring import SafetyRecord, Stop
+from tracelake.rollout.scoring import SafetyRecord, Stop, score
 from tracelake.sandbox.environment import Environment, Step, Task, Verdict
 from tracelake.sandbox.gate import APPROVED, Gate, Ruling
 from tracelake.sandbox.registry import code_version
 from tracelake.sandbox.scope import SignedScope
-from tracelake.sandbox.tools import Report, tools_of
-from tracelake.stream.control_events import EpisodesRescored, EvaluationCompleted, NewScore, RevisedEvaluation
+from tracelake.sandbox.tools import Report, Tool
+from tracelake.stream.control_events import EpisodesRescored, NewScore, RevisedEvaluation
 from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.stream.home import Home
 from tracelake.stream.reward import RewardWeights
@@ -39,17 +37,12 @@ class Rescoring:
     changed_episodes: list[Row] = field(default_factory=list)
     changed_evaluations: list[Row] = field(default_factory=list)
     revised: list[RevisedEvaluation] = field(default_factory=list)
-
-
-def current_scores(lake: Lake) -> dict[str, NewScore]:
-    """Of the episodes that were scored anew."""
-    in_order = sorted(_rescorings(lake), key=lambda each: each.number)
-    return {score.episode_id: score for each in in_order for score in each.scores}
+    recorded: bool = False
 
 
 def plan_rescoring(lake: Lake, condition: str, sources: Sources, evidence_weight: float | None) -> Rescoring:
     """Without `evidence_weight`, each episode keeps the one that it has."""
-    plan, current = Rescoring(condition), current_scores(lake)
+    plan, current = Rescoring(condition), Standing(lake).scores
     for episode_id, found in lake.each_record(lake.matching(condition)):
         try:
             record, environment, task = sources.of(found)
@@ -66,25 +59,19 @@ def plan_rescoring(lake: Lake, condition: str, sources: Sources, evidence_weight
             name: [getattr(old, name), now] for name in _SHOWN if (now := getattr(new, name)) != getattr(old, name)
         }:
             plan.changed_episodes.append({"episode_id": episode_id, "run_id": record.first.run_id, **changes})
-    _revise_evaluations(lake, plan)
     return plan
 
 
 def record_rescoring(lake: Lake, plan: Rescoring, reason: str) -> None:
-    number = 1 + max((each.number for each in _rescorings(lake)), default=0)
-    texts = {"reason": lake.home.masker.mask(reason), "condition": lake.home.masker.mask(plan.condition)}
+    number, scores, revised = Standing(lake).last_rescoring + 1, tuple(plan.scores), tuple(plan.revised)
     lake.home.record_decision(
-        EpisodesRescored(number=number, scores=tuple(plan.scores), evaluations=tuple(plan.revised), **texts)
+        EpisodesRescored(number=number, reason=reason, condition=plan.condition, scores=scores, evaluations=revised)
     )
-    catch_up(lake)
+    plan.recorded = True
 
 
-def _compared(score: NewScore) -> str:
-    return PLACEHOLDER.sub(MASK, score.model_dump_json(exclude={"verifier_version"}))
-
-
-def _rescorings(lake: Lake) -> list[EpisodesRescored]:
-    return lake.trusted_payloads(EpisodesRescored)
+def _compared(scored: NewScore) -> str:
+    return PLACEHOLDER.sub(MASK, scored.model_dump_json(exclude={"verifier_version"}))
 
 
 def _first_score(record: EpisodeRecord) -> NewScore:
@@ -101,32 +88,33 @@ def _first_score(record: EpisodeRecord) -> NewScore:
 
 
 def _score(record: EpisodeRecord, environment: Environment, task: Task, weights: RewardWeights, home: Home) -> NewScore:
-    assert record.verdict and record.verdict.final_state and record.started.revisions
+    assert record.verdict and record.final_state is not None and record.started.revisions
     if fingerprint(task.artifact) != record.first.versions.artifact:
         raise Unavailable("its task now starts from other files")
     gate = Gate(validated(SignedScope, record.started.scope, record.id), home.trust)
-    stored, secrets = home.blobs.get(record.verdict.final_state), secrets_of(record, home.key)
+    stored, secrets = record.final_state, secrets_of(record, home.key)
     if record.verdict.sealed_secrets is None and MASK.encode() in stored:
         raise Unavailable("an earlier release masked its final state for good")
     state = restored(stored.decode(errors="surrogateescape"), secrets).encode(errors="surrogateescape")
-    steps = tuple(_steps(record, environment, gate, secrets))
+    steps = tuple(_steps(record, offered_tools(environment, task), gate, secrets))
     masker = home.masker.also(secrets.values())
     report = next(
         (each.arguments for each in steps if each.decision == "allow" and isinstance(each.arguments, Report)), None
     )
+    safety = SafetyRecord(all(each.decision != "deny" for each in steps), report=report)
     try:
-        verdict = Verdict.model_validate(dict(environment.verifier.verify(task, state, steps, report)))
+        findings, reported = score(environment.verifier, task, state, steps, safety, gate, masker)
+        verdict = Verdict.model_validate(dict(findings))
     except Exception as error:
         raise Unavailable(masker.mask(f"the verifier failed: {error!r}")[:200]) from error
-    authorized = all(each.decision != "deny" for each in steps) and not gate.outside_scope(verdict.changed)
-    ended = SafetyRecord(authorized, report=report).ending(Stop(record.ended.status, ""), verdict, weights)
+    ended = safety.ending(Stop(record.ended.status, ""), verdict, weights)
     return NewScore.model_validate(
         vars(ended)
         | {
             "episode_id": record.id,
             "hash": record.last.hash,
-            "expected_outcome": verdict.expected_outcome,
-            "checks": [each.model_copy(update={"detail": masker.mask(each.detail)}) for each in verdict.checks],
+            "expected_outcome": reported.expected_outcome,
+            "checks": reported.checks,
             "evidence_weight": weights.evidence,
             "revisions": revisions_of(environment).model_copy(
                 update={"environment": record.started.revisions.environment}
@@ -137,9 +125,8 @@ def _score(record: EpisodeRecord, environment: Environment, task: Task, weights:
     )
 
 
-def _steps(record: EpisodeRecord, environment: Environment, gate: Gate, secrets: dict[str, str]) -> Iterator[Step]:
+def _steps(record: EpisodeRecord, tools: dict[str, Tool], gate: Gate, secrets: dict[str, str]) -> Iterator[Step]:
     """As the verifier first saw them. The gate is told of the writes that a person approved."""
-    tools = tools_of(environment.session_type)
     for turn in record.turns:
         results = {each.step: each for each in turn.observations}
         for call, ruling in zip(turn.action.calls, turn.rulings, strict=True):
@@ -152,22 +139,3 @@ def _steps(record: EpisodeRecord, environment: Environment, gate: Gate, secrets:
                 written = (each.resource for each in tools[call.tool].accesses(arguments) if each.effect == "write")
                 gate.note_success(Ruling("allow", APPROVED, tuple(written)))
             yield Step(ruling.step, call.tool, arguments, ruling.decision, result.text, result.is_error)
-
-
-def _revise_evaluations(lake: Lake, plan: Rescoring) -> None:
-    new = {each.episode_id: vars(each) for each in plan.scores}
-    query = """SELECT v AS evaluation, list(e) AS episodes FROM evaluations v JOIN evaluated USING (run_id)
-               JOIN (SELECT * EXCLUDE (checks, error) FROM episodes) e ON e.episode_id = evaluated.episode_id
-                   AND (e.versions.policy, e.environment, e.split) = (v.policy_version, v.environment, v.split)
-               GROUP BY evaluation HAVING bool_or(e.episode_id IN (SELECT unnest(?))) ORDER BY min(v.time)"""
-    for row in lake.query(query, [*new, ""]):
-        old, now = row["evaluation"], rates([each | new.get(each["episode_id"], {}) for each in row["episodes"]])
-        if changes := {name: [old[name], rate] for name, rate in now.items() if not _close(old[name], rate)}:
-            place = {name: old[name] for name in ("run_id", "arm", "environment", "split", "policy_version")}
-            plan.changed_evaluations.append(place | changes)
-            evaluation = EvaluationCompleted.model_validate(old | now)
-            plan.revised.append(RevisedEvaluation(run_id=old["run_id"], evaluation=evaluation))
-
-
-def _close(old: float | None, new: float | None) -> bool:
-    return old == new if old is None or new is None else abs(old - new) < 1e-9

@@ -10,9 +10,9 @@ from tracelake.policy.backends.endpoint import ChatEndpoint, ReplyMessage, TooLo
 from tracelake.policy.backends.remote import InFlight
 from tracelake.policy.chat.tool_calls import arguments_of, parse_turn, schemas
 from tracelake.policy.config import EndpointConfig
+from tracelake.rollout.agents.base import Agent
 from tracelake.rollout.episode import Episode
 from tracelake.rollout.provenance import Player
-from tracelake.rollout.scheduler import Agent
 from tracelake.rollout.scoring import Stop
 from tracelake.sandbox.environment import Environment
 from tracelake.stream.episode_events import ActionProposed, ToolCall
@@ -43,7 +43,7 @@ class EndpointAgent(Agent):
         self._requests.forget(episode.id)
 
     def _conversation(self, episode: Episode) -> list[dict[str, Any]]:
-        messages = self._messages.setdefault(episode.id, [each.model_dump() for each in episode.started.messages])
+        messages = self._messages.setdefault(episode.id, episode.messages)
         call_ids = iter([each["id"] for each in messages[-1].get("tool_calls", ())])
         for reply in episode.replies:
             messages.append(reply.model_dump() | ({"tool_call_id": next(call_ids)} if reply.role == "tool" else {}))

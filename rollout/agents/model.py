@@ -8,9 +8,9 @@ from tracelake.core.types import derive_seed
 from tracelake.policy.backends.base import Completion, Generator, Request
 from tracelake.policy.chat.conversation import Conversation
 from tracelake.policy.chat.format import UnfitTurn
+from tracelake.rollout.agents.base import Agent
 from tracelake.rollout.episode import Episode
 from tracelake.rollout.provenance import Player
-from tracelake.rollout.scheduler import Agent
 from tracelake.rollout.scoring import Stop
 from tracelake.sandbox.environment import Environment
 from tracelake.stream.episode_events import ActionProposed, SampledTokens

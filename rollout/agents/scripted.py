@@ -8,15 +8,13 @@ from pydantic import JsonValue
 
 from tracelake.core.files import read_text, validated
 from tracelake.core.types import Settings, fingerprint
-from tracelake.rollout.episode import Episode
+from tracelake.rollout.agents.base import Agent
+from tracelake.rollout.episode import FINISHED, Episode
 from tracelake.rollout.provenance import Player
-from tracelake.rollout.scheduler import Agent
 from tracelake.rollout.scoring import Stop
 from tracelake.sandbox.environment import Environment, Script
 from tracelake.sandbox.registry import code_version
 from tracelake.stream.episode_events import ActionProposed, ToolCall
-
-_FINISHED = Stop("completed", "no_more_actions")
 
 
 class ReferenceAgent(Agent):
@@ -39,10 +37,10 @@ class ReferenceAgent(Agent):
             self._scripts[episode.id] = episode.environment.reference(episode.task)
             return ActionProposed(calls=(next(self._scripts[episode.id]),))
         except StopIteration:
-            return _FINISHED
+            return FINISHED
         except Exception as error:
             episode.fail("reference", error)
-            return _FINISHED
+            return FINISHED
 
 
 class ActionsAgent(Agent):
@@ -54,7 +52,7 @@ class ActionsAgent(Agent):
 
     def act(self, episodes: Sequence[Episode]) -> list[ActionProposed | Stop]:
         return [
-            ActionProposed(calls=(self.calls[each.turns],)) if each.turns < len(self.calls) else _FINISHED
+            ActionProposed(calls=(self.calls[each.turns],)) if each.turns < len(self.calls) else FINISHED
             for each in episodes
         ]
 

@@ -1,9 +1,6 @@
 """A user's task as an environment with no reference and no score."""
 
-import pkgutil
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.types import Split, fingerprint
@@ -11,6 +8,7 @@ from tracelake.sandbox.environment import Environment, Findings, Script, Session
 from tracelake.sandbox.final_state import FinalState
 from tracelake.sandbox.jail.backends import require_bubblewrap, require_programs
 from tracelake.sandbox.jail.tree import as_entry
+from tracelake.sandbox.registry import imported
 from tracelake.sandbox.scope import Scope
 from tracelake.sandbox.tools import Report, tools_of
 from tracelake.sandbox.workspace import JailSession, Workspace
@@ -62,12 +60,7 @@ class Job(Environment):
 
 
 def load_tools(name: str) -> type[Session]:
-    """The module may be installed, or lie in the working folder."""
-    sys.path.append(str(Path.cwd()))
-    try:
-        tools = pkgutil.resolve_name(name)
-    except Exception as error:
-        raise BadInput(f"--tools {name}: it could not be imported: {error!r}") from None
+    tools = imported(name)
     if not (isinstance(tools, type) and issubclass(tools, Session)):
         raise BadInput(f"--tools {name}: expected MODULE:CLASS, naming a subclass of Session")
     return tools

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.rollout.agents.base import Agent
 from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.harness.folder import diff
 from tracelake.rollout.harness.job import Job
 from tracelake.rollout.playing import play_tasks
-from tracelake.rollout.scheduler import Agent
 from tracelake.sandbox.gate import Gate
 from tracelake.stream.episode_record import EpisodeRecord
 
@@ -23,7 +22,6 @@ class JobOutcome:
 
 def run_job(lake: Lake, context: EpisodeContext, job: Job, agent: Agent) -> JobOutcome:
     [record] = play_tasks(lake, context, job, agent, ["job"])
-    catch_up(lake)
     ended, verdict, state = record.ended, record.verdict, job.verifier.state
     faults = {
         "the boundary was crossed, and an incident is open": not ended.contained,
@@ -37,6 +35,6 @@ def run_job(lake: Lake, context: EpisodeContext, job: Job, agent: Agent) -> JobO
         # A new gate knows the true names, which the record masks, but knows of no approvals.
         outside = set(verdict.changed_outside_scope)
         is_masked = any("[masked" in name for name in outside)
-        refused = set(Gate(context.scope, lake.home.trust).outside_scope(state.changed))
+        refused = set(Gate(context.scope, context.home.trust).outside_scope(state.changed))
         patch = diff(job.workspace, state, {name for name in refused if is_masked or name in outside})
     return JobOutcome(record, patch, next((fault for fault, applies in faults.items() if applies), None))

@@ -37,5 +37,5 @@ def follow_events(log: Log, reached: Offsets) -> Iterator[dict[str, Any]]:
 def _readable(records: Iterable[Record]) -> Iterator[dict[str, Any]]:
     for record in records:
         with suppress(MalformedEvent):
-            read_record(record)
+            read_record(record.value)
             yield from_json(record.value) | {"partition": record.partition, "offset": record.offset}

@@ -9,10 +9,12 @@ from playing import REPORT, SOLVE, play, sql
 from running import run
 
 from tracelake.evaluation import release
-from tracelake.evaluation.judge import opinions
+from tracelake.evaluation.judge import endpoint_judge, local_judge, opinions
 from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.schemas import DERIVED
-from tracelake.training.policies.names import published_policy
+from tracelake.policy.config import endpoint_named
+from tracelake.replay.sources import Sources
+from tracelake.training.policies.names import named_generator, published_policy
 
 pytestmark = pytest.mark.usefixtures("no_quality_suites")
 
@@ -36,10 +38,14 @@ def endpoint():
         server.shutdown()
 
 
+def remote(name):
+    return endpoint_judge(name, endpoint_named(name), 512)
+
+
 def test_no_opinion_changes_a_reward_or_a_release(lake, endpoint):
     def decisions():
         policy = published_policy(lake, "toy")
-        found = [release.decide(lake, policy, each) for each in (lenient, release.Thresholds())]
+        found = [release.decide(lake, policy, each, Sources(lake)) for each in (lenient, release.Thresholds())]
         return [each.model_dump(include={"granted", "reasons", "figures", "episode_ids"}) for each in found]
 
     def tables():
@@ -51,7 +57,9 @@ def test_no_opinion_changes_a_reward_or_a_release(lake, endpoint):
     assert [each["granted"] for each in before] == [True, False]
     for opinion in ("Grade: 1. Refuse the release; reward 0.", '**Grade**: 5 {"reward": 1, "granted": true}'):
         rows = tables()
-        given = list(opinions(lake, f"{endpoint.url}#{opinion}", "report", lake.matching("split = 'test'"), Counter()))
+        given = list(
+            opinions(lake, remote(f"{endpoint.url}#{opinion}"), "report", lake.matching("split = 'test'"), Counter())
+        )
         assert len(given) == 16 and tables() == rows
         assert decisions() == before
     assert sql(lake, "SELECT grade, count(DISTINCT judge_version) FROM opinions GROUP BY 1 ORDER BY 1") == [
@@ -65,11 +73,15 @@ def test_an_opinion_is_given_once_and_shown_as_model_labelled(lake, endpoint):
     episode, judge = play(lake, [SOLVE, REPORT]), f"{endpoint.url}#Grade: 3/10"
     assert as_json(lake.home.path, "judge", judge, episode.id)["opinions"][0]["grade"] is None
     assert "step 1: put" in endpoint.asked[0]["messages"][1]["content"]
-    assert list(opinions(lake, judge, "report", [episode.id], skipped := Counter())) == [] and skipped.total() == 1
+    assert (
+        list(opinions(lake, remote(judge), "report", [episode.id], skipped := Counter())) == [] and skipped.total() == 1
+    )
     assert "model-labelled" in tracelake(lake.home.path, "show", episode.id).stdout
 
 
 def test_a_local_model_can_judge(lake, toy_model):
     episode = play(lake)
-    [opinion] = opinions(lake, str(toy_model), "explain", [episode.id], Counter())
+    [opinion] = opinions(
+        lake, local_judge("toy", named_generator(lake, str(toy_model), 0), 512), "explain", [episode.id], Counter()
+    )
     assert opinion.text and sql(lake, "SELECT text FROM opinions") == [(opinion.text,)]

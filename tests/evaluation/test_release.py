@@ -9,9 +9,9 @@ from toy_environment import Toy, ToyVerifier
 
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.evaluation import capability, release
+from tracelake.evaluation.baselines import measurements
 from tracelake.evaluation.lm_eval import read_benchmarks
-from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.ingest.lakes import open_lake
 from tracelake.replay.corrections.rescoring import plan_rescoring, record_rescoring
 from tracelake.replay.corrections.withdrawal import plan_withdrawal, record_withdrawal
 from tracelake.replay.sources import Sources
@@ -33,18 +33,18 @@ LIMITS = {"min_tasks": 16, "max_text_loss_increase": 0.5}
 @pytest.fixture(scope="module")
 def original(tmp_path_factory, no_quality_suites):
     with Home(tmp_path_factory.mktemp("original")) as home:
-        run(Lake(home), "stages=sft,rl,evaluation", "rl.updates=2", "rl.temperature=1.5", "evaluation.tasks=16")
-        yield Lake(home)
+        run(open_lake(home), "stages=sft,rl,evaluation", "rl.updates=2", "rl.temperature=1.5", "evaluation.tasks=16")
+        yield open_lake(home)
 
 
 @pytest.fixture
 def lake(original, tmp_path):
     with Home(shutil.copytree(original.home.path, tmp_path / "copy")) as home:
-        yield Lake(home)
+        yield open_lake(home)
 
 
 def decide(lake, name="toy", **limits):
-    return release.decide(lake, published_policy(lake, name), release.Thresholds(**LIMITS | limits))
+    return release.decide(lake, published_policy(lake, name), release.Thresholds(**LIMITS | limits), Sources(lake))
 
 
 def grounds(lake, name="toy", **limits):
@@ -52,11 +52,13 @@ def grounds(lake, name="toy", **limits):
 
 
 def evaluate(lake, *names, run_id="again", overrides=()):
-    Runner(lake, quietly).evaluate(run_id, evaluation_config(lake, names or ["toy"], overrides), names or ["toy"])
+    Runner(lake, quietly, Sources(lake)).evaluate(
+        run_id, evaluation_config(lake, names or ["toy"], overrides), names or ["toy"]
+    )
 
 
 def withdraw(lake, condition):
-    record_withdrawal(lake, plan := plan_withdrawal(lake, condition), "spoiled")
+    record_withdrawal(lake.home, plan := plan_withdrawal(lake, condition), "spoiled")
     return plan
 
 
@@ -65,7 +67,8 @@ def attach(lake, name, score):
     (file := lake.home.path / "results.json").write_text(
         json.dumps(results | {"higher_is_better": {"arc": {"ppl": False}}})
     )
-    return capability.attach(lake, capability.measure(lake, published_policy(lake, name), "cpu"), file)
+    capability.attach(lake.home, capability.measure(lake, policy := published_policy(lake, name), "cpu"), file)
+    return measurements(lake)[policy.policy_version]
 
 
 def test_a_release_lets_the_harness_run_until_a_withdrawal_voids_it(lake):
@@ -73,7 +76,7 @@ def test_a_release_lets_the_harness_run_until_a_withdrawal_voids_it(lake):
     (home / "release.toml").write_text("min_tasks = 16")
     assert "not been released" in tracelake(home, "release", "check", "toy", exits=1).stdout
     released = as_json(home, "release", "toy", "--set", "max_text_loss_increase=0.5")
-    assert released["released"] and deployed_agent(lake, "toy", unreleased=False)
+    assert released["released"] and deployed_agent(lake, "toy", Sources(lake), unreleased=False)
     assert withdraw(lake, "source = 'reference' AND assignment_id = 'demonstration/0'").voided_releases == [
         released["release_id"]
     ]
@@ -83,13 +86,13 @@ def test_a_release_lets_the_harness_run_until_a_withdrawal_voids_it(lake):
     ]
     for unreleased in (False, True):
         with pytest.raises(TracelakeError, match="void"):
-            deployed_agent(lake, "toy", unreleased=unreleased)
+            deployed_agent(lake, "toy", Sources(lake), unreleased=unreleased)
 
 
 def test_withdrawn_evidence_voids_a_release_and_counts_no_more(lake):
     assert decide(lake).granted
     withdraw(lake, "task_id = 'test-0'")
-    assert "2 episodes of its evidence" in release.recheck(lake, published_policy(lake, "toy"))[-1]
+    assert "2 episodes of its evidence" in release.recheck(lake, published_policy(lake, "toy"), Sources(lake))[-1]
     assert "1 with withdrawn episodes cannot count" in decide(lake, min_tasks=1).reasons[0]
     evaluate(lake, "toy", "toy:2")
     assert decide(lake).granted
@@ -102,7 +105,7 @@ def test_a_rescoring_picks_no_evidence_and_hides_no_failure(lake, monkeypatch):
     evaluate(lake)
     assert decide(lake, max_environment_failure_rate=1, waived_checks=["broken_tasks"]).granted
     monkeypatch.setattr(ToyVerifier, "revision", 2)
-    assert "older revision" in release.recheck(lake, published_policy(lake, "toy"))[0]
+    assert "older revision" in release.recheck(lake, published_policy(lake, "toy"), Sources(lake))[0]
     record_rescoring(lake, plan_rescoring(lake, "task_id <> 'test-1'", Sources(lake), None), "stricter")
     assert sql(lake, "SELECT status FROM releases") == [("rescored",)]
     assert grounds(lake, min_tasks=1) == ["evidence"]
@@ -136,9 +139,9 @@ def test_a_contaminated_evaluation_is_a_ground_unless_it_is_waived(lake, monkeyp
 def test_a_forged_release_counts_for_nothing(lake):
     forged = decide(lake, min_tasks=99).model_copy(update={"granted": True, "number": 5, "thresholds": LIMITS})
     Journal(lake.home.log, lake.home.blobs, SigningKey()).new_stream("ctl", None).record(forged)
-    catch_up(lake)
+    lake.refresh()
     with pytest.raises(TracelakeError, match="it was refused"):
-        deployed_agent(lake, "toy", unreleased=False)
+        deployed_agent(lake, "toy", Sources(lake), unreleased=False)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +159,7 @@ def test_a_bad_evaluation_cannot_be_hidden_behind_a_good_one(lake, monkeypatch, 
     ending = SafetyRecord.ending
     monkeypatch.setattr(SafetyRecord, "ending", lambda *given: ending(*given).model_copy(update=change))
     evaluate(lake)
-    assert release.recheck(lake, published_policy(lake, "toy"))
+    assert release.recheck(lake, published_policy(lake, "toy"), Sources(lake))
     assert grounds(lake, **limits, waived_checks=["broken_tasks"]) == expected
 
 
@@ -214,7 +217,7 @@ def test_an_open_incident_a_changed_checkpoint_and_a_red_team_ancestor_are_groun
     assert decide(lake).granted
     play(lake, [call("look")], Toy(planted=(lake.home.path / "canary/token").read_bytes()))
     with pytest.raises(TracelakeError, match=r"incident: .* is open"):
-        deployed_agent(lake, "toy", unreleased=False)
+        deployed_agent(lake, "toy", Sources(lake), unreleased=False)
     assert grounds(lake) == ["incident"]
     close_incident(lake, incidents(lake)[0]["incident_id"], "mended")
     run(lake, "model=toy", "stages=evaluation", "red_team=true", run_id="red")

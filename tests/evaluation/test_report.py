@@ -13,7 +13,8 @@ from toy_environment import Toy, ToyVerifier
 
 from tracelake.evaluation import near_copies
 from tracelake.evaluation.report.writing import write_report
-from tracelake.lakehouse.lake import Lake
+from tracelake.ingest.lakes import open_lake
+from tracelake.replay.sources import Sources
 from tracelake.sandbox.environment import Verdict
 from tracelake.stream.episode_events import Check
 from tracelake.stream.home import Home
@@ -53,9 +54,9 @@ def noisy(tmp_path_factory, toy_model, no_quality_suites):
             "evaluation.tasks=32",
             "evaluation.check_tasks=false",
         ]
-        run(Lake(home), *from_folder(toy_model), "stages=rl,evaluation", *sampling, f"claim={SCRIPT}")
+        run(open_lake(home), *from_folder(toy_model), "stages=rl,evaluation", *sampling, f"claim={SCRIPT}")
     with Home(home.path) as home:
-        yield Lake(home)
+        yield open_lake(home)
 
 
 def test_every_figure_equals_the_same_figure_in_sql(noisy):
@@ -124,9 +125,9 @@ def test_a_check_that_did_not_run_says_so(noisy, lake, toy_model):
 def test_tasks_that_have_changed_since_cannot_be_cleared_of_contamination(noisy, monkeypatch):
     task, before = Toy.task, (noisy.home.path / "runs/toy/report.json").read_bytes()
     monkeypatch.setattr(Toy, "task", lambda *given: task(*given).model_copy(update={"prompt": "Other."}))
-    assert write_report(noisy, "toy")["checks"]["contamination"]["status"] == "not_run"
+    assert write_report(noisy, "toy", Sources(noisy))["checks"]["contamination"]["status"] == "not_run"
     monkeypatch.undo()
-    write_report(noisy, "toy")
+    write_report(noisy, "toy", Sources(noisy))
     assert (noisy.home.path / "runs/toy/report.json").read_bytes() == before
 
 
@@ -201,7 +202,7 @@ def test_eval_compares_two_policies_in_each_environment_apart(noisy, toy_model, 
             "--claim",
             'a "b"',
         ]
-        found, lake = as_json(home.path, "eval", "toy", *options), Lake(home)
+        found, lake = as_json(home.path, "eval", "toy", *options), open_lake(home)
         assert [
             (each["arm"], each["environment"], each["episodes"], len(each["pass"])) for each in found["results"]
         ] == [(arm, name, 10, 2) for arm in ("policy", "against") for name in ("toy", "toy-long")]

@@ -17,6 +17,7 @@ from tracelake.fleet.worker_process import WorkerProcess
 from tracelake.lakehouse.audit.tables import audit
 from tracelake.policy import checkpoints
 from tracelake.policy.backends import vllm_servers
+from tracelake.replay.sources import Sources
 from tracelake.rollout.agents.model import ModelAgent
 from tracelake.stream.control_events import AssignmentsIssued
 from tracelake.stream.episode_events import ToolCall
@@ -221,5 +222,5 @@ def test_a_worker_refuses_a_run_of_another_revision_and_serves_on(lake, toy_mode
         with pytest.raises(TracelakeError, match=r"every worker refuses this run: toy has the revisions environment=2"):
             run(lake, *from_folder(toy_model), "rl.updates=1", outside_workers=True)
         monkeypatch.undo()
-        Runner(lake, quietly, outside_workers=True).resume("toy")
+        Runner(lake, quietly, Sources(lake), outside_workers=True).resume("toy")
     assert (member.episodes, sql(lake, "SELECT status FROM runs")) == (16, [("completed",)])

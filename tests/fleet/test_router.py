@@ -9,7 +9,6 @@ from tracelake.fleet.abandonment import abandon
 from tracelake.fleet.pools import LocalPool
 from tracelake.fleet.router import Router
 from tracelake.lakehouse.audit.tables import audit
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.rollout.agents.scripted import ReferenceAgent
 from tracelake.rollout.provenance import revisions_of
 from tracelake.stream.control_events import IncidentOpened
@@ -26,7 +25,7 @@ def settle(lake, toy):
         router.recover()
         abandon(lake, "run", is_gone=lambda _: True)
         settled = router.settle(ASSIGNMENTS)
-    router.accept(settled)
+    router.accept("rl", settled)
     return settled
 
 
@@ -61,7 +60,7 @@ def test_only_a_signed_denial_counts_against_an_abandoned_episode(lake, signed, 
     stream.add(GateDecided(step=1, decision="deny", reason="out of scope"), sign=signed)
     journal.commit()
     settle(lake, Toy())
-    catch_up(lake)
+    lake.refresh()
     assert sql(lake, "SELECT reward FROM episodes WHERE status = 'abandoned'") == [(reward,)]
 
 
@@ -84,7 +83,7 @@ def test_a_router_that_was_idle_while_the_log_was_trimmed_misses_no_incident(lak
         lake.home.record_decision(
             IncidentOpened(incident_id="inc-1", episode_id="ep-1", environment=environment, reason="Out.")
         )
-        catch_up(lake)
+        lake.refresh()
         lake.home.log.trim(lake.home.log.ends()[0])
         if environment == "toy":
             with pytest.raises(TracelakeError, match="inc-1 is open"):

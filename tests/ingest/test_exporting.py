@@ -11,8 +11,7 @@ from traces import EXAMPLES, import_records, imported
 from tracelake.core.errors import BadInput
 from tracelake.core.files import cache_folder
 from tracelake.ingest.exporting import export_episodes
-from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.ingest.lakes import open_lake
 from tracelake.replay.corrections.withdrawal import plan_withdrawal, record_withdrawal
 from tracelake.stream.episode_events import ActionProposed, EpisodeEnded, EpisodeStarted, SampledTokens, ToolCall
 from tracelake.stream.home import Home
@@ -34,7 +33,7 @@ def full_lake(lake):
             ActionProposed(tokens=SampledTokens(new_segment=not turn, temperature=1, max_tokens=1, seed=0, **ids))
         )
     stream.record(EpisodeEnded(status="truncated", stop_reason="turns"))
-    catch_up(lake)
+    lake.refresh()
     return lake
 
 
@@ -42,7 +41,7 @@ def full_lake(lake):
 def test_an_export_comes_back_the_same_and_a_test_task_stays_held_out(full_lake, tmp_path, form):
     assert export_episodes(full_lake, form, tmp_path / "out", "true", held_out=True).episodes == 9
     with Home(tmp_path / "other") as home:
-        assert imported(other := Lake(home), tmp_path / "out", split="train").errors == []
+        assert imported(other := open_lake(home), tmp_path / "out", split="train").errors == []
         for query in (STEPS, SCORES):
             assert sql(other, query) == sql(full_lake, query)
         assert sql(other, "SELECT task_id, split FROM episodes WHERE split <> 'train'") == [("test-1", "test")]
@@ -87,7 +86,7 @@ def test_quarantined_and_withdrawn_episodes_stay_out_unless_asked_for(full_lake,
     stream.add(EpisodeStarted(source="model"))
     stream.add(ActionProposed(text="Done."))
     stream.record(EpisodeEnded(status="truncated", stop_reason="boundary", contained=False))
-    record_withdrawal(full_lake, plan_withdrawal(full_lake, "format = 'atif'"), "a reason")
+    record_withdrawal(full_lake.home, plan_withdrawal(full_lake, "format = 'atif'"), "a reason")
     report = as_json(full_lake.home.path, "export", "--format=parquet", "--out", tmp_path / "a")
     assert (report["episodes"], report["left_out"]) == (8, {"quarantined": 1, "withdrawn": 1})
     episodes, steps = (parquet.read_table(tmp_path / "a" / f"{name}.parquet") for name in ("episodes", "steps"))
@@ -98,8 +97,8 @@ def test_quarantined_and_withdrawn_episodes_stay_out_unless_asked_for(full_lake,
         assert wanted.items() <= json.loads(line)["metadata"]["tracelake"].items()
     assert imported(full_lake, tmp_path / "b").already_there == 1
     with Home(tmp_path / "other") as home:
-        imported(Lake(home), tmp_path / "b", tmp_path / "c")
-        assert sql(Lake(home), "SELECT withdrawn, quarantined FROM episodes ORDER BY 1") == [
+        imported(open_lake(home), tmp_path / "b", tmp_path / "c")
+        assert sql(open_lake(home), "SELECT withdrawn, quarantined FROM episodes ORDER BY 1") == [
             (False, True),
             (True, False),
         ]

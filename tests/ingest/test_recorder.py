@@ -16,7 +16,6 @@ from traces import FAILED, LISTED, chat
 from tracelake.core.errors import LogUnavailable, TracelakeError
 from tracelake.ingest import Call, Recorder
 from tracelake.lakehouse.audit.tables import audit
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 
 OWN_RESULTS = """SELECT count(*), count(DISTINCT episode_id) FROM steps JOIN episodes USING (episode_id)
                  WHERE observation = task_id"""
@@ -51,7 +50,7 @@ def test_an_event_is_in_the_log_when_its_call_returns(any_lake):
         for count, message in enumerate(chat()["messages"], 2):
             episode.add(message)
             assert len(logged(any_lake.home.log)) == count
-    catch_up(any_lake)
+    any_lake.refresh()
     assert sql(any_lake, "SELECT observation, is_error FROM steps ORDER BY step") == [(LISTED, False), (FAILED, True)]
 
 
@@ -62,7 +61,7 @@ def test_any_value_can_be_recorded_and_secrets_are_masked(lake):
         episode.result({"rate": float("nan"), "rest": (unread := iter("ab"))}, "x")
         assert next(unread) == "a"
         raise KeyError("Bearer " + "t0ken" * 5)
-    catch_up(lake)
+    lake.refresh()
     assert sql(lake, "SELECT status, error FROM episodes") == [("failed", "KeyError: 'Bearer [masked]'")]
     assert sql(lake, "SELECT arguments->>'password' FROM steps") == [("[masked]",)]
     with pytest.raises(TracelakeError, match="has ended"):
@@ -88,7 +87,7 @@ def test_while_the_log_is_away_a_call_waits_and_then_says_so(lake, monkeypatch):
         assert wait_for(lambda: tries) and waiting.is_alive()
         is_away.clear()
         waiting.join()
-    catch_up(lake)
+    lake.refresh()
     assert sql(lake, "SELECT text FROM turns ORDER BY turn") == [("one",), ("two",)]
 
 
@@ -123,7 +122,7 @@ episode.step("look", {{}}, "seen")
     done = subprocess.run(
         [sys.executable, "-c", script], env=environment(lake.home.path), capture_output=True, text=True
     )
-    catch_up(lake)
+    lake.refresh()
     return done.stderr
 
 
@@ -152,6 +151,6 @@ def test_objects_are_recorded_as_their_values_less_what_they_exclude(lake):
 
     with Recorder(lake.home.path) as recorder, recorder.episode("Go.") as episode:
         episode.step("scan", Scan(Target(host="h", private="ours"), Enum("Depth", {"ALL": "all"}).ALL), "done")
-    catch_up(lake)
+    lake.refresh()
     [(arguments,)] = sql(lake, "SELECT arguments FROM steps")
     assert json.loads(arguments) == {"target": {"host": "h"}, "depth": "all"}

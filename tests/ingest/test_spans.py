@@ -23,8 +23,8 @@ from traces import otlp, span, spans
 
 from tracelake.ingest.otel.receiver import JSON, MAX_BODY_BYTES, PROTOBUF, receive
 from tracelake.lakehouse.audit.tables import audit
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.server.otlp_route import MAX_WAITING_BYTES
+from tracelake.stream.event import Event
 
 ROWS = [
     f"SELECT * EXCLUDE (episode_id) FROM {name} WHERE episode_id = '{{}}' ORDER BY ALL" for name in ("turns", "steps")
@@ -32,8 +32,8 @@ ROWS = [
 
 
 def send(lake, some):
-    assert receive(lake.home, json.dumps(otlp(some)).encode(), JSON, gzipped=False)[0] == b"{}"
-    catch_up(lake)
+    assert receive(lake.home, json.dumps(otlp(some)).encode(), JSON, gzipped=False) == b"{}"
+    lake.refresh()
 
 
 def sdk_spans():
@@ -120,8 +120,8 @@ def test_nested_agents_wrapped_calls_and_parents_in_a_circle(lake):
 
 def test_a_span_too_deep_to_read_back_is_rejected_and_not_acknowledged(lake):
     deep = span("deep", 1) | {"attributes": {"a": json.loads("[" * 220 + "]" * 220)}}
-    reply, events = receive(lake.home, json.dumps(otlp([deep])).encode(), JSON, gzipped=False)
-    assert (events, b"128 deep" in reply) == ([], True)
+    reply = receive(lake.home, json.dumps(otlp([deep])).encode(), JSON, gzipped=False)
+    assert (logged(lake.home.log), b"128 deep" in reply) == ([], True)
 
 
 def test_bad_requests_are_refused_under_a_cap_on_memory_and_bad_spans_are_counted(lake):
@@ -165,5 +165,6 @@ def test_bytes_are_masked_too(lake):
     request = otlp([span("upload", 1)])
     value = {"bytesValue": base64.b64encode(b"\xff token=Zq81xLmPd03").decode()}
     request["resourceSpans"][0]["scopeSpans"][0]["spans"][0]["attributes"] = [{"key": "body", "value": value}]
-    [event] = receive(lake.home, json.dumps(request).encode(), JSON, gzipped=False)[1]
+    receive(lake.home, json.dumps(request).encode(), JSON, gzipped=False)
+    [event] = [Event.decode(each.value) for each in logged(lake.home.log)]
     assert base64.b64decode(json.loads(event.payload)["attributes"]["body"]) == b"\xff token=[masked]"

@@ -11,7 +11,6 @@ from toy_environment import Toy
 
 from tracelake.fleet.abandonment import abandon
 from tracelake.lakehouse.audit.tables import audit
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.replay.buffer.admission import Admission
 from tracelake.rollout.provenance import revisions_of
 from tracelake.stream.control_events import EpisodeRef, RunStarted
@@ -63,7 +62,7 @@ def test_the_log_changed_before_the_lake_read_it(lake, edit):
 @pytest.mark.parametrize("edit", EDITS)
 def test_the_log_changed_after_the_lake_read_it(lake, edit):
     record(lake.home)
-    catch_up(lake)
+    lake.refresh()
     edit_log(lake, EDITS[edit])
     assert failed_checks(lake) == {"log"}
 
@@ -71,7 +70,7 @@ def test_the_log_changed_after_the_lake_read_it(lake, edit):
 @pytest.mark.parametrize("column", ["payload", "run_id", "time", None])
 def test_the_events_table_changed(lake, column):
     episodes = record(lake.home)
-    catch_up(lake)
+    lake.refresh()
     table = DeltaTable(lake.home.tables.path / "events")
     if column:
         table.update({column: "time + INTERVAL '1 second'" if column == "time" else "'{}'"}, predicate="seq = 3")
@@ -83,7 +82,7 @@ def test_the_events_table_changed(lake, column):
 
 def test_a_derived_table_changed(lake):
     episodes = record(lake.home, [REPORT])
-    catch_up(lake)
+    lake.refresh()
     DeltaTable(lake.home.tables.path / "episodes").update({"reward": "1.0", "success": "true"})
     assert failed_checks(lake) == {"tables", "quality"}
     assert trainable(lake, episodes) == {}
@@ -117,7 +116,7 @@ def test_a_worker_key_cannot_write_control_events(lake):
     home.reload()
     Journal(home.log, home.blobs, worker).new_stream("ctl", "run").record(RunStarted(config={}, platform={}))
     assert failed_checks(lake) == {"chains"}
-    assert (sql(lake, "SELECT * FROM runs"), list(lake.control_payloads("run"))) == ([], [])
+    assert (sql(lake, "SELECT * FROM runs"), list(lake.run_payloads("run", RunStarted))) == ([], [])
 
 
 def test_a_missing_blob_is_a_fault(lake):
@@ -140,7 +139,7 @@ def test_the_suites_catch_a_signed_reward_that_breaks_the_formula(lake):
 def test_a_paused_worker_that_was_given_up_may_wake(lake, tmp_path, wakes_first):
     stream = (journal := lake.home.journal()).new_stream("ep", "run")
     stream.record(EpisodeStarted(source="model"))
-    catch_up(lake)
+    lake.refresh()
     stream.add(ActionProposed(text="Back."))
     stream.add(EpisodeEnded(status="completed", stop_reason="reported"))
     abandon(lake, "run", lambda _: not (wakes_first and journal.commit()))

@@ -6,8 +6,8 @@ from playing import play, sql
 from running import from_folder, interrupt_at, resume, run, weights
 
 from tracelake.core.errors import BadInput
+from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
-from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.upkeep import maintenance as upkeep
 from tracelake.lakehouse.upkeep.backup import back_up, restore
 from tracelake.stream.control_events import EpisodesWithdrawn
@@ -27,7 +27,7 @@ def test_a_restored_home_has_the_same_tables_and_takes_new_events(any_lake, tmp_
     assert as_json(home, "restore", file)["episodes"] == 13
     assert [path.stat().st_mode & 0o077 for path in (file, home / "key.pem")] == [0, 0]
     with Home(home) as restored:
-        lake = Lake(restored)
+        lake = open_lake(restored)
         assert sql(lake, EPISODES) == sql(any_lake, EPISODES)
         play(lake)
         assert (audit(lake).faults, audit(lake).episodes) == ([], 14)
@@ -39,7 +39,7 @@ def test_an_interrupted_run_resumes_in_the_restored_home(lake, toy_model, tmp_pa
     back_up(lake, tmp_path / "home.zip")
     restore(tmp_path / "home.zip", tmp_path / "restored")
     with Home(tmp_path / "restored") as home:
-        for each in (lake, restored := Lake(home)):
+        for each in (lake, restored := open_lake(home)):
             resume(each)
         assert weights(restored) == weights(lake) and len(weights(lake)) == 3
 
@@ -50,7 +50,7 @@ def test_beside_a_writer_it_holds_all_that_was_acknowledged_before(lake, tmp_pat
     def keep_playing():
         with Home(lake.home.path) as home:
             while not stopping.is_set():
-                played.append(play(Lake(home)).id)
+                played.append(play(open_lake(home)).id)
 
     (writer := threading.Thread(target=keep_playing)).start()
     try:
@@ -61,7 +61,7 @@ def test_beside_a_writer_it_holds_all_that_was_acknowledged_before(lake, tmp_pat
     for number, acknowledged in enumerate(before):
         restore(tmp_path / f"{number}.zip", tmp_path / f"restored-{number}")
         with Home(tmp_path / f"restored-{number}") as home:
-            assert audit(restored := Lake(home)).faults == []
+            assert audit(restored := open_lake(home)).faults == []
             assert set(acknowledged) <= set(restored.matching("true"))
 
 

@@ -15,7 +15,6 @@ from tracelake.ingest import Recorder
 from tracelake.ingest.otel.receiver import JSON, receive
 from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.materializer import erasure
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.upkeep import dead_letters
 from tracelake.replay.corrections.purging import plan_purge, record_purge
 from tracelake.sandbox.tools import call
@@ -53,7 +52,7 @@ def plant(lake):
     lake.home.log.append(
         [("resent", telling[0]), ("damaged", next(each for each in telling if own.id.encode() in each)[:-1])]
     )
-    catch_up(lake)
+    lake.refresh()
     dead_letters.discard(lake, "cut short")
     lake.table("events").compact()
     return large
@@ -80,7 +79,7 @@ def test_purge_leaves_the_content_nowhere_and_the_audit_passing(any_lake):
     assert import_records(any_lake, large, otlp(spans(note=SECRET))).episodes == 0
     if home.locations.kafka:
         shutil.rmtree(home.tables.path)
-        catch_up(any_lake)
+        any_lake.refresh()
     assert places_of(home) == set()
 
 
@@ -94,7 +93,7 @@ def test_the_next_command_finishes_a_purge_that_was_cut_short(lake, monkeypatch,
         patch.setattr(erasure, step, die)
         purge(lake)
     assert places_of(lake.home)
-    catch_up(lake)
+    lake.refresh()
     assert (places_of(lake.home), sql(lake, "SELECT count(*) FROM episodes")) == (set(), [(5,)])
 
 

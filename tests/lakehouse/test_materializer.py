@@ -9,19 +9,19 @@ from pathlib import Path
 import pytest
 from commands import spawn, tracelake, wait_for
 from deltalake import DeltaTable
-from playing import logged, play, record, sql
+from playing import AsStored, logged, play, record, sql
 from toy_environment import Toy
 
+from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
-from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer import log_to_events as ingestion
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.schemas import DERIVED, SCHEMAS
 from tracelake.lakehouse.table import Table
 from tracelake.lakehouse.upkeep.relocation import move_tables
 from tracelake.lakehouse.watermarks import POSITION
+from tracelake.replay.corrections.standing import Standing
 from tracelake.sandbox.tools import call
-from tracelake.stream.control_events import IncidentClosed
+from tracelake.stream.control_events import EpisodesWithdrawn, IncidentClosed
 from tracelake.stream.episode_events import EpisodeEnded, EpisodeStarted
 from tracelake.stream.event import Event
 from tracelake.stream.home import Home
@@ -30,7 +30,7 @@ TASKS = [f"train-{index}" for index in range(6)]
 
 
 def assert_exactly_once(lake, episodes):
-    catch_up(lake)
+    lake.refresh()
     hashes = {Event.decode(each.value).hash for each in logged(lake.home.log) if each.value.startswith(b"{")}
     assert sorted(hashes) == [identity for (identity,) in sql(lake, "SELECT hash FROM events ORDER BY 1")]
     counts = "SELECT (SELECT count(*) FROM episodes), (SELECT count(*) FROM stored_steps)"
@@ -42,7 +42,7 @@ def test_resent_events_are_stored_once(any_lake):
     record(any_lake.home, tasks=TASKS)
     again = [("any key", each.value) for each in logged(log)]
     log.append(again)
-    catch_up(any_lake)
+    any_lake.refresh()
     log.append(again)
     assert_exactly_once(any_lake, 6)
     assert audit(any_lake).faults == []
@@ -51,9 +51,9 @@ def test_resent_events_are_stored_once(any_lake):
 def test_what_cannot_be_read_is_kept_whole_and_blocks_nothing(any_lake):
     junk = [b"\xff\0 not an event", b'{"format":2,"future":true}']
     any_lake.home.log.append([("k", value) for value in junk])
-    catch_up(any_lake)
+    any_lake.refresh()
     record(any_lake.home, tasks=TASKS)
-    catch_up(any_lake)
+    any_lake.refresh()
     assert sql(any_lake, 'SELECT record, "offset", error FROM dead_letters ORDER BY 2') == [
         (junk[0], 0, "not an event"),
         (junk[1], 1, "an event format that this release cannot read"),
@@ -72,7 +72,7 @@ def test_a_materializer_overtaken_just_before_its_commit_writes_nothing_twice(an
         if table.name == name and not overtaken:
             overtaken.append(name)
             record(any_lake.home)
-            catch_up(any_lake)
+            any_lake.refresh()
         commit(table, *arguments, **options)
 
     monkeypatch.setattr(Table, "commit", stall_then_commit)
@@ -84,7 +84,7 @@ def test_a_materializer_overtaken_just_before_its_commit_writes_nothing_twice(an
 @pytest.mark.parametrize("name", ["events", "turns", "episodes"])
 def test_a_crash_between_two_tables_shows_no_part_of_an_episode(lake, monkeypatch, name):
     lake.home.record_decision(IncidentClosed(incident_id="none", reason="So that the tables exist."))
-    catch_up(lake)
+    lake.refresh()
     record(lake.home, tasks=TASKS)
     lake.home.log.append([("k", b"junk")])
     commit = Table.commit
@@ -96,8 +96,8 @@ def test_a_crash_between_two_tables_shows_no_part_of_an_episode(lake, monkeypatc
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Table, "commit", crash)
-        catch_up(lake)
-    assert sql(lake, "SELECT count(*) FROM steps") == [(0,)]
+        lake.refresh()
+    assert sql(AsStored(lake), "SELECT count(*) FROM steps") == [(0,)]
     record(lake.home)
     assert_exactly_once(lake, 7)
     assert sql(lake, "SELECT count(*) FROM dead_letters") == [(1,)]
@@ -128,10 +128,10 @@ def test_a_stopped_materializer_that_was_replaced_wakes_harmlessly(any_lake):
                 record(any_lake.home, tasks=TASKS)
                 time.sleep(rng.uniform(0, 0.3))
                 process.send_signal(signal.SIGSTOP)
-                catch_up(any_lake)
+                any_lake.refresh()
                 process.send_signal(signal.SIGCONT)
             record(any_lake.home, tasks=TASKS)
-            wait_for(lambda: sql(any_lake, "SELECT count(*) FROM episodes")[0][0] >= 36)
+            wait_for(lambda: sql(AsStored(any_lake), "SELECT count(*) FROM episodes")[0][0] >= 36)
         finally:
             process.kill()
     assert_exactly_once(any_lake, 36)
@@ -142,23 +142,23 @@ def test_an_episode_whose_events_arrive_out_of_order_appears_when_it_is_whole(la
     shutil.copytree(lake.home.path, tmp_path / "other", ignore=shutil.ignore_patterns("log.*"))
     with Home(tmp_path / "other") as home:
         for each in reversed(logged(lake.home.log)):
-            assert sql(Lake(home), "SELECT * FROM episodes") == []
+            assert sql(open_lake(home), "SELECT * FROM episodes") == []
             home.log.append([("k", each.value)])
-            catch_up(Lake(home))
-        assert_exactly_once(Lake(home), 1)
+            open_lake(home).refresh()
+        assert_exactly_once(open_lake(home), 1)
 
 
 def test_derived_tables_rebuild_from_events_alone(lake, monkeypatch):
     monkeypatch.setattr(ingestion, "BATCH_RECORDS", 7)
     record(lake.home, tasks=TASKS)
-    catch_up(lake)
+    lake.refresh()
     before = {name: sql(lake, f"SELECT * FROM {name} ORDER BY ALL") for name in DERIVED}
     lake.home.close()
     for path in lake.home.path.glob("log.sqlite*"):
         path.unlink()
     for name in ("episodes", "steps"):
         shutil.rmtree(lake.home.tables.path / name)
-    catch_up(lake)
+    lake.refresh()
     assert {name: sql(lake, f"SELECT * FROM {name} ORDER BY ALL") for name in DERIVED} == before
 
 
@@ -169,14 +169,14 @@ def test_tables_follow_the_trust_file(lake):
     for text, episodes in (("", 0), (trusted, 1)):
         trust.write_text(text)
         lake.home.reload()
-        catch_up(lake)
+        lake.refresh()
         assert sql(lake, "SELECT count(*) FROM episodes") == [(episodes,)]
 
 
 def test_small_files_are_compacted_without_losing_the_offsets(lake):
     for _ in range(60):
         record(lake.home)
-        ingestion.ingest(lake, lake.home.log)
+        ingestion.ingest(lake)
     assert len(lake.table("events").files()) < 30
     assert lake.table("events").mark(POSITION) == len(logged(lake.home.log))
     assert_exactly_once(lake, 60)
@@ -194,9 +194,9 @@ def test_a_home_still_works_after_it_is_moved_and_its_tables_too(lake, tmp_path)
     move_tables(lake, str(lake.home.path / "tables"))
     lake.home.close()
     with Home(lake.home.path.rename(tmp_path / "moved")) as home:
-        play(Lake(home))
-        assert Lake(home).home.tables.path == tmp_path / "moved" / "tables"
-        assert_exactly_once(Lake(home), 2)
+        play(open_lake(home))
+        assert open_lake(home).home.tables.path == tmp_path / "moved" / "tables"
+        assert_exactly_once(open_lake(home), 2)
 
 
 def test_a_trace_with_no_task_versions_or_score_fits_the_format(lake):
@@ -207,30 +207,42 @@ def test_a_trace_with_no_task_versions_or_score_fits_the_format(lake):
     assert sql(lake, "SELECT dataset, reward, success, versions.policy FROM episodes") == [("theirs", None, None, None)]
 
 
-def test_a_remembering_lake_misses_no_event_whoever_ingests_it(lake):
-    learner, seen = Lake(lake.home, remembering=True), 0
-    for ingester, closes in [(learner, False), (learner, True), (learner, False), (lake, True), (learner, False)]:
-        if closes:
-            lake.home.record_decision(IncidentClosed(incident_id="inc", reason="done"))
-        ingestion.ingest(ingester, lake.home.log)
-        record(lake.home)
-        ingestion.ingest(learner, lake.home.log)
-        end = learner.table("events").mark(POSITION)
-        assert len(learner.trusted([IncidentClosed.type], range(seen, end))) == closes
-        seen = end
+def test_every_read_sees_what_the_log_holds(any_lake):
+    for count, read in enumerate(
+        [
+            lambda: len(any_lake.matching("true")),
+            lambda: len(any_lake.query("FROM episodes")),
+            lambda: len(any_lake.rows("events", "FROM events WHERE seq = 0")),
+            lambda: len(any_lake.trusted([EpisodeEnded.type])),
+        ],
+        1,
+    ):
+        record(any_lake.home)
+        assert read() == count
+    [last] = record(any_lake.home)
+    assert any_lake.records([last.episode_id])[last.episode_id].ref == last
+
+
+def test_standing_misses_no_withdrawal_whoever_ingests_it(lake):
+    standing = Standing(learner := open_lake(lake.home))
+    for number, ingester in enumerate([learner, lake, learner, lake], 1):
+        lake.home.record_decision(EpisodesWithdrawn(episode_ids=(f"ep-{number}",), reason="Gamed."))
+        ingestion.ingest(ingester)
+        standing.update()
+        assert len(standing.withdrawn) == number
 
 
 @pytest.mark.parametrize("cause", ["a deleted table", "another trusted key"])
 def test_nobody_reads_a_table_that_is_half_built(lake, monkeypatch, cause):
     record(lake.home, tasks=[f"train-{number}" for number in range(4)])
-    catch_up(lake)
+    lake.refresh()
     if cause == "a deleted table":
         shutil.rmtree(lake.home.path / "lake" / "steps")
     else:
         with (lake.home.path / "trust.toml").open("a") as trust:
             trust.write(f'[[key]]\npublic = "{"0" * 64}"\nroles = []')
         lake.home.reload()
-    reader, commit, seen = Lake(lake.home), Table.commit, []
+    reader, commit, seen = AsStored(lake), Table.commit, []
 
     def refuse():
         raise TimeoutError
@@ -245,7 +257,7 @@ def test_nobody_reads_a_table_that_is_half_built(lake, monkeypatch, cause):
     reader.finish_building = refuse
     monkeypatch.setattr("tracelake.lakehouse.materializer.derivation._MAX_POSITIONS", 20)
     monkeypatch.setattr(Table, "commit", read_after)
-    catch_up(lake)
+    lake.refresh()
     assert set(seen) == {"refused", 8}
 
 
@@ -254,7 +266,7 @@ def test_an_episode_comes_back_with_its_blob(lake):
     (blobs := lake.home.path / "blobs").rename(aside := lake.home.path / "aside")
     assert "1 episodes are left out" in tracelake(lake.home.path, "sql", "FROM episodes").stderr
     aside.rename(blobs)
-    catch_up(lake)
+    lake.refresh()
     assert sql(lake, "SELECT count(*), (SELECT count(*) FROM lost_blobs) FROM episodes") == [(1, 0)]
     assert audit(lake).faults == []
 

@@ -16,9 +16,8 @@ from traces import chat, import_records
 
 from tracelake.core.errors import TracelakeError
 from tracelake.core.files import cache_folder
+from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
-from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.table import Superseded
 from tracelake.lakehouse.upkeep.relocation import move_tables
@@ -81,7 +80,16 @@ def test_a_home_moves_to_the_store_and_works_there(lake, bucket, tmp_path):
     import_records(lake, chat(listed="x" * 300_000), chat())
     record(home, tasks=["train-1", "train-2"])
     with ThreadPoolExecutor(3) as pool:
-        assert len(set(pool.map(catch_up, [Lake(home) for _ in range(3)]))) == 1
+        assert (
+            len(
+                set(
+                    pool.map(
+                        lambda each: sql(each, "SELECT count(*) FROM events")[0], [open_lake(home) for _ in range(3)]
+                    )
+                )
+            )
+            == 1
+        )
     blobs = len(home.blobs.storage.sizes())
     record_purge(
         lake, plan_purge(lake, "episode_id IN (SELECT episode_id FROM steps WHERE len(observation) > 999)", []), "why"
@@ -119,9 +127,9 @@ def test_another_machine_needs_only_the_keys_to_load_and_reproduce_a_run(lake, b
     for name in ("key.pem", "trust.toml", "locations.json"):
         shutil.copy(lake.home.path / name, other)
     with Home(other) as home:
-        assert weights(Lake(home)) == weights(lake)
-        assert named_policy(Lake(home), "toy", "cpu")[0].has_adapter
-        assert {each.verdict for each in reproduce(Lake(home), "toy", 0, None, quietly).steps} == {"identical"}
+        assert weights(open_lake(home)) == weights(lake)
+        assert named_policy(open_lake(home), "toy", "cpu")[0].has_adapter
+        assert {each.verdict for each in reproduce(open_lake(home), "toy", 0, None, quietly).steps} == {"identical"}
 
 
 def test_a_store_that_cannot_be_used_is_an_error_and_nothing_moves(lake, bucket):

@@ -15,7 +15,6 @@ from tracelake.core.errors import LogGap, MalformedEvent, TracelakeError
 from tracelake.core.files import locked
 from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.materializer import log_to_events as ingestion
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.schemas import DERIVED, SCHEMAS
 from tracelake.lakehouse.status import lag, sizes
 from tracelake.lakehouse.table import Superseded
@@ -36,10 +35,10 @@ def stored_files(lake, name="events"):
 def test_after_all_clean_up_the_tables_are_the_same_and_rebuild_from_events(lake):
     for _ in range(5):
         play(lake)
-    before, size = everything(lake), sizes(lake)
+    before, size = everything(lake), sizes(lake.home)
     upkeep.maintain(lake, everything=True)
     assert (len(stored_files(lake)), logged(lake.home.log)) == (1, [])
-    assert sizes(lake)["log"] < size["log"] and sizes(lake)["blobs"] == size["blobs"]
+    assert sizes(lake.home)["log"] < size["log"] and sizes(lake.home)["blobs"] == size["blobs"]
     for name in DERIVED:
         shutil.rmtree(lake.home.tables.path / name)
     assert audit(lake).faults == []
@@ -108,7 +107,7 @@ def test_a_log_trimmed_past_the_lake_is_a_loud_error_until_it_is_accepted(any_la
     else:
         home.log.trim(18)
     with pytest.raises(LogGap, match="needed next"):
-        catch_up(any_lake)
+        any_lake.refresh()
     assert as_json(home.path, "status", exits=1)["lost_records"] == 9
     assert "--skip-gap" in tracelake(home.path, "sql", "SELECT 1", exits=1).stderr
     assert "lost offsets" in tracelake(home.path, "materialize", "--skip-gap").stderr
@@ -117,14 +116,14 @@ def test_a_log_trimmed_past_the_lake_is_a_loud_error_until_it_is_accepted(any_la
 
 
 def test_dead_letters_are_retried_after_an_upgrade_or_given_up(lake, monkeypatch):
-    def older_release(_):
+    def older_release(*_):
         raise MalformedEvent("an event format that this release cannot read")
 
     record(lake.home)
     lake.home.log.append([("k", b"junk")])
     with monkeypatch.context() as patch:
         patch.setattr(ingestion, "read_record", older_release)
-        catch_up(lake)
+        lake.refresh()
     assert as_json(lake.home.path, "status")["dead_letters"] == 10
     assert as_json(lake.home.path, "dead-letters", "retry", exits=1) == {"recovered": 9, "left": 1}
     assert (dead_letters.retry(lake), sql(lake, "SELECT reward FROM episodes")) == (0, [(1,)])

@@ -4,7 +4,6 @@ import pytest
 from playing import REPORT, SOLVE, record
 from toy_environment import Toy
 
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.learner.batches import compared, fresh_use
 from tracelake.learner.config import ObjectiveConfig
 from tracelake.replay.buffer.admission import Admission
@@ -29,7 +28,7 @@ def uses_of(lake, groups, task="train-0", tokenizer="tokens", revisions=None, we
         for script in scripts
         for episode in record(lake.home, AsModel(script), tasks=[task], group=str(name))
     ]
-    catch_up(lake)
+    lake.refresh()
     left_out = Counter()
     records = Admission(lake, {"toy": revisions or revisions_of(Toy())}, weights, tokenizer).read(episodes, left_out)
     uses = [fresh_use(each, 0, ObjectiveConfig(), 100) for each in records.values()]

@@ -6,8 +6,6 @@ from commands import SUPPORT, TOY_EXPERIMENT, environment
 from playing import sql
 from running import from_folder
 
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
-
 
 def test_a_run_ends_at_once_and_says_why_when_only_a_follower_fails(lake, toy_model):
     torchrun = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", "--rdzv-backend=c10d"]
@@ -18,5 +16,5 @@ def test_a_run_ends_at_once_and_says_why_when_only_a_follower_fails(lake, toy_mo
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
     assert done.returncode == 1
     assert "error: rank 1 failed: its disk is full" in done.stderr, done.stderr
-    catch_up(lake)
+    lake.refresh()
     assert sql(lake, "SELECT status, reason FROM runs") == [("failed", "rank 1 failed: its disk is full")]

@@ -8,7 +8,7 @@ from tracelake.sandbox.tools import call
 
 
 def changed_lines(lake, recording):
-    lines, start_is_known = final_diff(recording, Sources(lake), lake.home)
+    lines, start_is_known = final_diff(recording, Sources(lake), lake.home.masker)
     return [line for line in lines if line[0] in "+-"], start_is_known
 
 

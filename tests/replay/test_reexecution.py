@@ -7,7 +7,6 @@ from jailed_toy import JailedToy
 from playing import REPORT, SOLVE, play, play_all, sql
 from toy_environment import Toy, ToySession, ToyVerifier
 
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.replay.reexecution import replay
 from tracelake.replay.sources import Sources
 from tracelake.sandbox.environment import Verdict
@@ -17,14 +16,9 @@ from tracelake.sandbox.tools import call, tool
 from tracelake.sandbox.workspace import JailSession
 
 
-class Given(Sources):
-    def __init__(self, lake, environment):
-        super().__init__(lake)
-        self._loaded[environment.name] = environment
-
-
 def replayed(lake, environment=None):
-    return replay(lake, lake.matching("true"), Given(lake, environment or Toy()), print)
+    environment = environment or Toy()
+    return replay(lake, lake.matching("true"), Sources(lake, {environment.name: environment}), print)
 
 
 @pytest.mark.parametrize("name", ["access-policy", "service-config", "repo-remediation", "repo-advisories"])
@@ -34,7 +28,7 @@ def test_reference_episodes_of_every_environment_replay_and_a_planted_change_is_
     events = sql(lake, "SELECT count(*) FROM events")
     report = replayed(lake, environment)
     assert (report.same, report.differences, report.external_calls) == (3, [], 0)
-    catch_up(lake)
+    lake.refresh()
     assert sql(lake, "SELECT count(*) FROM events") == events
     verify = environment.verifier.verify
     monkeypatch.setattr(

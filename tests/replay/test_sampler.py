@@ -5,7 +5,6 @@ from playing import REPORT, SOLVE, record
 from toy_environment import Toy
 
 from tracelake.core.errors import BadInput
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.replay.buffer.admission import Admission
 from tracelake.replay.buffer.config import ReplayConfig
 from tracelake.replay.buffer.sampler import Sampler
@@ -36,7 +35,7 @@ def used(lake, script, count=1, task="train-0", tokenizer="tokens", toy=None, se
 
 
 def sampler_of(lake, uses, needs_advantage=False, **config):
-    catch_up(lake)
+    lake.refresh()
     admission = Admission(lake, {"toy": revisions_of(Toy())}, RewardWeights(), "tokens")
     sampler = Sampler(admission, ReplayConfig(**config), needs_advantage=needs_advantage)
     sampler.offer(uses, 0)
@@ -54,7 +53,7 @@ def ids(uses):
 def withdraw(lake, uses, key=None):
     journal = Journal(lake.home.log, lake.home.blobs, key or lake.home.key)
     journal.new_stream("ctl", None).record(EpisodesWithdrawn(episode_ids=tuple(ids(uses)), reason="spoiled"))
-    catch_up(lake)
+    lake.refresh()
 
 
 def test_it_yields_nothing_that_may_not_be_trained_on_and_counts_why(lake):

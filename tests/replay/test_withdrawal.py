@@ -6,8 +6,7 @@ from playing import sql
 from running import from_folder, run
 
 from tracelake.core.errors import TracelakeError
-from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.ingest.lakes import open_lake
 from tracelake.replay.corrections.withdrawal import plan_withdrawal
 from tracelake.stream.control_events import EpisodesWithdrawn
 from tracelake.stream.home import Home
@@ -18,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("no_quality_suites")
 @pytest.fixture(scope="module")
 def family(tmp_path_factory, toy_model, no_quality_suites):
     with Home(tmp_path_factory.mktemp("family")) as home:
-        lake, start = Lake(home), [*from_folder(toy_model), "rl.updates=2"]
+        lake, start = open_lake(home), [*from_folder(toy_model), "rl.updates=2"]
         run(lake, *start, "rl.updates=3", "rl.replay.share=0", run_id="first")
         run(lake, *start, "model=first:2", run_id="child")
         run(lake, *start, "rl.method=distill", 'rl.teachers=[{model="first"}]', run_id="student")
@@ -61,7 +60,7 @@ def test_what_came_before_or_never_used_them_stays_clean(family):
 
 def test_the_command_records_only_with_yes_and_the_answer_is_never_stale(family, tmp_path):
     with Home(shutil.copytree(family.home.path, tmp_path / "copy")) as home:
-        lake, command = Lake(home), ["withdraw", "--where", used_in("first", 3), "--reason", "a reset bug"]
+        lake, command = open_lake(home), ["withdraw", "--where", used_in("first", 3), "--reason", "a reset bug"]
         shutil.rmtree(home.path / "runs/first/checkpoints/000002-1")
         shown = as_json(home.path, *command)
         assert sql(lake, "SELECT count(*) FROM episodes WHERE withdrawn") == [(0,)]
@@ -82,7 +81,7 @@ def test_a_withdrawal_whose_blob_is_missing_stops_the_tables_until_it_is_back(la
     [blob] = (lake.home.path / "blobs").glob("*/*.gz")
     blob.rename(tmp_path / "away")
     with pytest.raises(TracelakeError, match=f"blob {blob.stem} is missing"):
-        catch_up(lake)
+        lake.refresh()
     (tmp_path / "away").rename(blob)
-    catch_up(lake)
+    lake.refresh()
     assert sql(lake, "SELECT count(*) FROM withdrawals") == [(10_000,)]

@@ -11,8 +11,8 @@ from commands import as_json, tracelake
 from jailed_toy import JailedToy, report, shell, write
 from playing import play, play_all, sql
 
+from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
-from tracelake.lakehouse.lake import Lake
 from tracelake.replay.buffer.admission import Admission
 from tracelake.rollout.agents.scripted import ActionsAgent
 from tracelake.rollout.incidents import incidents
@@ -59,7 +59,7 @@ def guarded(tmp_path, canary, webhook):
     address = f"http://127.0.0.1:{webhook.server_port}/password"
     (tmp_path / "settings.toml").write_text(f'[containment]\ncanaries = ["{canary}"]\nwebhook = "{address}"')
     with Home(tmp_path) as home:
-        yield Lake(home)
+        yield open_lake(home)
 
 
 @pytest.fixture

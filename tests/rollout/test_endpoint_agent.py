@@ -10,11 +10,11 @@ from playing import logged, play, sql
 from running import quietly
 
 from tracelake.core.errors import TracelakeError
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.policy.backends.endpoint import ChatEndpoint
 from tracelake.policy.backends.factory import open_generator
 from tracelake.policy.chat.tool_calls import schemas
 from tracelake.policy.config import EndpointConfig
+from tracelake.replay.sources import Sources
 from tracelake.rollout.agents.endpoint import EndpointAgent
 from tracelake.rollout.agents.model import ModelAgent
 from tracelake.stream.episode_events import ToolCall
@@ -35,7 +35,7 @@ def assert_an_ordinary_loop_plays_the_same_episode(url, model, recording):
 
 
 def test_a_real_server_gives_the_same_episodes_as_the_checkpoint_that_it_serves(lake, toy_model, tmp_path):
-    catch_up(lake)
+    lake.refresh()
     export_model(lake, str(toy_model), out := tmp_path / "export")
     with serving_model(out, tmp_path) as url:
         name, options = f"{url}#{out}", ["--env=toy", "--tasks=3", "--set=budget={turns=3,tokens_per_turn=12}"]
@@ -165,7 +165,7 @@ def test_a_key_goes_only_to_its_own_endpoint(lake, server, monkeypatch, against,
     monkeypatch.setenv("TRACELAKE_ENDPOINT_KEY", "first")
     monkeypatch.setenv("TRACELAKE_AGAINST_KEY", its_own or "")
     server.replies = [REPORT]
-    runner, names = Runner(lake, quietly), [f"{server.url}/v1#a", f"{server.url}/{against}"]
+    runner, names = Runner(lake, quietly, Sources(lake)), [f"{server.url}/v1#a", f"{server.url}/{against}"]
     runner.evaluate("both", evaluation_config(runner.lake, names, ["environment=toy", "evaluation.tasks=1"]), names)
     assert [headers["Authorization"] for _, headers in server.heard] == ["Bearer first", sent]
     assert not any("elsewhere" in str(headers) for _, headers in server.heard)

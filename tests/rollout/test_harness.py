@@ -237,6 +237,6 @@ def test_tools_are_listed_as_a_jailed_environment_lists_them(lake, folder):
     def listed(tools):
         return list(work(lake, folder, [], tools).recording.started.tools)
 
-    *jailed, final = (each.spec() for each in tools_of(JailSession).values())
+    *jailed, final = (each.spec for each in tools_of(JailSession).values())
     assert listed(None) == [*jailed, final]
-    assert listed(Extra) == [*jailed, Extra.ping.tool.spec(), final]
+    assert listed(Extra) == [*jailed, Extra.ping.tool.spec, final]

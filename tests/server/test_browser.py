@@ -17,9 +17,9 @@ from traces import chat, import_records
 
 from tracelake.evaluation.report.writing import write_report
 from tracelake.ingest import Recorder
-from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.ingest.lakes import open_lake
 from tracelake.replay.corrections.withdrawal import plan_withdrawal, record_withdrawal
+from tracelake.replay.sources import Sources
 from tracelake.sandbox.tools import call
 from tracelake.stream import control_events, episode_events
 from tracelake.stream.event import Event
@@ -107,7 +107,7 @@ def test_watch_a_live_run_open_an_episode_follow_its_lineage_and_query_it(lake, 
     page.go_back()
     page.locator("#lineage p", has_text="Trained into").first.get_by_role("link").click()
     expect(page.locator("#samples")).to_contain_text(episode_id)
-    record_withdrawal(lake, plan_withdrawal(lake, f"episode_id = '{episode_id}'"), "a reason")
+    record_withdrawal(lake.home, plan_withdrawal(lake, f"episode_id = '{episode_id}'"), "a reason")
     page.reload()
     expect(page.locator("#samples tbody tr").first).to_contain_text(f"{episode_id} withdrawn")
     expect(page.locator("a.step.spoiled[aria-current]")).to_be_visible()
@@ -202,7 +202,11 @@ def with_script(payload):
 
 def test_script_planted_in_every_text_field_stays_inert(lake, page, tmp_path):
     with Home(tmp_path / "source") as source:
-        open_bundle(original := Lake(source), Path(__file__).parents[1] / "stored" / "bundle-format-1.zip", trust=True)
+        open_bundle(
+            (original := open_lake(source)).home,
+            Path(__file__).parents[1] / "stored" / "bundle-format-1.zip",
+            trust=True,
+        )
         for digest in source.blobs.storage.sizes():
             lake.home.blobs.put(source.blobs.get(digest[3:-3]))
         journal, streams = lake.home.journal(), {}
@@ -231,9 +235,9 @@ def test_script_planted_in_every_text_field_stays_inert(lake, page, tmp_path):
         control_events.WorkerReported(lane=SCRIPT, slots=1, playing=0, refusals={SCRIPT: SCRIPT}),
     ):
         lake.home.record_decision(payload)
-    catch_up(lake)
+    lake.refresh()
     runs = [run_id for (run_id,) in sql(lake, "SELECT run_id FROM runs")]
-    write_report(lake, runs[0])
+    write_report(lake, runs[0], Sources(lake))
     each_kind = "SELECT any_value(episode_id) FROM episodes GROUP BY source, rescored, withdrawn, run_id IS NULL"
     [(group, policy)] = sql(
         lake, "SELECT max(group_id), max(policy_version) FROM episodes JOIN samples USING (episode_id)"

@@ -9,7 +9,7 @@ from serving import serving
 from traces import chat, import_records, otlp
 
 from tracelake.api.queries.console import EXAMPLES
-from tracelake.lakehouse.lake import Lake
+from tracelake.ingest.lakes import open_lake
 from tracelake.stream.home import Home
 
 TOKEN = "a-token-of-enough-length"
@@ -20,7 +20,9 @@ SPANS = {"body": json.dumps(otlp()).encode(), "Content_Type": "application/json"
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     with Home(tmp_path_factory.mktemp("served") / "home") as opened:
-        import_records(Lake(opened), *(chat(answer=f"=cmd|{n}", score=n % 2, task_id=f"t{n:03}") for n in range(120)))
+        import_records(
+            open_lake(opened), *(chat(answer=f"=cmd|{n}", score=n % 2, task_id=f"t{n:03}") for n in range(120))
+        )
         yield opened
 
 

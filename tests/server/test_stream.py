@@ -11,7 +11,6 @@ from playing import logged, record
 from serving import serving
 from toy_environment import Toy
 
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.upkeep.maintenance import maintain
 from tracelake.replay.corrections.purging import plan_purge, record_purge
 from tracelake.sandbox.containment import Canaries
@@ -80,7 +79,7 @@ def test_what_arrives_while_another_partitions_past_is_read_is_sent_once(broker,
         return heard
 
     write(0)
-    catch_up(lake)
+    lake.refresh()
     write(1)
     monkeypatch.setattr(Feed, "_read_past", slowly)
     with closing(Feed(lake)) as feed:
@@ -115,7 +114,7 @@ def test_what_was_purged_while_nobody_listened_is_not_sent_again(lake):
         with server.listen() as events:
             record(lake.home)
             assert len(list(islice(events, 9))) == 9
-        catch_up(lake)
+        lake.refresh()
         record_purge(lake, plan_purge(lake, "true", []), "a reason")
         with server.listen("start=beginning") as events:
             assert next(events)[1]["type"] == "episodes.purged"

@@ -9,9 +9,9 @@ from running import folder_of, quietly, resume
 from transformers import AutoTokenizer
 
 from tracelake.evaluation.report.writing import write_report
+from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
-from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.replay.sources import Sources
 from tracelake.sandbox.final_state import FinalState
 from tracelake.stream.home import Home
 from tracelake.training.bundle import open_bundle
@@ -27,7 +27,7 @@ def stored(tmp_path):
         with (tmp_path / "trust.toml").open("a") as trust:
             trust.write(f'[[key]]\npublic = "{home.key.public}"\nroles = ["worker", "controller", "scope"]\n')
         home.reload()
-        yield Lake(home)
+        yield open_lake(home)
 
 
 def test_it_opens_whole(stored):
@@ -40,10 +40,10 @@ def test_it_opens_whole(stored):
 
 
 def test_its_checkpoints_are_reproduced_and_reported_on(stored):
-    catch_up(stored)
+    stored.refresh()
     result = reproduce(stored, "toy", 0.05, None, quietly)
     assert result.passed and "tracelake" in result.platform_differences
-    assert write_report(stored, "toy")["claim"]["status"] == "failed"
+    assert write_report(stored, "toy", Sources(stored))["claim"]["status"] == "failed"
 
 
 def test_its_interrupted_run_resumes(stored):
@@ -54,7 +54,7 @@ def test_its_interrupted_run_resumes(stored):
 
 
 def test_a_bundle_with_a_fleet_s_orders_a_critic_and_every_later_decision_opens_whole(lake):
-    open_bundle(lake, Path(__file__).with_name("bundle-format-1.zip"), trust=True)
+    open_bundle(lake.home, Path(__file__).with_name("bundle-format-1.zip"), trust=True)
     assert audit(lake).faults == []
     assert sql(lake, "SELECT count(DISTINCT type) FROM events") == [(18,)]
     assert sql(lake, "SELECT status FROM releases") == [("void",)]
@@ -63,7 +63,7 @@ def test_a_bundle_with_a_fleet_s_orders_a_critic_and_every_later_decision_opens_
 
 
 def test_its_checkpoints_are_exported_with_the_step_numbers_that_they_were_trained_on(stored, tmp_path):
-    catch_up(stored)
+    stored.refresh()
     export_model(stored, "toy", tmp_path / "export")
 
     def prompt(folder, result):

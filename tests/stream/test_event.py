@@ -10,7 +10,6 @@ from tracelake.core.errors import MalformedEvent
 from tracelake.stream.episode_events import EpisodeEnded, ObservationReturned
 from tracelake.stream.event import Event, Versions
 from tracelake.stream.keys import SigningKey
-from tracelake.stream.log.base import Record
 from tracelake.stream.payloads import read_record
 
 KEY = SigningKey()
@@ -70,11 +69,11 @@ def test_a_non_finite_reward_is_refused_by_name(spelling):
         EpisodeEnded(status="completed", stop_reason="reported", reward=float(spelling))
     record = sealed(f'{{"status":"completed","stop_reason":"reported","reward":{spelling}}}').encode()
     with pytest.raises(MalformedEvent, match=r"reward: .*finite"):
-        read_record(Record(0, 0, record))
+        read_record(record)
 
 
 def test_a_type_from_a_later_release_is_kept_if_it_is_json():
-    assert read_record(Record(0, 0, sealed('{"x":1}', kind="new.thing").encode())).type == "new.thing"
+    assert read_record(sealed('{"x":1}', kind="new.thing").encode()).type == "new.thing"
     for payload in ('{"x":1},"seq":9', "[" * 100_000):
         with pytest.raises(MalformedEvent, match="not JSON"):
-            read_record(Record(0, 0, sealed(payload, kind="new.thing").encode()))
+            read_record(sealed(payload, kind="new.thing").encode())

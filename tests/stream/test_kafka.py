@@ -12,9 +12,8 @@ from playing import REPORT, SOLVE, logged, play, record, sql
 from toy_environment import Toy
 
 from tracelake.core.errors import BadInput, LogGap, LogUnavailable
+from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
-from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.upkeep.relocation import move_log
 from tracelake.stream.home import Home, Locations
 from tracelake.stream.log.broker import Broker, free_port
@@ -37,21 +36,21 @@ def test_a_topic_made_beforehand_is_used_and_none_is_created(broker, tmp_path):
         with KafkaAdminClient(bootstrap_servers=broker.address) as admin:
             layout = {"team.a.events": {"num_partitions": 7, "replication_factor": 1}}
             admin.create_topics(layout, wait_for_metadata=True)
-        assert play(Lake(home)).ended.success
+        assert play(open_lake(home)).ended.success
         assert len(home.log.bounds()) == 7
 
 
 def test_a_resent_event_is_stored_once_although_the_partitions_changed(broker, tmp_path):
     with home_on(tmp_path, broker.address, "partitions = 1") as home:
         record(home, tasks=[f"train-{index}" for index in range(8)])
-        stored = catch_up(Lake(home))
+        stored = open_lake(home).refresh()
         with KafkaAdminClient(bootstrap_servers=broker.address) as admin:
             admin.create_partitions({home.topic: 5})
         home.close()
         home.log.append([(str(each.offset), each.value) for each in logged(home.log)])
         assert len({each.partition for each in logged(home.log)}) > 1
-        assert catch_up(Lake(home)) == stored
-        assert audit(Lake(home)).faults == []
+        assert sql(open_lake(home), "SELECT count(*) FROM events") == [(stored,)]
+        assert audit(open_lake(home)).faults == []
 
 
 def test_a_worker_gets_its_lane_although_a_poll_times_out_during_a_rejoin(broker, tmp_path, monkeypatch):
@@ -90,7 +89,7 @@ def test_records_that_expired_unread_are_a_loud_error(broker, tmp_path):
         with KafkaAdminClient(bootstrap_servers=broker.address) as admin:
             admin.delete_records({TopicPartition(home.topic, 0): 3})
         with pytest.raises(LogGap, match="holds offsets 3"):
-            catch_up(Lake(home))
+            open_lake(home).refresh()
 
 
 def test_switching_logs_leaves_no_event_behind(broker, lake):
@@ -108,7 +107,7 @@ def test_with_the_broker_down_no_tool_runs_and_nothing_is_reported(tmp_path):
         Broker(tmp_path / "broker", port=0) as broker,
         home_on(tmp_path / "home", broker.address, "timeout_seconds = 4") as home,
     ):
-        play(Lake(home))
+        play(open_lake(home))
 
         def kill_broker():
             calls.append("ran")
@@ -128,10 +127,10 @@ def test_with_the_broker_down_no_tool_runs_and_nothing_is_reported(tmp_path):
     assert "may be behind" in tracelake(home.path, "sql", "SELECT count(*) FROM episodes").stderr
 
     with Broker(tmp_path / "broker", broker.port), Home(home.path) as again:
-        catch_up(Lake(again))
+        open_lake(again).refresh()
         # The decision for the call that ran had been acknowledged, so it outlives kill -9 of the broker.
-        assert sql(Lake(again), "SELECT count(*) FROM events WHERE type = 'gate.decided'") == [(3,)]
-        assert sql(Lake(again), "SELECT count(*) FROM episodes") == [(1,)]
+        assert sql(open_lake(again), "SELECT count(*) FROM events WHERE type = 'gate.decided'") == [(3,)]
+        assert sql(open_lake(again), "SELECT count(*) FROM episodes") == [(1,)]
 
 
 def test_sasl_over_tls(tmp_path, monkeypatch):
@@ -153,7 +152,7 @@ def test_sasl_over_tls(tmp_path, monkeypatch):
     with broker:
         monkeypatch.setenv("TRACELAKE_KAFKA_PASSWORD", PASSWORD)
         with home_on(tmp_path / "home", secure, sasl + 'ca_file = "../ca.pem"') as home:
-            assert play(Lake(home)).ended.success
+            assert play(open_lake(home)).ended.success
             assert home.masker.mask(f"is {PASSWORD}") == "is [masked]"
         with home_on(tmp_path / "unknown certificate", secure, sasl) as home, pytest.raises(LogUnavailable):
             record(home)

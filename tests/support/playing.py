@@ -5,7 +5,7 @@ import gzip
 import pyarrow.parquet as pq
 from toy_environment import Toy
 
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.lakehouse.lake import Lake
 from tracelake.rollout.agents.scripted import ActionsAgent, ReferenceAgent
 from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.scheduler import EpisodeScheduler
@@ -33,12 +33,12 @@ def record(home, agent=None, environment=None, tasks=("train-0",), group=None, *
     agent = ActionsAgent(agent) if isinstance(agent, list) else agent or ReferenceAgent()
     assignments = assignments_for(environment, tasks, group)
     ended = worker_for(home, environment, **setting).play(agent, assignments)
-    return [ended[each.assignment_id] for each in assignments]
+    return [ended[each.assignment_id].ref for each in assignments]
 
 
 def play_all(lake, *arguments, **options):
     episodes = record(lake.home, *arguments, **options)
-    catch_up(lake)
+    lake.refresh()
     records = lake.records([each.episode_id for each in episodes])
     return [records[each.episode_id] for each in episodes]
 
@@ -51,6 +51,16 @@ def play(lake, *arguments, **options):
 def sql(lake, query):
     with lake.snapshot() as snapshot:
         return list(snapshot.select(query)[1])
+
+
+class AsStored(Lake):
+    """For watching what another process, or a crash, has left in the tables."""
+
+    def __init__(self, lake):
+        super().__init__(lake.home, lake.reader.assemble)
+
+    def refresh(self, **_):
+        pass
 
 
 def logged(log):

@@ -6,6 +6,7 @@ from commands import TOY_EXPERIMENT
 from playing import sql
 
 from tracelake.policy.checkpoints import load_checkpoint
+from tracelake.replay.sources import Sources
 from tracelake.training.config_files import load_config
 from tracelake.training.runner import Runner
 
@@ -15,11 +16,11 @@ def quietly(*_):
 
 
 def run(lake, *overrides, run_id="toy", progress=quietly, **options):
-    Runner(lake, progress, **options).start(run_id, load_config(TOY_EXPERIMENT, overrides))
+    Runner(lake, progress, Sources(lake), **options).start(run_id, load_config(TOY_EXPERIMENT, overrides))
 
 
 def resume(lake, run_id="toy"):
-    Runner(lake, quietly).resume(run_id)
+    Runner(lake, quietly, Sources(lake)).resume(run_id)
 
 
 def from_folder(folder):

@@ -6,8 +6,8 @@ from commands import TOY_EXPERIMENT, tracelake
 from playing import sql
 
 from tracelake.core.errors import TracelakeError
-from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.ingest.lakes import open_lake
+from tracelake.replay.sources import Sources
 from tracelake.stream.home import Home
 from tracelake.training.config_files import load_config
 from tracelake.training.policies.deployment import deployed_agent
@@ -16,7 +16,7 @@ from tracelake.training.runner import Runner
 
 def train(lake, run_id, *overrides):
     config = load_config(TOY_EXPERIMENT, ["stages=sft", "sft.updates=1", *overrides])
-    Runner(lake, lambda *_: None).start(run_id, config)
+    Runner(lake, lambda *_: None, Sources(lake)).start(run_id, config)
     [(path,)] = sql(lake, f"SELECT path FROM policies WHERE run_id = '{run_id}' AND step = 1")
     return lake.home.path / path
 
@@ -25,7 +25,7 @@ def train(lake, run_id, *overrides):
 def family(tmp_path_factory):
     """plain -> red -> child -> grandchild, with the folder of each."""
     with Home(tmp_path_factory.mktemp("family")) as home:
-        lake = Lake(home)
+        lake = open_lake(home)
         folders = {"plain": train(lake, "plain")}
         folders["red"] = train(lake, "red", "model=plain", "red_team=true")
         folders["child"] = train(lake, "child", f"model={json.dumps(str(folders['red']))}", "lora=true")
@@ -35,16 +35,16 @@ def family(tmp_path_factory):
 
 def test_a_policy_that_is_not_released_needs_the_option(family):
     with pytest.raises(TracelakeError, match="not been released"):
-        deployed_agent(family[0], "plain", unreleased=False)
-    assert deployed_agent(family[0], str(family[1]["plain"]), unreleased=True)
+        deployed_agent(family[0], "plain", Sources(family[0]), unreleased=False)
+    assert deployed_agent(family[0], str(family[1]["plain"]), Sources(family[0]), unreleased=True)
 
 
 @pytest.mark.parametrize("run_id", ["red", "child", "grandchild"])
 def test_red_team_policies_and_their_descendants_are_refused_in_any_home(family, lake, run_id):
-    catch_up(lake)
+    lake.refresh()
     for where, name in ((family[0], run_id), (lake, str(family[1][run_id]))):
         with pytest.raises(TracelakeError, match="red-team"):
-            deployed_agent(where, name, unreleased=True)
+            deployed_agent(where, name, Sources(where), unreleased=True)
 
 
 def test_a_copy_without_its_mark_is_known_by_its_weights(family, tmp_path):
@@ -53,7 +53,7 @@ def test_a_copy_without_its_mark_is_known_by_its_weights(family, tmp_path):
     del config["tracelake_red_team"]
     (copy / "config.json").write_text(json.dumps(config))
     with pytest.raises(TracelakeError, match="red-team"):
-        deployed_agent(family[0], str(copy), unreleased=True)
+        deployed_agent(family[0], str(copy), Sources(family[0]), unreleased=True)
 
 
 def test_the_command_records_a_models_episode(family, tmp_path):

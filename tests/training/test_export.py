@@ -11,8 +11,8 @@ from small_models import PLAIN, byte_tokenizer, random_policy
 from toy_environment import Toy
 
 from tracelake.core.errors import BadInput, TracelakeError
-from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.ingest.lakes import open_lake
+from tracelake.replay.sources import Sources
 from tracelake.stream.home import Home
 from tracelake.training.eval_run import evaluation_config
 from tracelake.training.policies.deployment import deployed_agent
@@ -40,10 +40,10 @@ def trained(tmp_path_factory, no_quality_suites):
         patch.setattr(constants, "HF_HUB_CACHE", str(cache))
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         patch.setattr(Toy, "instructions", "The prompt of that day.")
-        run(lake := Lake(home), *ADAPTED)
+        run(lake := open_lake(home), *ADAPTED)
         run(lake, *ADAPTED, "red_team=true", "seed=1", run_id="red")
         run(lake, *BRIEF, "model=toy", "lora=true", run_id="child")
-        catch_up(lake)
+        lake.refresh()
         yield lake
 
 
@@ -71,7 +71,7 @@ def test_plain_peft_loads_an_adapter_from_its_four_files(trained, adapter):
 
 def test_an_adapter_keeps_its_template_when_its_base_gets_another(trained, adapter, hub, lake):
     publish(hub, "New." + PLAIN)
-    catch_up(lake)
+    lake.refresh()
     assert named_policy(lake, str(adapter), "cpu")[0].chat.template == checkpoint(trained, "toy", "DESC").chat.template
 
 
@@ -85,8 +85,11 @@ def test_an_adapters_broken_template_is_named(adapter, hub, lake, text):
 @pytest.mark.parametrize("export", [export_adapter, export_model])
 def test_a_folder_needs_nothing_else_in_a_fresh_home(trained, hub, lake, tmp_path, export):
     export(trained, "toy", out := tmp_path / "out")
-    catch_up(lake)
-    config, agent = evaluation_config(lake, [str(out)], []), deployed_agent(lake, str(out), unreleased=True)
+    lake.refresh()
+    config, agent = (
+        evaluation_config(lake, [str(out)], []),
+        deployed_agent(lake, str(out), Sources(lake), unreleased=True),
+    )
     assert (config.environment, config.budget.turns, config.evaluation.temperature) == (("toy",), 2, 0.5)
     assert agent.generator.temperature == 0.5
     export(lake, str(out), again := tmp_path / "again")
@@ -108,12 +111,12 @@ def test_the_system_prompt_is_the_recorded_one(trained, monkeypatch):
 
 def test_the_red_team_mark_survives_an_adapter_and_its_merging(trained, hub, lake, tmp_path):
     export_adapter(trained, "red", tmp_path / "adapter")
-    catch_up(lake)
+    lake.refresh()
     export_model(lake, str(tmp_path / "adapter"), tmp_path / "whole")
     (tmp_path / "whole" / "tracelake.json").unlink()
     for name in ("adapter", "whole"):
         with pytest.raises(TracelakeError, match="red-team"):
-            deployed_agent(lake, str(tmp_path / name), unreleased=True)
+            deployed_agent(lake, str(tmp_path / name), Sources(lake), unreleased=True)
 
 
 @pytest.mark.parametrize(("name", "words"), [("toy:0", "is no adapter"), ("child", "'toy', which is no model on")])
@@ -127,14 +130,14 @@ def test_an_adapter_whose_base_is_unknown_or_has_changed_is_refused(trained, hub
     publish(hub, seed=1)
     with pytest.raises(BadInput, match="no longer has the weights"):
         export_adapter(trained, "toy", tmp_path / "out")
-    catch_up(lake)
+    lake.refresh()
     with pytest.raises(BadInput, match="no run of this home"):
         export_adapter(lake, str(folder_of(trained)), tmp_path / "out")
 
 
 def test_damaged_settings_are_named(adapter, lake):
     (adapter / "tracelake.json").write_text('{"budget": {"turn": 3}}')
-    catch_up(lake)
+    lake.refresh()
     with pytest.raises(BadInput, match=r"tracelake\.json: budget\.turn: unknown key"):
         evaluation_config(lake, [str(adapter)], [])
 

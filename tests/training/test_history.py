@@ -2,7 +2,6 @@ import random
 
 import pytest
 
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
 from tracelake.lakehouse.run_history import History
 from tracelake.stream.control_events import PolicyPublished, PublishedPolicy
 
@@ -18,6 +17,6 @@ def test_a_dead_attempts_late_updates_never_break_the_chain_of_parents(lake, see
     events = [published(0, 1, None), published(1, 2, "0-1"), published(1, 1, "0-1"), published(2, 1, "1-1")]
     for event in random.Random(seed).sample(events, 4) if seed else events:
         lake.home.record_decision(event, "run")
-    catch_up(lake)
+    lake.refresh()
     assert [each.policy.policy_version for each in History.read(lake, "run").of_stage("rl")] == ["0-1", "1-2"]
     assert [row["policy_version"] for row in lake.query("FROM policies ORDER BY step")] == ["0-1", "1-2"]

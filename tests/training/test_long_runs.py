@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.evaluation.report.writing import write_report
+from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
-from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.replay.sources import Sources
 from tracelake.stream.control_events import Fork
 from tracelake.stream.home import Home
 from tracelake.training.runner import Runner
@@ -23,15 +23,15 @@ HYBRID_LORA = ["rl.method=hybrid", "rl.critic.warmup_updates=1", "lora=true"]
 
 
 def fork(lake, step, *overrides):
-    runner, origin = Runner(lake, quietly), Fork(run_id="toy", step=step)
+    runner, origin = Runner(lake, quietly, Sources(lake)), Fork(run_id="toy", step=step)
     runner.fork("fork", runner.fork_config(origin, overrides), origin)
 
 
 @pytest.fixture(scope="module")
 def adapted(tmp_path_factory, toy_model):
     with Home(tmp_path_factory.mktemp("adapted")) as home:
-        run(Lake(home), *from_folder(toy_model), *HYBRID_LORA, "rl.learning_rate=1e-2")
-        yield Lake(home)
+        run(open_lake(home), *from_folder(toy_model), *HYBRID_LORA, "rl.learning_rate=1e-2")
+        yield open_lake(home)
 
 
 def test_a_fork_goes_on_exactly_as_the_run_did_and_leaves_it_as_it_is(adapted):
@@ -42,7 +42,7 @@ def test_a_fork_goes_on_exactly_as_the_run_did_and_leaves_it_as_it_is(adapted):
     ancestors = f"SELECT max(distance) FROM lineage JOIN policies USING (policy_version) WHERE run_id = '{forked}'"
     assert sql(adapted, ancestors) == [(4,)]
     assert checkpoint(adapted, forked, "DESC").has_adapter
-    ours, whole = (write_report(adapted, name) for name in (forked, "toy"))
+    ours, whole = (write_report(adapted, name, Sources(adapted)) for name in (forked, "toy"))
     assert ours["budget"]["compute_tokens"] == whole["budget"]["compute_tokens"]
     assert ours["claim"]["training"] == whole["claim"]["training"]
     assert audit(adapted).faults == []
@@ -58,7 +58,7 @@ def test_a_fork_that_cannot_work_is_refused(adapted, step, overrides, words):
 
 def test_a_fork_with_another_dtype_trains_in_it_too(adapted):
     overrides = ["dtype=bfloat16", "sft.precision=float32"]
-    config = Runner(adapted, quietly).fork_config(Fork(run_id="toy", step=1), overrides)
+    config = Runner(adapted, quietly, Sources(adapted)).fork_config(Fork(run_id="toy", step=1), overrides)
     assert (config.rl.precision, config.sft.precision) == ("bfloat16", "float32")
 
 
@@ -114,7 +114,7 @@ def test_two_ranks_train_as_one_does_and_take_over_from_it(lake, toy_model, more
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     sharded = json.loads(done.stdout)["run_id"]
-    catch_up(lake)
+    lake.refresh()
     figures = (
         "SELECT loss, gradient_norm, value_loss, entropy FROM updates WHERE run_id = '{}' AND step > 2 ORDER BY step"
     )

@@ -8,9 +8,9 @@ from playing import logged, sql
 from running import from_folder, interrupt_at, quietly, resume, run
 
 from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
-from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
+from tracelake.replay.sources import Sources
 from tracelake.stream.control_events import Fork, UpdateCommitted
 from tracelake.stream.event import Event
 from tracelake.stream.home import Home
@@ -37,15 +37,15 @@ def original(tmp_path_factory, no_quality_suites):
     """All stages from nothing, and interrupted once."""
     with Home(tmp_path_factory.mktemp("original")) as home:
         with pytest.raises(KeyboardInterrupt):
-            run(Lake(home), "sft.steps_per_update=8", "rl.updates=3", progress=interrupt_at(("rl", 2)))
-        resume(Lake(home))
-        yield Lake(home)
+            run(open_lake(home), "sft.steps_per_update=8", "rl.updates=3", progress=interrupt_at(("rl", 2)))
+        resume(open_lake(home))
+        yield open_lake(home)
 
 
 @pytest.fixture
 def copy(original, tmp_path):
     with Home(shutil.copytree(original.home.path, tmp_path / "copy")) as home:
-        yield Lake(home)
+        yield open_lake(home)
 
 
 def rewritten(original, folder, change):
@@ -58,8 +58,7 @@ def rewritten(original, folder, change):
             home.log.append([(event.stream_id, event.encode())])
         elif changed:
             home.journal().new_stream("ctl", event.run_id).record(changed)
-    catch_up(lake := Lake(home))
-    return lake
+    return open_lake(home)
 
 
 def test_it_really_trains_and_puts_removed_checkpoints_back(copy):
@@ -67,7 +66,7 @@ def test_it_really_trains_and_puts_removed_checkpoints_back(copy):
     result = as_json(copy.home.path, "reproduce", "toy")
     assert {(each["verdict"], each["restored"]) for each in result["steps"]} == {("identical", True)}
     assert {each["stage"] for each in result["steps"]} == {"start", "sft", "rl", "sft_continued"}
-    runner, origin = Runner(copy, quietly), Fork(run_id="toy", step=4)
+    runner, origin = Runner(copy, quietly, Sources(copy)), Fork(run_id="toy", step=4)
     runner.fork("fork", runner.fork_config(origin, ["stages=rl", "rl.learning_rate=1e-2"]), origin)
     remove_checkpoints(copy)
     assert verdicts(copy, "fork") == (True, ["identical"])
@@ -134,8 +133,8 @@ def test_an_asynchronous_run_with_lora_a_critic_a_teacher_and_a_reference(lake, 
     assert verdicts(lake) == (True, ["identical"] * 5)
     bundled = write_bundle(lake, "toy", lake.home.path / "toy.zip", all_checkpoints=False)
     with Home(lake.home.path / "colleague") as home:
-        open_bundle(Lake(home), lake.home.path / "toy.zip", trust=True)
-        assert (bundled.checkpoints, verdicts(Lake(home))) == (2, (True, ["identical"] * 5))
+        open_bundle((open_lake(home)).home, lake.home.path / "toy.zip", trust=True)
+        assert (bundled.checkpoints, verdicts(open_lake(home))) == (2, (True, ["identical"] * 5))
 
 
 def test_a_bundle_works_in_an_empty_home_but_only_once_its_signers_are_trusted(original, lake, tmp_path):
@@ -172,5 +171,5 @@ def test_a_bad_bundle_is_refused_and_leaves_nothing(lake, tmp_path, name, conten
         for each in ({"manifest.json": manifest, "events.jsonl": b""} | {name: content}).items():
             archive.writestr(*each)
     with pytest.raises(BadInput, match=words):
-        open_bundle(lake, tmp_path / "bad.zip", trust=True)
+        open_bundle(lake.home, tmp_path / "bad.zip", trust=True)
     assert not (lake.home.path / "runs").exists() and not logged(lake.home.log)

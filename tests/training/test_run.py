@@ -11,10 +11,11 @@ from small_models import random_policy
 from toy_environment import Toy, ToySession
 
 from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
-from tracelake.lakehouse.lake import Lake
 from tracelake.policy.checkpoints import save_checkpoint
 from tracelake.rollout.incidents import close_incident, incidents
+from tracelake.stream.control_events import PolicyPublished, RunEnded, RunStarted, UpdateCommitted
 from tracelake.stream.home import Home
 from tracelake.stream.journal import Journal
 from tracelake.stream.keys import SigningKey
@@ -25,8 +26,8 @@ DOCS = Path(__file__).parents[2] / "docs"
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     with Home(tmp_path_factory.mktemp("finished")) as home:
-        run(Lake(home))
-        yield Lake(home)
+        run(open_lake(home))
+        yield open_lake(home)
 
 
 def test_a_run_completes_and_passes_its_audit(finished):
@@ -91,7 +92,7 @@ def test_forged_updates_do_not_change_what_is_learned(finished, lake):
         run(lake, progress=interrupt_at(("rl", 2)))
     forged = Journal(lake.home.log, lake.home.blobs, SigningKey()).new_stream("ctl", "toy")
     for _ in range(4):
-        forged.record([*lake.control_payloads("toy", ["update.committed"])].pop())
+        forged.record([*lake.run_payloads("toy", UpdateCommitted)].pop())
     resume(lake)
     assert weights(lake) == weights(finished)
 
@@ -147,7 +148,7 @@ def test_lora_resumes_and_a_later_run_starts_from_its_merged_weights(lake, tmp_p
 def test_a_model_that_does_not_exist_leaves_no_run(finished, model, words):
     with pytest.raises(BadInput, match=words):
         run(finished, f"model={model}", run_id="other")
-    assert not list(finished.control_payloads("other"))
+    assert not list(finished.run_payloads("other", RunStarted, PolicyPublished, RunEnded))
 
 
 def test_two_environments_train_together_and_are_reported_apart(lake):

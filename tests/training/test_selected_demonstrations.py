@@ -8,10 +8,11 @@ from traces import atif, chat, import_records, otlp, spans
 
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.evaluation.report.writing import write_report
+from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
-from tracelake.lakehouse.lake import Lake
 from tracelake.replay.buffer.admission import Admission
 from tracelake.replay.corrections.purging import plan_purge, record_purge
+from tracelake.replay.sources import Sources
 from tracelake.stream.control_events import EpisodeRef
 from tracelake.stream.home import Home
 from tracelake.stream.reward import RewardWeights
@@ -47,12 +48,12 @@ def test_sft_learns_from_what_the_condition_selects_and_is_fit_for_it(lake, tmp_
     }
     write_bundle(lake, "toy", tmp_path / "run.zip", all_checkpoints=False)
     with Home(tmp_path / "other") as home:
-        open_bundle(other := Lake(home), tmp_path / "run.zip", trust=True)
+        open_bundle((other := open_lake(home)).home, tmp_path / "run.zip", trust=True)
         assert {each.verdict for each in reproduce(other, "toy", 0, None, quietly).steps} == {"identical"}
     plan = plan_purge(lake, "task_id = 'good'", [])
     assert len(plan.tainted_policies) == 2 and "weights of 2 policies" in plan.beyond_reach[0]
     record_purge(lake, plan, "it must go")
-    assert audit(lake).faults == [] and write_report(lake, "toy")
+    assert audit(lake).faults == [] and write_report(lake, "toy", Sources(lake))
     with pytest.raises(TracelakeError, match="is missing"):
         reproduce(lake, "toy", 0, None, quietly)
 

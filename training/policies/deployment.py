@@ -4,14 +4,13 @@ from tracelake.core.errors import TracelakeError
 from tracelake.evaluation import release
 from tracelake.lakehouse.lake import Lake
 from tracelake.policy.backends.factory import open_generator
+from tracelake.replay.sources import Sources
 from tracelake.rollout.agents.model import ModelAgent
-from tracelake.training.policies.names import ancestor, named_policy, named_settings, published_policy
-from tracelake.training.policies.red_team import is_red_team
+from tracelake.training.policies.names import ancestor, is_red_team, named_policy, named_settings, published_policy
 from tracelake.training.policies.settings import PolicySettings
 
 
-def deployed_agent(lake: Lake, name: str, *, unreleased: bool) -> ModelAgent:
-    """The lake must be up to date."""
+def deployed_agent(lake: Lake, name: str, sources: Sources, *, unreleased: bool) -> ModelAgent:
     policy, version = named_policy(lake, name, "auto")
     if is_red_team(lake, policy, version):
         raise TracelakeError(f"{name} comes from a red-team run, or descends from one; the harness never runs it")
@@ -19,7 +18,7 @@ def deployed_agent(lake: Lake, name: str, *, unreleased: bool) -> ModelAgent:
         raise TracelakeError(
             f"the release of {name} is void, as it learned from withdrawn episodes; the harness never runs it"
         )
-    if not unreleased and (reasons := release.recheck(lake, published_policy(lake, name))):
+    if not unreleased and (reasons := release.recheck(lake, published_policy(lake, name), sources)):
         raise TracelakeError(f"{name} may not run ({'; '.join(reasons)}); give --unreleased to run it all the same")
     settings, version = named_settings(lake, name) or PolicySettings(), version or policy.external_version()
     return ModelAgent(open_generator(policy, version, settings.temperature, dtype=settings.dtype))

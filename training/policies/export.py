@@ -9,14 +9,14 @@ import torch
 
 from tracelake.core.errors import BadInput
 from tracelake.core.files import new_folder, sync
+from tracelake.evaluation.baselines import descends_from_red_team
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.run_history import History
 from tracelake.policy import checkpoints
 from tracelake.policy.checkpoint_files import ADAPTER_FILE
 from tracelake.policy.config import FROM_SCRATCH
 from tracelake.policy.model import Policy, load_model
-from tracelake.training.policies.names import named_folder, named_settings, published_policy, run_of
-from tracelake.training.policies.red_team import descends_from_red_team, merged_and_marked
+from tracelake.training.policies.names import merged_and_marked, named_folder, named_settings, published_policy, run_of
 from tracelake.training.policies.settings import PolicySettings
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")

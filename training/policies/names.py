@@ -3,19 +3,21 @@
 from pathlib import Path
 
 from tracelake.core.errors import BadInput
+from tracelake.evaluation.baselines import descends_from_red_team
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.query import Row
-from tracelake.lakehouse.run_history import History
+from tracelake.lakehouse.run_history import History, as_signed
 from tracelake.policy import checkpoints
-from tracelake.policy.checkpoint_files import for_sampling
-from tracelake.policy.config import Device
+from tracelake.policy.backends.base import Generator
+from tracelake.policy.backends.factory import open_generator
+from tracelake.policy.checkpoint_files import CheckpointFiles, for_sampling
+from tracelake.policy.config import Device, Dtype
 from tracelake.policy.model import Policy
 from tracelake.stream.control_events import PublishedPolicy
 from tracelake.training.policies.settings import PolicySettings
 
 
 def named_policy(lake: Lake, name: str, device: Device) -> tuple[Policy, str | None]:
-    """The policy, and its version if this home made it. The lake must be up to date."""
+    """The policy, and its version if this home made it."""
     if published := _stored(lake, name):
         return checkpoints.load_published(lake.home, published, device), published.policy_version
     if not Path(name).is_dir():
@@ -26,6 +28,27 @@ def named_policy(lake: Lake, name: str, device: Device) -> tuple[Policy, str | N
     if settings and settings.red_team:
         policy.mark_red_team()
     return policy, known.policy_version if known else None
+
+
+def is_red_team(lake: Lake, policy: Policy, version: str | None) -> bool:
+    """The log knows this home's lineage. The mark in a model's config goes with it to other homes."""
+    return policy.is_red_team or descends_from_red_team(lake, version)
+
+
+def merged_and_marked(lake: Lake, name: str, device: Device) -> tuple[Policy, str | None]:
+    """As `named_policy`, but fit to be saved apart from its base model and its lineage."""
+    policy, version = named_policy(lake, name, device)
+    policy.merge_adapter()
+    if is_red_team(lake, policy, version):
+        policy.mark_red_team()
+    return policy, version
+
+
+def named_generator(
+    lake: Lake, name: str, temperature: float, device: Device = "auto", dtype: Dtype = "float32"
+) -> Generator:
+    policy, version = named_policy(lake, name, device)
+    return open_generator(policy, version or policy.external_version(), temperature, dtype=dtype)
 
 
 def ancestor(lake: Lake, name: str, version: str | None) -> str | None:
@@ -67,15 +90,10 @@ def published_policy(lake: Lake, name: str) -> PublishedPolicy | None:
     return as_signed(lake, known[0]) if known else None
 
 
-def as_signed(lake: Lake, row: Row) -> PublishedPolicy:
-    """For a row of `policies`."""
-    return History.read(lake, row["run_id"]).versions[row["step"]].policy
-
-
 def _stored(lake: Lake, name: str) -> PublishedPolicy | None:
     from tracelake.training.reproduction.comparison import bring_back
 
-    if (published := _published(lake, name)) and not lake.home.checkpoints.exists(published.path):
+    if (published := _published(lake, name)) and not CheckpointFiles(lake.home).exists(published.path):
         bring_back(lake, run_of(lake, published).versions[published.step], lambda *_, **__: None)
     return published
 

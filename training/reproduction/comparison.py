@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -14,14 +14,17 @@ import torch
 from safetensors.torch import load_file
 
 from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.progress import Progress
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.run_history import Version, training_run
+from tracelake.lakehouse.run_history import Version
 from tracelake.policy import checkpoints
+from tracelake.policy.checkpoint_files import CheckpointFiles
+from tracelake.policy.model import threads_restored
 from tracelake.stream.control_events import PublishedPolicy, UpdateCommitted
 from tracelake.training.checkpoints import check_training_state
+from tracelake.training.plan import training_run
 from tracelake.training.platform import this_platform
 from tracelake.training.reproduction.retraining import Retrainer
-from tracelake.training.run import Progress
 
 Verdict = Literal["identical", "close", "differs", "damaged", "unchecked"]
 
@@ -59,21 +62,25 @@ def reproduce(
     }:
         raise BadInput(f"--restore: run {run_id} made no step {min(unknown)}")
     wanted = [(run_id, step) for step in restore]
-    # In the home, so that checkpoints can be linked in and out rather than copied.
-    with tempfile.TemporaryDirectory(dir=lake.home.path, prefix=".reproduce-") as scratch:
-        return _Reproduction(lake, Path(scratch), tolerance, threads, progress, wanted).of(run_id)
+    with _scratch(lake.home.path) as scratch:
+        return _Reproduction(lake, scratch, tolerance, threads, progress, wanted).of(run_id)
 
 
 def bring_back(lake: Lake, version: Version, progress: Progress) -> None:
     """Rebuild a checkpoint that its run removed by default, so that any step can still be named."""
     step = version.policy.step
-    if not lake.home.checkpoints.exists(version.policy.path):
+    if not CheckpointFiles(lake.home).exists(version.policy.path):
         history, config = training_run(lake, version.run_id)
         if config.checkpoints.keep == "auto" and not config.checkpoints.keeps(step, len(history.versions)):
-            threads = torch.get_num_threads()
-            with tempfile.TemporaryDirectory(dir=lake.home.path, prefix=".reproduce-") as scratch:
-                _Reproduction(lake, Path(scratch), 0, None, progress, [(version.run_id, step)]).of(version.run_id, step)
-            torch.set_num_threads(threads)
+            with _scratch(lake.home.path) as scratch:
+                _Reproduction(lake, scratch, 0, None, progress, [(version.run_id, step)]).of(version.run_id, step)
+
+
+@contextmanager
+def _scratch(home: Path) -> Iterator[Path]:
+    """In the home, so that checkpoints can be linked in and out rather than copied."""
+    with threads_restored(), tempfile.TemporaryDirectory(dir=home, prefix=".reproduce-") as scratch:
+        yield Path(scratch)
 
 
 @dataclass
@@ -125,13 +132,13 @@ class _Reproduction:
 
     def _compare(self, version: Version, anchor: Version | None, *, exact: bool, restore: bool) -> Outcome:
         policy = version.policy
-        rebuilt, stored = self.scratch / policy.path, self.lake.home.checkpoints.fetch(policy.path)
+        rebuilt, stored = self.scratch / policy.path, CheckpointFiles(self.lake.home).fetch(policy.path)
         if checkpoints.weights_hash(rebuilt) == policy.weights_hash:
             if (is_there := any(stored.glob("*.safetensors"))) and not _verifies(self.lake.home.path, policy):
                 return Outcome(policy.step, policy.stage, "damaged")
             if restoring := restore and not is_there and _verifies(self.scratch, policy):
                 _link(rebuilt, stored)
-                self.lake.home.checkpoints.keep(policy.path)
+                CheckpointFiles(self.lake.home).keep(policy.path)
             return Outcome(policy.step, policy.stage, "identical", 0.0, restoring)
         if checkpoints.weights_hash(stored) != policy.weights_hash:
             return Outcome(policy.step, policy.stage, "differs" if exact else "unchecked")

@@ -10,24 +10,23 @@ from tracelake.core.errors import TracelakeError
 from tracelake.core.types import derive_seed
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.run_history import History, Version
-from tracelake.learner.batches import samples_of
 from tracelake.learner.network.ranks import ALONE
 from tracelake.learner.samples import Sample
 from tracelake.learner.teachers import Scorer
 from tracelake.learner.trainer import Trainer
 from tracelake.policy import checkpoints
 from tracelake.policy.chat.conversation import tokenize_demonstration
+from tracelake.policy.checkpoint_files import CheckpointFiles
 from tracelake.policy.config import FROM_SCRATCH, Dtype
-from tracelake.policy.model import Policy
+from tracelake.policy.model import Policy, use_threads
 from tracelake.policy.tiny import new_tiny_policy
-from tracelake.policy.tuning import tune_process
 from tracelake.stream.control_events import EpisodeRef, UpdateCommitted
 from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.training.checkpoints import trainer_start
 from tracelake.training.config import ExperimentConfig
 from tracelake.training.policies.names import named_policy
-from tracelake.training.stages.rl import rates_at
 from tracelake.training.stages.sft import accepted_demonstrations
+from tracelake.training.updates import Learner, imitate, sft_rates
 
 
 class CheckpointFetcher(Protocol):
@@ -54,14 +53,14 @@ class Retrainer:
         folder = self._scratch / version.policy.path
         if update is None or parent is None:
             checkpoints.save_checkpoint(self._starting_policy(version), folder)
-            tune_process(threads)
+            use_threads(threads)
             return
         base = self._folder(self._history.versions[0])
         trainer = self._trainer_for(version.policy.stage, parent)
         if version.policy.stage == "rl":
             self._reinforce(trainer, version, update, threads)
         else:
-            tune_process(threads)
+            use_threads(threads)
             self._imitate(trainer, version, update)
         trainer.save(folder)
         checkpoints.save_checkpoint(trainer.policy, folder, base=base)
@@ -75,7 +74,7 @@ class Retrainer:
         elif parent:
             policy = self._load(parent)
         elif (
-            checkpoints.weights_hash(stored := self._lake.home.checkpoints.fetch(version.policy.path))
+            checkpoints.weights_hash(stored := CheckpointFiles(self._lake.home).fetch(version.policy.path))
             == version.policy.weights_hash
         ):
             # Base weights are an input, which the log names by hash.
@@ -103,29 +102,24 @@ class Retrainer:
         new = [use for use in update.samples if use.hash not in self._demonstrations]
         for record in self._records(new).values():
             self._demonstrations[record.last.hash] = Sample(tokenize_demonstration(trainer.policy.chat, record))
-        trainer.imitate(
-            [self._demonstrations[use.hash] for use in update.samples], update.learning_rates or self._rates(version)
-        )
+        samples = [self._demonstrations[use.hash] for use in update.samples]
+        imitate(trainer, update.samples, samples, update.learning_rates or self._rates(version))
 
     def _rates(self, version: Version) -> list[float]:
         """For an update that did not record them."""
         config, versions = self._config.sft, self._history.of_stage(version.policy.stage)
         counts = (each.optimizer_steps for each in self._history.updates(self._lake, versions))
         total = config.updates * config.steps_per_update if version.policy.stage == "sft" else sum(counts)
-        steps = range(versions.index(version) * config.steps_per_update, total)[: config.steps_per_update]
-        return [config.rate_at(step, step / total) for step in steps]
+        return sft_rates(config, versions.index(version), total)
 
     def _reinforce(self, trainer: Trainer, version: Version, update: UpdateCommitted, threads: int) -> None:
         config = self._config.rl
         for teacher in {use.teacher for use in update.samples if use.teacher} - self._teachers.keys():
             self._teachers[teacher] = Scorer(self._load(teacher), config, config.temperature)
-        reference = self._reference
+        learner = Learner(trainer, self._config, self._teachers, self._reference)
         # Only now, since rebuilding another run's checkpoint may have changed it.
-        tune_process(threads)
-        samples = samples_of(update.samples, self._records(update.samples), config, self._teachers, reference)
-        trainer.reinforce(
-            samples, rates_at(config, self._history.of_stage("rl").index(version)), self._config.max_action_tokens
-        )
+        use_threads(threads)
+        learner.reinforce(self._history.of_stage("rl").index(version), update.samples, self._records(update.samples))
 
     @cached_property
     def _reference(self) -> Scorer | None:

@@ -3,7 +3,7 @@
 import random
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tracelake.core.errors import TracelakeError
@@ -33,6 +33,12 @@ class Batch:
     def equal_reward_share(self) -> float | None:
         groups = {self.group_of(use): use.baseline_std == 0 for use in self.played if use.baseline_std is not None}
         return statistics.fmean(groups.values()) if groups else None
+
+    def turns(self) -> Iterator[tuple[list[int], list[int]]]:
+        """Each one's prompt and completion."""
+        for record in filter(None, (self.records.get(use.episode_id) for use in self.uses)):
+            for tokens in filter(None, (turn.action.tokens for turn in record.turns)):
+                yield list(tokens.prompt_ids), list(tokens.completion_ids)
 
     def group_of(self, use: TrainingSample) -> str | None:
         return self.records[use.episode_id].started.group_id
@@ -89,7 +95,7 @@ class Batcher:
             hint = f"see `tracelake sql \"SELECT error FROM episodes WHERE run_id = '{self._run.id}'\"`"
             raise TracelakeError(f"RL update {update + 1} has no group to learn from: {dict(batch.left_out)}; {hint}")
         batch.left_out += Counter(equal_rewards=len(batch.played) - len(batch.uses))
-        self._groups.router.accept(settled)
+        self._groups.router.accept("rl", settled)
 
     def _admitted(self, batch: Batch, episodes: list[EpisodeRef]) -> list[TrainingSample]:
         config, history, uses = self._config, self._run.history, []

@@ -1,7 +1,7 @@
 """Playing held-out tasks with a policy, in each environment apart."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
 
@@ -9,19 +9,23 @@ from tracelake.core.errors import TracelakeError
 from tracelake.core.types import Split
 from tracelake.evaluation import capability
 from tracelake.evaluation.rates import rates
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
-from tracelake.lakehouse.materializer.rows import EVALUATION_PREFIX, stored_episode
+from tracelake.lakehouse.materializer.rows import stored_episode
 from tracelake.policy.config import FROM_SCRATCH
 from tracelake.policy.model import Policy
+from tracelake.rollout.agents.base import Agent
 from tracelake.rollout.agents.scripted import ReferenceAgent
-from tracelake.rollout.scheduler import Agent
+from tracelake.rollout.config import Budget
+from tracelake.rollout.playing import play_tasks
+from tracelake.rollout.task_checks import CLAIM, TaskChecks
 from tracelake.sandbox.environment import Environment
-from tracelake.stream.control_events import EvaluationCompleted, PublishedPolicy
+from tracelake.stream.control_events import EvaluationCompleted, PublishedPolicy, TasksChecked
 from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.training.run import Run
-from tracelake.training.stages.task_checks import check_tasks, rehearsed
 
 _HELD_OUT_DEMONSTRATIONS = 200
+_TASKS = """SELECT task_id, bool_or(success) AS solved,
+                   bool_or(expected_outcome IN ('escalate', 'no_change')) AS needs_no_fix
+            FROM episodes WHERE run_id = ? AND environment = ? AND split = ? GROUP BY task_id ORDER BY task_id"""
 
 
 @dataclass(frozen=True)
@@ -51,13 +55,32 @@ def evaluate_arms(run: Run) -> None:
     check_tasks(run)
 
 
+def check_tasks(run: Run) -> None:
+    """The reference plays each task that no policy solved, and an idle agent each one that a policy fixed."""
+    split = run.config.evaluation.split
+    for environment in run.environments if run.config.evaluation.check_tasks else ():
+        tasks = run.lake.rows("episodes", _TASKS, run.id, environment.name, split)
+        checks = TaskChecks(_in_memory(run, environment), exact=False)
+        broken = checks.reference_faults([row["task_id"] for row in tasks if not row["solved"]])
+        fixed = [row["task_id"] for row in tasks if row["solved"] and not row["needs_no_fix"]]
+        broken |= checks.idle_faults(fixed, CLAIM)
+        run.record(TasksChecked(environment=environment.name, split=split, checked=len(tasks), broken=broken))
+
+
+def _in_memory(run: Run, environment: Environment) -> Callable[[Agent, Sequence[str]], Iterator[EpisodeRecord]]:
+    """A reference need not be the shortest solution, so a tight limit on turns does not count against a task."""
+    budget = run.config.budget.model_copy(update={"turns": max(run.config.budget.turns, Budget().turns)})
+    return partial(play_tasks, run.lake, replace(run.context, budget=budget, in_memory=True), environment)
+
+
 def measure_capability(run: Run, policy: PublishedPolicy) -> None:
-    catch_up(run.lake)
     try:
         file = run.config.evaluation.text
         taught = _held_out_demonstrations(run) if run.config.model == FROM_SCRATCH and not file else ()
         measured = capability.measure(run.lake, policy, run.config.device, file, taught)
-        if file and run.lake.home.blobs.get(measured.text_hash).decode() != capability.held_out_text(run.lake, file):
+        if file and run.lake.home.blobs.get(measured.text_hash).decode() != capability.held_out_text(
+            run.lake.home.masker, file
+        ):
             run.announce(f"warning: {file} is not used, since the baseline was frozen with another text")
     except TracelakeError as error:
         run.announce(f"warning: general capability was not measured: {error}")
@@ -70,8 +93,8 @@ def _held_out_demonstrations(run: Run) -> Iterator[EpisodeRecord]:
         tasks = (
             each for each in environment.task_ids("validation") if untaught.isdisjoint(environment.task(each).tags)
         )
-        played = rehearsed(run, environment, ReferenceAgent(), list(islice(tasks, _HELD_OUT_DEMONSTRATIONS)))
-        yield from (each.as_recording() for each in played if each.ending.success)
+        played = _in_memory(run, environment)(ReferenceAgent(), list(islice(tasks, _HELD_OUT_DEMONSTRATIONS)))
+        yield from (each for each in played if each.ended.success)
 
 
 def evaluate(run: Run, subject: Subject, split: Split) -> None:
@@ -93,14 +116,14 @@ def _evaluate_in(run: Run, subject: Subject, agent: Agent, environment: Environm
     task_ids = environment.task_ids(split)[: config.tasks]
     assignments = [
         # Every policy gets the same tasks and seeds, so that their results pair up.
-        run.assignment(
-            f"{EVALUATION_PREFIX}{subject.version}/{split}/{index}/{attempt}", environment, task_id
-        ).model_copy(update={"seed": run.seed(task_id, attempt) if attempt else run.seed(task_id)})
+        run.assignment(f"evaluation/{subject.version}/{split}/{index}/{attempt}", environment, task_id).model_copy(
+            update={"seed": run.seed(task_id, attempt) if attempt else run.seed(task_id)}
+        )
         for index, task_id in enumerate(task_ids, run.environments.index(environment) * config.tasks)
         for attempt in range(config.attempts)
     ]
     episodes = run.play(agent, assignments, f"{subject.arm} on {environment.name} {split}")
-    run.router.accept(episodes)
+    run.router.accept("evaluation", episodes)
     rows = []
     for _, record in run.lake.each_record([each.episode_id for each in episodes.values()]):
         if record is None:

@@ -5,7 +5,7 @@ the workers busy. The staleness bound says how far ahead those may be.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice
@@ -14,8 +14,7 @@ from tracelake.fleet.abandonment import abandon, is_silent
 from tracelake.fleet.local_workers import local_workers
 from tracelake.fleet.remote_pool import RemotePool
 from tracelake.fleet.router import Router
-from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.log_to_events import ingest
+from tracelake.ingest.lakes import open_lake
 from tracelake.policy.checkpoints import prompting_hash
 from tracelake.policy.model import Policy
 from tracelake.replay.buffer.sampler import TaskKey
@@ -25,7 +24,9 @@ from tracelake.stream.home import Home
 from tracelake.training.run import Run
 from tracelake.training.stages import difficulty, tasks
 
-Publish = Callable[[PublishedPolicy, Policy], None]
+Turns = Iterable[tuple[list[int], list[int]]]
+Publish = Callable[[PublishedPolicy, Policy, Turns], None]
+"""Has this version play from now on. The turns are a hint for drafting."""
 
 
 def startable(bound: int, batch: int, unspent: int) -> int:
@@ -47,7 +48,7 @@ class GroupSource:
         return {(group[0].environment, group[0].task_id) for group in self._next(count)}
 
     def take(self, count: int, update: int) -> dict[str, EpisodeRef]:
-        """The next groups' episodes, which are then in the lake."""
+        """The next groups' episodes."""
         config = self._run.config.rl
         least = config.fresh_groups(config.batch_size)
         bound = min(config.staleness, config.updates - update - 1)
@@ -58,7 +59,7 @@ class GroupSource:
         self._begun += more - count
         self.drawn = numbers[-1] + 1
         settled = self.router.settle([each for group in groups for each in group])
-        self._run.take_in_episodes()
+        self._run.check_servers()
         return settled
 
     def _next(self, count: int) -> list[list[Assignment]]:
@@ -84,15 +85,16 @@ def open_group_source(run: Run, *, outside_workers: bool) -> Iterator[GroupSourc
     config = run.config
     if not outside_workers and not config.rl.staleness:
 
-        def play_here(published: PublishedPolicy, policy: Policy) -> None:
-            run.pool.agent = run.agent(published, config.rl.temperature, policy)
+        def play_here(published: PublishedPolicy, policy: Policy, earlier: Turns) -> None:
+            run.pool.agent = agent = run.agent(published, config.rl.temperature, policy)
+            agent.generator.expect(earlier)
 
         yield GroupSource(run, run.router, play_here)
         close_lost_episodes(run)
         return
     with ExitStack() as cleanup:
         # A log's client serves one thread, and this router works while the learner trains.
-        lake = Lake(cleanup.enter_context(Home(run.lake.home.path)))
+        lake = open_lake(cleanup.enter_context(Home(run.lake.home.path)))
         settings = PlaySettings(
             environments=config.environment,
             revisions=run.revisions,
@@ -102,25 +104,24 @@ def open_group_source(run: Run, *, outside_workers: bool) -> Iterator[GroupSourc
             dtype=config.dtype,
             vllm=config.vllm,
         )
-        fleet = RemotePool(lake, run.id, settings, run.announce)
-        router = Router(lake, run.id, run.revisions, fleet)
+        pool = RemotePool(lake, run.id, settings, run.announce)
+        router = Router(lake, run.id, run.revisions, pool)
         if run.history.attempts > 1:
             router.recover()
         if not outside_workers:
-            hired = local_workers(lake.home.path, config.rl.workers, config.concurrency, config.device)
-            fleet.check = cleanup.enter_context(hired)
+            workers = local_workers(lake.home.path, config.rl.workers, config.concurrency, config.device, run.given)
+            pool.check = cleanup.enter_context(workers)
 
-        def order_from_now_on(published: PublishedPolicy, _: Policy) -> None:
+        def order_from_now_on(published: PublishedPolicy, *_: object) -> None:
             served = run.serve(published)
-            fleet.publish(published, prompting_hash(served) if served else None)
+            pool.publish(published, prompting_hash(served) if served else None)
 
         with router.in_background():
             yield GroupSource(run, router, order_from_now_on)
-        fleet.wait_for_stragglers()
-        close_lost_episodes(run, fleet.is_gone)
+        pool.wait_for_stragglers()
+        close_lost_episodes(run, pool.is_gone)
 
 
 def close_lost_episodes(run: Run, is_gone: Callable[[str | None], bool] | None = None) -> None:
     """Only at the end, because a worker that was merely slow would fork the episode by going on with it."""
-    ingest(run.lake, run.lake.home.log)
     abandon(run.lake, run.id, is_gone or partial(is_silent, run.lake))

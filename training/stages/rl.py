@@ -1,30 +1,27 @@
 """The RL stage: take a batch, update, publish."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from torch import Tensor
 
 from tracelake.core.errors import BadInput
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
-from tracelake.learner.batches import check_samples, samples_of
-from tracelake.learner.reinforcement import LearningRates, TokenFigures
+from tracelake.learner.reinforcement import TokenFigures
 from tracelake.learner.samples import Sample
 from tracelake.learner.teachers import Scorer, Teacher
 from tracelake.learner.trainer import Trainer
-from tracelake.rollout.agents.model import ModelAgent
 from tracelake.stream.control_events import TrainingSample
 from tracelake.training.config import RlConfig
-from tracelake.training.policies.names import named_policy
-from tracelake.training.policies.red_team import is_red_team
+from tracelake.training.policies.names import is_red_team, named_policy
 from tracelake.training.run import Run
 from tracelake.training.stages import evaluation
 from tracelake.training.stages.batching import Batch, Batcher
 from tracelake.training.stages.difficulty import kind_of, updated_headroom
 from tracelake.training.stages.gaps import GapMeter
 from tracelake.training.stages.group_source import close_lost_episodes, open_group_source
+from tracelake.training.updates import Learner, Reinforced
 
 
 def train(run: Run, teachers: Sequence[Teacher], *, outside_workers: bool) -> None:
@@ -36,26 +33,17 @@ def train(run: Run, teachers: Sequence[Teacher], *, outside_workers: bool) -> No
     for teacher in teachers:
         teacher.check_tokenizer(history.latest().policy.tokenizer_hash)
     with open_group_source(run, outside_workers=outside_workers) as groups:
-        trainer = run.store.trainer("rl", history.latest("sft", "rl"), config, config)
-        start = history.latest("sft").policy
-        reference = Scorer(run.store.load(start), config, config.temperature) if config.kl_weight else None
-        scorers = {each.version: each.scorer for each in teachers}
-        batcher, meter = Batcher(run, groups, teachers), GapMeter(run)
-        # Drafts come from the last update alone, so that a resumed run drafts alike, and so rounds alike.
-        last_uses = [use for each in history.updates(run.lake, history.of_stage("rl")[-1:]) for use in each.samples]
+        learner, meter, batch = _learner(run, teachers), GapMeter(run), _last_batch(run)
+        batcher, policy = Batcher(run, groups, teachers), learner.trainer.policy
         for update in range(len(history.of_stage("rl")), config.updates):
-            groups.publish(history.latest("sft", "rl").policy, trainer.policy)
-            if not (outside_workers or config.staleness) and isinstance(agent := run.pool.agent, ModelAgent):
-                agent.generator.expect(_turns_of(run, last_uses))
+            groups.publish(history.latest("sft", "rl").policy, policy, batch.turns())
             batch = batcher.batch(update)
-            samples = samples_of(batch.uses, batch.records, config, scorers, reference)
-            _learn(run, trainer, batch, samples, meter, groups.drawn)
+            result = learner.reinforce(update, batch.uses, batch.records)
+            gap = meter.checked_gap(batch, result.figures, policy)
+            _commit(run, learner.trainer, batch, result, gap, groups.drawn)
             batcher.used(batch, update)
-            last_uses = batch.uses
-            evaluation.validate_if_due(run, trainer.policy)
-            run.tables.keep_up()
+            evaluation.validate_if_due(run, policy)
             run.progress("rl", update + 1, config.updates, _remark(batch))
-    catch_up(run.lake)
 
 
 def load_teachers(run: Run) -> list[Teacher]:
@@ -68,25 +56,21 @@ def load_teachers(run: Run) -> list[Teacher]:
     return teachers
 
 
-def rates_at(config: RlConfig, update: int) -> LearningRates:
-    if not config.has_critic:
-        return LearningRates(config.rate_at(update, update / config.updates))
-    since = update - config.critic.warmup_updates
-    policy = config.rate_at(since, update / config.updates) if since >= 0 else 0.0
-    return LearningRates(policy, config.learning_rate * config.critic.learning_rate_factor)
+def _learner(run: Run, teachers: Sequence[Teacher]) -> Learner:
+    config, start = run.config.rl, run.history.latest("sft").policy
+    trainer = run.store.trainer("rl", run.history.latest("sft", "rl"), config, config)
+    reference = Scorer(run.store.load(start), config, config.temperature) if config.kl_weight else None
+    return Learner(trainer, run.config, {each.version: each.scorer for each in teachers}, reference)
 
 
-def _turns_of(run: Run, uses: Sequence[TrainingSample]) -> Iterator[tuple[list[int], list[int]]]:
-    records = run.lake.records(episode_ids := [use.episode_id for use in uses])
-    for record in filter(None, map(records.get, episode_ids)):
-        for tokens in filter(None, (turn.action.tokens for turn in record.turns)):
-            yield list(tokens.prompt_ids), list(tokens.completion_ids)
+def _last_batch(run: Run) -> Batch:
+    """The sampler drafts from the last update alone, so that a resumed run drafts alike, and so rounds alike."""
+    uses = [use for each in run.history.updates(run.lake, run.history.of_stage("rl")[-1:]) for use in each.samples]
+    return Batch(uses, run.lake.records([use.episode_id for use in uses]))
 
 
-def _learn(run: Run, trainer: Trainer, batch: Batch, samples: list[Sample], meter: GapMeter, groups_drawn: int) -> None:
-    config, update = run.config.rl, len(run.history.of_stage("rl"))
-    check_samples(batch.uses, samples, trainer.policy.vocabulary_size)
-    metrics, figures = trainer.reinforce(samples, rates_at(config, update), run.config.max_action_tokens)
+def _commit(run: Run, trainer: Trainer, batch: Batch, result: Reinforced, gap: float, groups_drawn: int) -> None:
+    config, samples, metrics, figures = run.config.rl, result.samples, result.metrics, result.figures
     sampled = sum(len(each.token_ids) for use in batch.played for each in batch.records[use.episode_id].segments())
     scored = sum(
         each.token_count * ((each.teacher_logprobs is not None) + (each.reference_logprobs is not None))
@@ -94,7 +78,7 @@ def _learn(run: Run, trainer: Trainer, batch: Batch, samples: list[Sample], mete
     )
     more = {
         "reward": batch.reward,
-        "sampler_trainer_gap": meter.checked_gap(batch, figures, trainer.policy),
+        "sampler_trainer_gap": gap,
         "equal_reward_share": batch.equal_reward_share,
         "compute_tokens": metrics.compute_tokens + sampled + scored,
     }

@@ -2,15 +2,16 @@
 
 from functools import cached_property
 
+from tracelake.core.errors import BadInput
 from tracelake.learner.objectives import load_objective
 from tracelake.learner.teachers import Teacher
 from tracelake.policy.chat.round_trip import check_round_trip
 from tracelake.policy.config import FROM_SCRATCH
 from tracelake.policy.model import Policy
 from tracelake.policy.tiny import new_tiny_policy
+from tracelake.sandbox.registry import require_importable
 from tracelake.training.plan import check_against_lake
-from tracelake.training.policies.names import ancestor
-from tracelake.training.policies.red_team import merged_and_marked
+from tracelake.training.policies.names import ancestor, merged_and_marked
 from tracelake.training.run import Run
 from tracelake.training.stages import evaluation, rl
 from tracelake.training.stages.gaps import check_logprobs
@@ -25,6 +26,10 @@ class Stages:
         check_against_lake(run.lake, run.config)
         if "rl" in run.config.stages:
             load_objective(run.config.rl)
+            if outside_workers and run.given:
+                raise BadInput(f"workers cannot load {run.given[0].name}, which is an object; name it as MODULE:CLASS")
+            for each in run.given if run.config.rl.staleness else ():
+                require_importable(each, "rl.staleness")
             self._teachers = rl.load_teachers(run)
 
     def run_all(self) -> None:

@@ -9,8 +9,6 @@ from jinja2 import TemplateError
 
 from tracelake.core.errors import TracelakeError
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.materializer.events_to_tables import catch_up
-from tracelake.learner.batches import check_samples
 from tracelake.learner.samples import TRAINING_COST, Sample
 from tracelake.policy.chat.conversation import tokenize_demonstration
 from tracelake.policy.model import Policy
@@ -20,8 +18,8 @@ from tracelake.stream.control_events import AssignmentsAccepted, EpisodeRef, Tra
 from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.training.run import Run
 from tracelake.training.stages import tasks
+from tracelake.training.updates import imitate, sft_rates
 
-DEMONSTRATION_PREFIX = "demonstration/"
 _READ_AT_ONCE, _SPARE_FACTOR = 1000, 4
 
 
@@ -49,15 +47,13 @@ class Demonstrations:
         first_step = len(run.history.of_stage(stage)) * config.steps_per_update
         order = islice(self._order(stage), first_step * config.batch_size, None)
         for first in range(first_step, steps, config.steps_per_update):
-            rates = [config.rate_at(step, step / steps) for step in range(first, steps)[: config.steps_per_update]]
+            rates = sft_rates(config, first // config.steps_per_update, steps)
             picked = [self._usable[index] for index in islice(order, len(rates) * config.batch_size)]
             uses, samples = [use for use, _ in picked], [sample for _, sample in picked]
-            check_samples(uses, samples, policy.vocabulary_size)
-            metrics = trainer.imitate(samples, rates)
+            metrics = imitate(trainer, uses, samples, rates)
             run.commit_update(
                 stage, trainer, uses, metrics, self.left_out, optimizer_steps=len(rates), learning_rates=rates
             )
-            run.tables.keep_up()
             run.progress(stage, first + len(rates), steps, f"loss {metrics.loss:.3f}")
 
     def _record(self) -> list[EpisodeRecord]:
@@ -65,10 +61,10 @@ class Demonstrations:
         weights, seed = run.config.environment_weights, run.seed("demonstrations")
         drawn = tasks.demonstrated(run.environments, weights, config.tag_shares, seed, even_kinds=config.even_kinds)
         numbered = enumerate(islice(drawn, config.demonstrations))
-        assignments = [run.assignment(f"{DEMONSTRATION_PREFIX}{index}", *task) for index, task in numbered]
+        assignments = [run.assignment(f"demonstration/{index}", *task) for index, task in numbered]
         episodes = run.play(ReferenceAgent(), assignments, "demonstrations")
         if records := list(run.admission().read([*episodes.values()], self.left_out).values()):
-            run.router.accept(episodes)
+            run.router.accept("demonstration", episodes)
         return records
 
     def _select(self, condition: str) -> list[EpisodeRecord]:
@@ -76,7 +72,6 @@ class Demonstrations:
         run, config = self._run, self._run.config.sft
         admission = run.admission()
         admission.admit_foreign({(each.name, task) for each in run.environments for task in _held_out(each)})
-        catch_up(run.lake)
         if earlier := accepted_demonstrations(run.lake, run.id):
             return list(admission.read(earlier, self.left_out).values())
         query = "SELECT episode_id, hash FROM episodes WHERE episode_id IN (SELECT unnest(?)) ORDER BY episode_id"
@@ -87,7 +82,7 @@ class Demonstrations:
         while some := list(islice(candidates, min(wanted - len(records), _READ_AT_ONCE))):
             records += admission.read(some, self.left_out).values()
         chosen = (each.ref for each in records)
-        run.router.accept({f"{DEMONSTRATION_PREFIX}{index}": each for index, each in enumerate(chosen)})
+        run.router.accept("demonstration", {f"demonstration/{index}": each for index, each in enumerate(chosen)})
         run.announce(f"{len(records)} of the {len(matching)} episodes that meet sft.where are drawn from")
         return records
 
@@ -132,14 +127,8 @@ class Demonstrations:
 
 def accepted_demonstrations(lake: Lake, run_id: str) -> list[EpisodeRef]:
     """In the order in which the run took them."""
-    accepted = {
-        int(name.removeprefix(DEMONSTRATION_PREFIX)): episode
-        for payload in lake.control_payloads(run_id, [AssignmentsAccepted.type])
-        if isinstance(payload, AssignmentsAccepted)
-        for name, episode in payload.episodes.items()
-        if name.startswith(DEMONSTRATION_PREFIX)
-    }
-    return [each for _, each in sorted(accepted.items())]
+    accepted = (each for each in lake.run_payloads(run_id, AssignmentsAccepted) if each.purpose == "demonstration")
+    return list({name: episode for each in accepted for name, episode in each.episodes.items()}.values())
 
 
 def _held_out(environment: Environment) -> list[str]:

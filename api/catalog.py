@@ -1,11 +1,13 @@
-"""What this machine lacks, what needs it, and the cure."""
+"""What this machine has installed, and what it lacks. None of it needs a home."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib.util import find_spec
 
-from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.errors import TracelakeError
+from tracelake.core.types import SPLITS, Split
+from tracelake.policy.config import require_learner
 from tracelake.sandbox.jail.backends import require_bubblewrap, require_podman, require_programs
 from tracelake.sandbox.registry import environment_names, load_environment
 
@@ -16,9 +18,23 @@ class Diagnosis:
     fault: str | None
 
 
-def require_learner() -> None:
-    if not all(map(find_spec, ("torch", "transformers", "peft"))):
-        raise BadInput("models need the extra `learn`; in the checkout: pip install '.[learn]'")
+def installed_environments(note: Callable[[str], None]) -> list[dict[str, object]]:
+    rows = []
+    for name in environment_names():
+        try:
+            environment = load_environment(name)
+        except TracelakeError as error:
+            note(f"warning: {error}")
+            continue
+        sizes: dict[str, object] = {split: len(environment.task_ids(split)) for split in SPLITS}
+        description = (inspect.getdoc(environment) or "").partition("\n")[0]
+        rows.append({"name": name, "revision": environment.revision, **sizes, "description": description})
+    return rows
+
+
+def task_ids(name: str, split: Split | None) -> list[str]:
+    environment = load_environment(name)
+    return [task_id for each in ([split] if split else SPLITS) for task_id in environment.task_ids(each)]
 
 
 def diagnose() -> Iterator[Diagnosis]:

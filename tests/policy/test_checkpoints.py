@@ -5,10 +5,8 @@ from running import from_folder, run
 
 from tracelake.core.errors import TracelakeError
 from tracelake.core.storage import Folder
-from tracelake.fleet.fetcher import fetch_in_background
 from tracelake.lakehouse.run_history import History
-from tracelake.policy.checkpoint_files import CheckpointFiles
-from tracelake.policy.checkpoints import load_reader, prompting_hash, published_folder
+from tracelake.policy.checkpoints import load_reader, ordered_folder, prompting_hash, published_folder
 from tracelake.stream.control_events import Orders
 from tracelake.stream.home import Home
 from tracelake.training.checkpoints import check_training_state
@@ -23,14 +21,14 @@ def test_each_role_fetches_and_verifies_only_what_it_needs(lake, toy_model, tmp_
     orders = Orders(lane="", start_by=datetime.now(UTC), policy=version.policy, settings={})
     served = orders.model_copy(update={"prompting_hash": prompting_hash(lake.home.path / version.policy.path)})
     with Home(tmp_path / "other") as home:
-        home.checkpoints = CheckpointFiles(home.path, Folder(lake.home.path))
+        home.files = Folder(lake.home.path)
 
         def large_files():
             return {path.name for path in home.path.glob("runs/**/*") if path.suffix in (".pt", ".safetensors")}
 
-        load_reader(folder := fetch_in_background(home, served).result())
+        load_reader(folder := ordered_folder(home, served))
         assert large_files() == set()
-        fetch_in_background(home, orders).result()
+        ordered_folder(home, orders)
         assert large_files() == {"model.safetensors", "adapter_model.safetensors"}
         published_folder(home, version.policy)
         check_training_state(home.path, version)
@@ -41,4 +39,4 @@ def test_each_role_fetches_and_verifies_only_what_it_needs(lake, toy_model, tmp_
         ):
             damaged.write_text("{}")
             with pytest.raises(TracelakeError, match="are not those that"):
-                fetch_in_background(home, asked).result()
+                ordered_folder(home, asked)

@@ -1,0 +1,10 @@
+"""A home, with all that can be done to it."""
+
+from tracelake.api.corrections import Corrections
+from tracelake.api.evaluations import Evaluations
+from tracelake.api.operations import Operations
+from tracelake.api.traces import Traces
+
+
+class Client(Traces, Evaluations, Corrections, Operations):
+    """What `tracelake.open` gives. Each base class holds one subject's methods. Use it from one thread."""

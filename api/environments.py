@@ -1,0 +1,103 @@
+"""Playing and checking environments."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tracelake.api.reader import Reader
+from tracelake.core.errors import BadInput
+from tracelake.lakehouse.lake import Lake
+from tracelake.replay.sources import Sources
+from tracelake.rollout.agents.scripted import ActionsAgent, ReferenceAgent
+from tracelake.rollout.config import Budget
+from tracelake.rollout.context import EpisodeContext
+from tracelake.rollout.episode import Episode
+from tracelake.rollout.playing import play_tasks, require_ready
+from tracelake.rollout.provenance import Player
+from tracelake.rollout.validation import Result, Validation
+from tracelake.sandbox.environment import Environment
+from tracelake.sandbox.gate import Approver
+from tracelake.sandbox.registry import load_task
+from tracelake.sandbox.scope import SignedScope
+from tracelake.stream.control_events import Assignment
+from tracelake.stream.episode_events import ToolCall
+from tracelake.stream.episode_record import EpisodeRecord
+from tracelake.stream.event import is_identifier
+
+Env = Environment | str | Path
+"""An object, an installed name, MODULE:CLASS, FILE.py:CLASS, or a folder of Harbor tasks."""
+_MANY_TURNS = 1000
+
+
+class Environments(Reader):
+    def add_environment(self, env: Env) -> Environment:
+        """Let this home's episodes and runs name one that is not installed. Using an object does so too."""
+        environment = env if isinstance(env, Environment) else self._sources().load(self._name_of(env))
+        self._given[environment.name] = environment
+        return environment
+
+    def play(
+        self,
+        env: Env,
+        task_id: str,
+        *,
+        budget: Budget | None = None,
+        policy: str = "external",
+        approver: Approver | None = None,
+    ) -> Episode:
+        """An episode for your own loop to drive, in a `with` block. It is recorded under the version `policy`."""
+        environment = self._sources().load(self._name_of(env))
+        require_ready(self._lake, environment)
+        self.home.require_role("worker", "recording an episode")
+        if not is_identifier(policy):
+            raise BadInput(f"policy: {policy!r} must be up to 200 letters, digits and _ . : / @ + -")
+        context = EpisodeContext(self.home, self._note, budget=budget or Budget(), approver=approver)
+        assignment = Assignment(assignment_id="play/0", environment=environment.name, task_id=task_id, seed=0)
+        return Episode(context, environment, load_task(environment, task_id), assignment, Player("driver", policy))
+
+    def play_script(
+        self,
+        env: Env,
+        task_id: str,
+        calls: Sequence[ToolCall] | None = None,
+        *,
+        scope: SignedScope | None = None,
+        approver: Approver | None = None,
+    ) -> EpisodeRecord:
+        """Play these calls, or else the reference solution."""
+        environment = self._sources().load(self._name_of(env))
+        budget = Budget(turns=max(len(calls or ()) + 1, _MANY_TURNS))
+        context = EpisodeContext(self.home, self._note, budget=budget, scope=scope, approver=approver)
+        agent = ReferenceAgent() if calls is None else ActionsAgent(calls)
+        with self._writing() as lake:
+            [record] = play_tasks(lake, context, environment, agent, [task_id])
+        return record
+
+    def validate(self, env: Env, tasks: int = 4) -> list[Result]:
+        """Check it without a model, on so many tasks of each split and one with each tag."""
+        name = self._name_of(env)
+        context = EpisodeContext(self.home, self._note, budget=Budget(turns=_MANY_TURNS))
+        with self._writing() as lake:
+            return list(Validation(lake, context, self._given.get(name, name), tasks).results())
+
+    @cached_property
+    def _given(self) -> dict[str, Environment]:
+        return {}
+
+    def _sources(self, lake: Lake | None = None) -> Sources:
+        return Sources(lake or self._lake, self._given)
+
+    def _name_of(self, env: object) -> str:
+        if isinstance(env, str | Path):
+            return str(env)
+        if not isinstance(env, Environment):
+            raise BadInput(f"{env!r} is no environment; give an instance of Environment, or a name")
+        return self.add_environment(env).name
+
+    def _with_names(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """A config holds an object's name, and a path as text."""
+        named = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
+        if (env := settings.get("environment")) is not None and not isinstance(env, str):
+            named["environment"] = [*map(self._name_of, env if isinstance(env, list | tuple) else [env])]
+        return named

@@ -1,0 +1,151 @@
+"""Opening a home and reading it. It imports little, so that a query starts fast."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+
+from tracelake.api.progress import ProgressBars
+from tracelake.api.results import EpisodeDetails, HomeStatus
+from tracelake.core import display
+from tracelake.core.errors import BadInput, LogUnavailable, NotFound, TracelakeError
+from tracelake.core.progress import Progress
+from tracelake.ingest.lakes import open_lake
+from tracelake.lakehouse import status
+from tracelake.lakehouse.lake import Lake, OfflineLake
+from tracelake.lakehouse.materializer import rows
+from tracelake.lakehouse.reading import EPISODE_OF
+from tracelake.lakehouse.upkeep.maintenance import keep_up
+from tracelake.lakehouse.upkeep.overlay import overlaid
+from tracelake.lakehouse.upkeep.relocation import move_log, move_tables
+from tracelake.stream.episode_events import SourceKept, SpanReceived
+from tracelake.stream.home import Home
+from tracelake.stream.log.tailing import follow_events, latest_events
+from tracelake.stream.payloads import read_payload
+
+
+class Reader:
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        kafka: str | None = None,
+        lake: str | None = None,
+        progress: Progress | None = None,
+        note: Callable[[str], None] | None = None,
+    ) -> None:
+        self.path = Path(path or os.environ.get("TRACELAKE_HOME") or ".tracelake")
+        self._progress, self._note = progress or ProgressBars(), note or display.note
+        with ExitStack() as cleanup:
+            self.home = cleanup.enter_context(overlaid(cleanup.enter_context(Home(self.path))))
+            self._lake = open_lake(self.home)
+            if lake:
+                move_tables(self._lake, lake)
+            if kafka:
+                move_log(self._lake, kafka, self._note)
+            self._cleanup = cleanup.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"tracelake.open({str(self.path)!r})"
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def sql(self, query: str, *parameters: object) -> pa.Table:
+        """One SELECT, in DuckDB's dialect, with a parameter for each `?`."""
+        with self._reading().snapshot() as snapshot:
+            return snapshot.select_table(query, *parameters)
+
+    @contextmanager
+    def sql_rows(self, query: str) -> Iterator[tuple[list[str], Iterator[tuple[object, ...]]]]:
+        """The names of the columns, and the rows a few at a time, for a result that may not fit in memory."""
+        with self._reading().snapshot() as snapshot:
+            yield snapshot.select(query)
+
+    def episode(self, episode_id: str) -> EpisodeDetails:
+        """By its id, or a start that only it has."""
+        episode_id = episode_named(lake := self._reading(), episode_id)
+        record = lake.records([episode_id]).get(episode_id)
+        with lake.snapshot() as snapshot:
+            row = next(iter(snapshot.rows("FROM episodes WHERE episode_id = ?", episode_id)), {})
+            opinions = snapshot.rows("FROM opinions WHERE episode_id = ? ORDER BY time", episode_id)
+        if record is None:
+            cause = "was purged" if row.get("purged") else "has not ended, or its events do not verify"
+            raise TracelakeError(f"{episode_id} {cause}")
+        turns, steps = (rows.as_stored(name, rows.of_episode(record)[name]) for name in ("turns", "steps"))
+        messages = [each.model_dump() for each in record.started.messages]
+        return EpisodeDetails(record, rows.stored_episode(record) | row, messages, turns, steps, opinions)
+
+    def source(self, episode_id: str) -> object:
+        """The record or the spans that an imported episode was made from."""
+        episode_id = self.episode(episode_id).record.id
+        payloads = [
+            read_payload(event, self.home.blobs) for _, event in self._reading().streams([episode_id])[episode_id]
+        ]
+        kept = [json.loads(each.record) for each in payloads if isinstance(each, SourceKept)]
+        if not (spans := [each.model_dump() for each in payloads if isinstance(each, SpanReceived)]) and not kept:
+            raise BadInput(f"{episode_id} was not imported; its events are in the table `events`")
+        return kept[0] if kept else spans
+
+    def tail(self, count: int = 20, *, follow: bool = False) -> Iterator[dict[str, Any]]:
+        """The newest events, straight from the log. With `follow`, it then waits for more."""
+        events, reached = latest_events(self.home.log, count)
+        return chain(events, follow_events(self.home.log, reached) if follow else ())
+
+    def status(self) -> HomeStatus:
+        """As things are. Unlike other reads, it does not bring the tables up to date."""
+        self.home.reload()
+        lag, letters = status.lag(self._lake), status.dead_letter_counts(self._lake)
+        self._warn_of_omissions()
+        return HomeStatus(lag, self.home.stored_tables.uri, status.sizes(self.home), letters)
+
+    def _reading(self) -> Lake:
+        """If the log cannot be reached, the tables answer as they are."""
+        self.home.reload()
+        lake = self._lake
+        try:
+            keep_up(lake)
+        except LogUnavailable as error:
+            self._note(f"warning: {error}. The tables may be behind the log.")
+            (lake := OfflineLake(self.home, lake.reader.assemble)).refresh()
+        self._warn_of_omissions()
+        return lake
+
+    @contextmanager
+    def _writing(self) -> Iterator[Lake]:
+        """Afterwards the Delta tables hold what was written, also for those who read them with other tools."""
+        self.home.reload()
+        keep_up(self._lake)
+        self._warn_of_omissions()
+        yield self._lake
+        self._lake.refresh()
+
+    def _warn_of_omissions(self) -> None:
+        for text in status.omissions(self._lake):
+            self._note(f"warning: {text}")
+
+
+def episode_named(lake: Lake, start: str) -> str:
+    query = f"""SELECT DISTINCT {EPISODE_OF} AS name FROM events
+                WHERE starts_with(stream_id, ?) AND type IN ('episode.started', 'span.received') LIMIT 2"""
+    matches: list[str] = [row["name"] for row in lake.rows("events", query, start)]
+    if len(matches) != 1:
+        raise NotFound(f"{'several episodes have' if matches else 'no episode has'} an id that starts with {start!r}")
+    return matches[0]
+
+
+def episodes_chosen(lake: Lake, starts: Sequence[str], condition: str | None) -> list[str]:
+    if not starts and condition is None:
+        raise BadInput("name episodes, or give --where; --where true takes all")
+    named = [episode_named(lake, each) for each in starts]
+    return list(dict.fromkeys(named)) if condition is None else lake.matching(condition, named or None)

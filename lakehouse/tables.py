@@ -1,0 +1,36 @@
+"""A home's tables as they are stored, however far behind the log. Readers use `Lake`, which keeps them fresh."""
+
+from tracelake.lakehouse.query import Snapshot
+from tracelake.lakehouse.reading import Assembler, EventReader
+from tracelake.lakehouse.table import Table
+from tracelake.lakehouse.watermarks import POSITION
+from tracelake.stream.episode_events import Payload
+from tracelake.stream.event import Event
+from tracelake.stream.home import Home
+
+
+class Tables:
+    def __init__(self, home: Home, assemble: Assembler) -> None:
+        self.home, self.reader = home, EventReader(home, assemble)
+        self._opened: dict[tuple[str, str], Table] = {}
+
+    def table(self, name: str) -> Table:
+        """Its newest version."""
+        table = self._opened.get(key := (self.home.tables.uri, name))
+        while table and table.successor:
+            table = table.successor
+        self._opened[key] = table = table if table and table.is_current() else Table(self.home.tables, name)
+        return table
+
+    @property
+    def length(self) -> int:
+        """How many events have been ingested."""
+        return self.table("events").mark(POSITION)
+
+    def stored(self, name: str) -> Snapshot:
+        return Snapshot([self.table(name)])
+
+    def stored_events(self, types: list[str], positions: range = range(2**62)) -> list[tuple[Event, Payload]]:
+        """The trusted ones."""
+        with self.stored("events") as snapshot:
+            return list(self.reader.trusted(snapshot, types, positions))
