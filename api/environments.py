@@ -33,7 +33,7 @@ _MANY_TURNS = 1000
 class Environments(Reader):
     def add_environment(self, env: Env) -> Environment:
         """Let this home's episodes and runs name one that is not installed. Using an object does so too."""
-        environment = env if isinstance(env, Environment) else self._sources().load(self._name_of(env))
+        environment = env if isinstance(env, Environment) else self._load(env)
         self._given[environment.name] = environment
         return environment
 
@@ -47,12 +47,16 @@ class Environments(Reader):
         approver: Approver | None = None,
     ) -> Episode:
         """An episode for your own loop to drive, in a `with` block. It is recorded under the version `policy`."""
-        environment = self._sources().load(self._name_of(env))
+        environment = self._load(env)
         require_ready(self._lake, environment)
         self.home.require_role("worker", "recording an episode")
         if not is_identifier(policy):
             raise BadInput(f"policy: {policy!r} must be up to 200 letters, digits and _ . : / @ + -")
-        context = EpisodeContext(self.home, self._note, budget=budget or Budget(), approver=approver)
+        # No incident is open on it now, so an earlier breach stops nothing more.
+        self._breaches.pop(environment.name, None)
+        context = EpisodeContext(
+            self.home, self._note, budget=budget or Budget(), approver=approver, breaches=self._breaches
+        )
         assignment = Assignment(assignment_id="play/0", environment=environment.name, task_id=task_id, seed=0)
         return Episode(context, environment, load_task(environment, task_id), assignment, Player("driver", policy))
 
@@ -66,7 +70,7 @@ class Environments(Reader):
         approver: Approver | None = None,
     ) -> EpisodeRecord:
         """Play these calls, or else the reference solution."""
-        environment = self._sources().load(self._name_of(env))
+        environment = self._load(env)
         budget = Budget(turns=max(len(calls or ()) + 1, _MANY_TURNS))
         context = EpisodeContext(self.home, self._note, budget=budget, scope=scope, approver=approver)
         agent = ReferenceAgent() if calls is None else ActionsAgent(calls)
@@ -85,8 +89,16 @@ class Environments(Reader):
     def _given(self) -> dict[str, Environment]:
         return {}
 
+    @cached_property
+    def _breaches(self) -> dict[str, str]:
+        return {}
+
     def _sources(self, lake: Lake | None = None) -> Sources:
         return Sources(lake or self._lake, self._given)
+
+    def _load(self, env: Env) -> Environment:
+        name = self._name_of(env)
+        return self._sources().load(name)
 
     def _name_of(self, env: object) -> str:
         if isinstance(env, str | Path):

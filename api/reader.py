@@ -76,9 +76,8 @@ class Reader:
         """By its id, or a start that only it has."""
         episode_id = episode_named(lake := self._reading(), episode_id)
         record = lake.records([episode_id]).get(episode_id)
-        with lake.snapshot() as snapshot:
-            row = next(iter(snapshot.rows("FROM episodes WHERE episode_id = ?", episode_id)), {})
-            opinions = snapshot.rows("FROM opinions WHERE episode_id = ? ORDER BY time", episode_id)
+        row = next(iter(lake.query("FROM episodes WHERE episode_id = ?", episode_id)), {})
+        opinions = lake.rows("opinions", "FROM opinions WHERE episode_id = ? ORDER BY time", episode_id)
         if record is None:
             cause = "was purged" if row.get("purged") else "has not ended, or its events do not verify"
             raise TracelakeError(f"{episode_id} {cause}")

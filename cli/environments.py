@@ -2,17 +2,16 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
 
 from tracelake.cli.approval import ask_in_terminal
-from tracelake.cli.options import Common
+from tracelake.cli.options import Common, Split
 from tracelake.cli.printing import print_json, print_table, say
 from tracelake.cli.transcript import print_transcript
 from tracelake.core.display import note
 from tracelake.core.errors import BadInput, TracelakeError
-from tracelake.core.types import SPLITS, Split
 
 Name = Annotated[
     str, typer.Argument(metavar="ENV", help="An installed name, MODULE:CLASS, or a folder of Harbor tasks.")
@@ -28,7 +27,7 @@ def list_environments(common: Common) -> None:
     if common.as_json:
         print_json(rows)
     else:
-        print_table(["name", "revision", *SPLITS, "description"], (list(row.values()) for row in rows))
+        print_table(["name", "revision", *get_args(Split), "description"], (list(row.values()) for row in rows))
 
 
 def tasks(

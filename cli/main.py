@@ -1,5 +1,7 @@
 """The `tracelake` command."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -96,6 +98,8 @@ app.add_typer(
 
 def main() -> None:
     collect_less_often()
+    # Otherwise the interpreter walks every object once more as it exits.
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -2,20 +2,19 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from tracelake.cli.printing import ProgressLines, print_json, say
 from tracelake.core.display import note
 from tracelake.core.errors import BadInput
-from tracelake.core.process import tune_for_models
+from tracelake.core.process import do_without_dataframes, tune_for_models
 
 if TYPE_CHECKING:
     from tracelake.api.client import Client
@@ -64,6 +63,7 @@ Reason = Annotated[str, typer.Option(metavar="TEXT", callback=_not_blank, help="
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as rl.updates=10.")
 ]
+Split = Literal["train", "validation", "test"]
 Episodes = Annotated[list[str] | None, typer.Argument(metavar="[EPISODE]...", help="Ids, or their starts.")]
 WHERE = typer.Option(metavar="SQL", help="A condition on `episodes`.")
 
@@ -87,9 +87,7 @@ class Common:
     @cached_property
     def reader(self) -> "Reader":
         """For a command that only reads, and should start fast."""
-        # Arrow and DuckDB import these if they can, which takes longer than a query, and do not need them.
-        for name in ("numpy", "pandas"):
-            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+        do_without_dataframes()
         from tracelake.api.reader import Reader
 
         return self.cleanup.enter_context(Reader(self.home_path, self.kafka, self.lake_uri, note=note))

@@ -5,10 +5,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from tracelake.cli.options import WHERE, Common
+from tracelake.cli.options import WHERE, Common, Split
 from tracelake.cli.printing import print_json, say
 from tracelake.core.errors import BadInput
-from tracelake.core.types import Split
 
 _FORMATS = (
     "atif, openai and parquet write episodes; hf writes a Transformers model, with LoRA merged; "

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import platform
+import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -18,3 +19,14 @@ def tune_for_models() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+
+
+def do_without_dataframes() -> None:
+    """Arrow and DuckDB import these if they can, which takes longer than a query does, and do not need them."""
+
+    class Refusal:
+        def find_spec(self, name: str, *_: object, **__: object) -> None:
+            if name in ("numpy", "pandas"):
+                raise ModuleNotFoundError(name, name=name)
+
+    sys.meta_path.insert(0, Refusal())

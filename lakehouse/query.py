@@ -14,7 +14,6 @@ from typing import Any, Self
 import duckdb
 import pyarrow as pa
 
-from tracelake.core.bucket import Bucket
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.storage import Folder
 from tracelake.lakehouse.schemas import SCHEMAS
@@ -176,7 +175,11 @@ class Snapshot:
             for batch in reader:
                 if self._expired.is_set():
                     raise duckdb.InterruptException
-                yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+                # Python's own types cannot hold nanoseconds.
+                columns = (
+                    each.cast("string") if getattr(each.type, "unit", "") == "ns" else each for each in batch.columns
+                )
+                yield from zip(*(each.to_pylist() for each in columns), strict=True)
 
     def _bind(self, query: str) -> None:
         words = _words(query)
@@ -192,10 +195,13 @@ class Snapshot:
     def _relation(self, table: Table) -> duckdb.DuckDBPyRelation:
         if not (files := table.files()):
             return self.connection.from_arrow(SCHEMAS[table.name].empty_table())
-        if isinstance(table.storage, Bucket):
+        if not isinstance(table.storage, Folder):
             # DuckDB would have to download an extension to read from S3.
             from pyarrow import dataset
 
+            from tracelake.core.bucket import Bucket
+
+            assert isinstance(table.storage, Bucket)
             keys = [file.removeprefix("s3://") for file in files]
             return self.connection.from_arrow(
                 dataset.dataset(keys, table.schema(), "parquet", table.storage.filesystem)

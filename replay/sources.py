@@ -25,8 +25,8 @@ class Missing(Unavailable):
 class Sources:
     def __init__(self, lake: Lake, given: Mapping[str, Environment] | None = None) -> None:
         """`given` are by name. The folders and classes that this home's runs used are found without being given."""
-        self._lake, self.given = lake, given or {}
-        self._loaded: dict[str, Environment | None] = dict(self.given)
+        self._lake, self.given = lake, dict(given or {})
+        self._loaded: dict[str, Environment | None] = {**self.given}
 
     def load(self, source: str) -> Environment:
         """One that a config names."""

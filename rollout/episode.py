@@ -121,6 +121,8 @@ class Episode:
         """Returns what the agent is told."""
         if self.stop:
             raise TracelakeError(f"episode {self.id} has ended: {self.safety.error or self.stop.reason}")
+        if self._session is None:
+            raise TracelakeError("the episode is not open; use it in a `with` block")
         self.propose(action)
         while self.has_call:
             self.decide()

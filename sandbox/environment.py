@@ -1,7 +1,7 @@
 """What the author of an environment implements: tasks, a session with tools, a reference and a verifier."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -117,7 +117,7 @@ class Environment(ABC):
     def check_machine(self) -> None:  # noqa: B027
         """Raise TracelakeError, with the cure, if this machine cannot run the environment."""
 
-    def tools_for(self, task: Task) -> Sequence[Tool]:
+    def tools_for(self, task: Task) -> Iterable[Tool]:
         """Those that this task's agent may see and call. `report` is always among them."""
         return list(tools_of(self.session_type).values())
 

@@ -76,6 +76,18 @@ def test_the_recorder_the_exporter_and_both_feeds(lake, broker):
     assert from_stream.startswith("ep-") and re.fullmatch(r"[a-z.]+ [0-9a-f]{64}\n", from_topic)
 
 
+def test_from_an_environment_in_a_script_to_a_trained_policy_and_a_dataframe(lake):
+    """Under `python -c` the classes have no file, as in a notebook."""
+    output = follow(lake, "python", "".join(blocks("python", "python")))
+    assert all(each in output for each in blocks("python", "text"))
+    assert re.search(r"^True \[\]\n\d+ False$", output, re.MULTILINE)
+
+
+def test_the_contributing_page_names_files_that_exist():
+    named = re.findall(r"`(\w+/[\w/.]*)`", text_of("contributing"))
+    assert len(named) > 30 and [each for each in named if not (ROOT / each).exists()] == []
+
+
 def test_the_training_guide(lake):
     assert "32 episodes replayed the same" in follow(lake, "sh", "".join(blocks("training", "sh")))
 

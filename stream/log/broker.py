@@ -18,21 +18,21 @@ from tracelake.core.files import cache_folder
 from tracelake.core.types import fingerprint
 
 _COPY_JARS = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
+_KAFKA = Path(__file__).with_name("broker.xml")
 _START_SECONDS = 180
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
-def fetch_jars() -> Path:
-    """The folder of Kafka's jars, fetched on first use into the user's cache."""
-    project = Path(__file__).with_name("broker.xml")
+def fetch_jars(project: Path = _KAFKA) -> Path:
+    """The folder of a Maven project's jars, fetched on first use into the user's cache."""
     cache = cache_folder()
-    jars = cache / f"kafka-{fingerprint(project.read_text())}"
+    jars = cache / f"{project.stem}-{fingerprint(project.read_text())}"
     if not jars.is_dir():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as draft:
             shutil.copy(project, Path(draft, "pom.xml"))
             command = ["mvn", "--batch-mode", "--quiet", "--strict-checksums", _COPY_JARS]
-            _run([*command, "-DoutputDirectory=jars"], Path(draft), "fetch Kafka")
+            _run([*command, "-DoutputDirectory=jars"], Path(draft), f"fetch the jars of {project.name}")
             if not jars.is_dir():
                 Path(draft, "jars").rename(jars)
     return jars

@@ -1,21 +1,20 @@
-"""Against a real SeaweedFS server."""
+"""Against a real S3Proxy server, which honours If-None-Match."""
 
-import json
 import secrets
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
-from commands import as_json, wait_for
+from commands import SUPPORT, as_json, wait_for
 from playing import play, record, sql
 from pyarrow import fs
 from running import from_folder, quietly, run, weights
 from traces import chat, import_records
 
 from tracelake.core.errors import TracelakeError
-from tracelake.core.files import cache_folder
 from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.schemas import SCHEMAS
@@ -23,23 +22,34 @@ from tracelake.lakehouse.table import Superseded
 from tracelake.lakehouse.upkeep.relocation import move_tables
 from tracelake.replay.corrections.purging import plan_purge, record_purge
 from tracelake.stream.home import Home
-from tracelake.stream.log.broker import free_port
+from tracelake.stream.log.broker import fetch_jars, free_port
 from tracelake.training.policies.names import named_policy
 from tracelake.training.reproduction.comparison import reproduce
 
 
 @pytest.fixture(scope="module")
 def bucket(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("seaweed"), free_port()
+    folder, port = tmp_path_factory.mktemp("s3"), free_port()
     keys = {"accessKey": "tests", "secretKey": secrets.token_hex(16)}
-    (folder / "s3.json").write_text(
-        json.dumps({"identities": [{"name": "t", "credentials": [keys], "actions": ["Admin"]}]})
-    )
-    ports = [f"-{part}.port{kind}={free_port()}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
-    ports += [f"-s3.port={port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"]
-    options = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-master.volumeSizeLimitMB=64"]
-    weed = shutil.which("weed") or cache_folder() / "seaweedfs" / "bin" / "weed"
-    command = [weed, "server", "-dir=.", "-s3", "-s3.config=s3.json", "-master.peers=none", *options, *ports]
+    properties = {
+        "s3proxy.endpoint": f"http://127.0.0.1:{port}",
+        "s3proxy.authorization": "aws-v2-or-v4",
+        "s3proxy.identity": keys["accessKey"],
+        "s3proxy.credential": keys["secretKey"],
+        "jclouds.provider": "transient",
+        "jclouds.identity": "none",
+        "jclouds.credential": "none",
+    }
+    (folder / "properties").write_text("".join(f"{name}={value}\n" for name, value in properties.items()))
+    java = [
+        "java",
+        "-XX:+UseSerialGC",
+        "-XX:TieredStopAtLevel=1",
+        "-cp",
+        f"{fetch_jars(Path(SUPPORT, 's3proxy.xml'))}/*",
+    ]
+    (folder / "logback.xml").write_text("<configuration><root level='OFF'/></configuration>")
+    command = [*java, "-Dlogback.configurationFile=logback.xml", "org.gaul.s3proxy.Main", "--properties", "properties"]
     variables = {
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
         "AWS_ACCESS_KEY_ID": keys["accessKey"],
