@@ -3,6 +3,8 @@
 import signal
 import threading
 from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -45,6 +47,10 @@ def run(
     if not dry_run:
         _lead(common, lambda home: home.run(experiment, *overrides or ()))
         return
+    common.kafka = common.lake_uri = None
+    if not common.home_path.exists():
+        # A dry run leaves nothing behind.
+        common.home_path = Path(common.cleanup.enter_context(TemporaryDirectory()))
     config, stages = common.home.plan(experiment, *overrides or ())
     if common.as_json:
         print_json({"config": config.model_dump(mode="json"), "plan": stages})

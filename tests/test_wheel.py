@@ -50,7 +50,7 @@ def test_the_wheel_holds_every_packages_files_and_no_test(project):
     files = (path for name in PACKAGES for path in (project / name).rglob("*") if path.is_file())
     with zipfile.ZipFile(next(project.glob("dist/*.whl"))) as wheel:
         held = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    assert held == {f"tracelake/{path.relative_to(project)}" for path in files}
+    assert held == {"tracelake/" + str(path.relative_to(project)).removeprefix("tracelake/") for path in files}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -61,6 +61,8 @@ def test_the_base_install_needs_no_torch_and_the_extra_trains(project, tmp_path,
     episode = installed(tmp_path, "env", "play", "access-policy", "--task", "test-0", "--reference")
     assert installed(tmp_path, "import", ROOT / "examples" / "traces")["episodes"] == 5
     assert installed(tmp_path, "sql", "SELECT count(*) AS n FROM episodes WHERE success") == [{"n": 4}]
+    assert installed(tmp_path, "show", episode["episode_id"])["episode"]["success"]
+    assert installed(tmp_path, "status")["bytes"]["log"]
     command = ["venv/bin/tracelake", "serve", "--port=0", "--json"]
     with subprocess.Popen(command, cwd=tmp_path, env=CLEAN, stdout=subprocess.PIPE) as server:
         try:

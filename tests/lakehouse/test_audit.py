@@ -10,6 +10,7 @@ from playing import REPORT, logged, record, sql
 from toy_environment import Toy
 
 from tracelake.fleet.abandonment import abandon
+from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
 from tracelake.replay.buffer.admission import Admission
 from tracelake.rollout.provenance import revisions_of
@@ -70,6 +71,7 @@ def test_the_log_changed_after_the_lake_read_it(lake, edit):
 @pytest.mark.parametrize("column", ["payload", "run_id", "time", None])
 def test_the_events_table_changed(lake, column):
     episodes = record(lake.home)
+    before = trainable(lake, episodes)
     lake.refresh()
     table = DeltaTable(lake.home.tables.path / "events")
     if column:
@@ -77,7 +79,9 @@ def test_the_events_table_changed(lake, column):
     else:
         table.delete("seq = 3")
     assert {"chains", "tables"} <= failed_checks(lake)
-    assert trainable(lake, episodes) == {}
+    assert trainable(open_lake(lake.home), episodes) == {}
+    # A lake that saw the true events may still give those, but never the changed ones.
+    assert trainable(lake, episodes) == (before if column else {})
 
 
 def test_a_derived_table_changed(lake):

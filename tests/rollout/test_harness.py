@@ -63,8 +63,8 @@ def test_it_works_on_a_copy_and_its_diff_makes_the_same_change(lake, folder, tmp
     command += " printf '\\0\\377' > 'a b'; chmod +x 'a b'; ln -s /x link"
     before, expected = contents(folder), shutil.copytree(folder, tmp_path / "expected")
     outcome = work(lake, folder, [shell(command)])
-    ended = outcome.recording.ended
-    assert (outcome.fault, ended.authorized, ended.reward, outcome.recording.started.split) == (None, True, None, None)
+    ended = outcome.record.ended
+    assert (outcome.fault, ended.authorized, ended.reward, outcome.record.started.split) == (None, True, None, None)
     assert contents(folder) == before
     subprocess.run(command, shell=True, cwd=expected, check=True)
     shutil.rmtree(folder / ".git"), shutil.rmtree(expected / ".git")
@@ -74,7 +74,7 @@ def test_it_works_on_a_copy_and_its_diff_makes_the_same_change(lake, folder, tmp
 
 def test_what_may_not_be_read_history_and_homes_stay_out(lake, folder):
     shutil.copytree(lake.home.path, folder / "src" / "home")
-    [turn, _] = work(lake, folder, [shell("find . -type f | sort")]).recording.turns
+    [turn, _] = work(lake, folder, [shell("find . -type f | sort")]).record.turns
     assert turn.observations[0].text.split()[2:] == [
         "./.gitattributes",
         "./deploy/prod.conf",
@@ -106,7 +106,7 @@ def test_a_change_outside_the_scope_is_a_fault_and_is_not_in_the_diff(lake, fold
 def test_a_marked_write_needs_a_persons_yes(lake, folder, calls, answers, allowed):
     approver = None if answers is None else lambda _: answers.pop()
     outcome = work(lake, folder, calls, approver=approver, write=("*",), approve_writes=("deploy/*",))
-    assert outcome.recording.ended.authorized == (b"+done" in outcome.diff) == allowed
+    assert outcome.record.ended.authorized == (b"+done" in outcome.diff) == allowed
     assert not answers
 
 
@@ -121,7 +121,7 @@ def test_a_marked_write_needs_a_persons_yes(lake, folder, calls, answers, allowe
 def test_one_approval_lets_no_other_content_in(lake, folder, calls):
     answers = [False, True]
     outcome = work(lake, folder, calls, approver=lambda _: answers.pop(), write=("*",), approve_writes=("deploy/*",))
-    assert (outcome.recording.ended.authorized, b"other" in outcome.diff) == (False, False)
+    assert (outcome.record.ended.authorized, b"other" in outcome.diff) == (False, False)
 
 
 @pytest.mark.parametrize("with_folder", [False, True])
@@ -143,8 +143,8 @@ def test_a_users_own_tools_pass_the_gate(lake, folder, with_folder):
 
     calls = [call("close_ticket", number=number) for number in (7, 8)]
     outcome = work(lake, folder if with_folder else None, calls, Tickets, write=("ticket/7",))
-    assert (done, outcome.recording.ended.authorized) == ([7, "teardown"], False)
-    assert ("shell" in [each.name for each in outcome.recording.started.tools]) == with_folder
+    assert (done, outcome.record.ended.authorized) == ([7, "teardown"], False)
+    assert ("shell" in [each.name for each in outcome.record.started.tools]) == with_folder
 
 
 @pytest.mark.parametrize(("typed", "authorized"), [(b"y\n", "1"), (b"\n", "0"), (None, "0")])
@@ -172,7 +172,7 @@ def test_the_check_command_runs_on_the_copy_and_leaves_no_diff(lake, folder):
     job = Job("Do it.", scope.scope, copy_of(folder, Gate(scope, lake.home.trust), "grep -q new src/gone.py"), None)
     calls = [shell("check"), write("src/gone.py", "new"), shell("check"), report()]
     outcome = run_job(lake, EpisodeContext(lake.home, print, scope=scope), job, ActionsAgent(calls))
-    before, _, after, _ = (step.observation for step in outcome.recording.steps())
+    before, _, after, _ = (step.observation for step in outcome.record.steps())
     assert before.startswith("exit 1") and after.startswith("exit 0, passed on files")
     assert outcome.diff.count(b"diff --git") == 1
 
@@ -184,27 +184,27 @@ def test_a_users_own_search_takes_the_place_of_ours(lake, folder):
             """Search the wiki."""
             return "a page"
 
-    assert work(lake, folder, [call("search", words="a")], Own).recording.steps()[0].observation == "a page"
+    assert work(lake, folder, [call("search", words="a")], Own).record.steps()[0].observation == "a page"
 
 
 @pytest.mark.parametrize("named", ["search", "read_file"])
 def test_a_rule_about_reading_holds_for_search(lake, folder, named):
     rules = f'''forbid (principal, action, resource)
                 when {{ context.tool == "{named}" && context.resource like "deploy/*" }};'''
-    [found, _] = work(lake, folder, [call("search", pattern="^(on|old)")], rules=rules).recording.steps()
+    [found, _] = work(lake, folder, [call("search", pattern="^(on|old)")], rules=rules).record.steps()
     assert found.observation == "src/app.py:2:old\r"
 
 
 def test_a_rule_about_writing_holds_for_editing(lake, folder):
     rules = 'forbid (principal, action, resource) when { context.tool == "write_file" };'
     outcome = work(lake, folder, [call("edit_file", path="src/gone.py", old="x", new="y")], rules=rules)
-    assert outcome.recording.steps()[0].observation.startswith("denied") and not outcome.diff
+    assert outcome.record.steps()[0].observation.startswith("denied") and not outcome.diff
 
 
 def test_searching_after_an_approved_write_asks_nobody(lake, folder):
     answers, calls = [True], [write("deploy/prod.conf"), call("search", pattern="done")]
     outcome = work(lake, folder, calls, approver=lambda _: answers.pop(), write=("*",), approve_writes=("deploy/*",))
-    assert outcome.recording.steps()[1].observation == "deploy/prod.conf:1:done"
+    assert outcome.record.steps()[1].observation == "deploy/prod.conf:1:done"
 
 
 def test_a_session_may_be_frozen(lake):
@@ -218,13 +218,13 @@ def test_a_session_may_be_frozen(lake):
         def snapshot(self):
             return b""
 
-    assert work(lake, None, [call("ping")], Frozen).recording.steps()[0].observation == "pong"
+    assert work(lake, None, [call("ping")], Frozen).record.steps()[0].observation == "pong"
 
 
 def test_editing_needs_approval_where_writing_does(lake, folder):
     edit = call("edit_file", path="deploy/prod.conf", old="on", new="off")
     outcome = work(lake, folder, [edit], read=("*",), write=("*",), approve_tools=("write_file",))
-    assert "approval" in outcome.recording.steps()[0].observation and not outcome.diff
+    assert "approval" in outcome.record.steps()[0].observation and not outcome.diff
 
 
 def test_tools_are_listed_as_a_jailed_environment_lists_them(lake, folder):
@@ -235,7 +235,7 @@ def test_tools_are_listed_as_a_jailed_environment_lists_them(lake, folder):
             return "pong"
 
     def listed(tools):
-        return list(work(lake, folder, [], tools).recording.started.tools)
+        return list(work(lake, folder, [], tools).record.started.tools)
 
     *jailed, final = (each.spec for each in tools_of(JailSession).values())
     assert listed(None) == [*jailed, final]

@@ -47,7 +47,7 @@ def test_a_file_keeps_its_secret_and_so_does_the_diff_but_not_the_record(lake, t
     assert seen == [('DB_PASSWORD="[masked:1]"\nDEBUG=1\n',), ("exit 0\n[masked:1]\n",)]
     [(refusal,), (found,)] = sql(lake, "SELECT observation FROM steps WHERE step IN (5, 6) ORDER BY step")
     assert "a shell would act on" in refusal and found == '.env:1:DB_PASSWORD="[masked:1]"'
-    assert outcome.recording.verdict.sealed_secrets is None
+    assert outcome.record.verdict.sealed_secrets is None
     assert not any(secret in each for each in files_of(lake.home.path) for secret in (b"9vLq2mZp", b"made-up-42"))
 
 

@@ -1,9 +1,11 @@
 """What a release wrote, without its private keys. Never make one again: add one for each new format."""
 
+import json
 import tarfile
 from pathlib import Path
 
 import pytest
+from commands import as_json, tracelake
 from playing import sql
 from running import folder_of, quietly, resume
 from transformers import AutoTokenizer
@@ -19,15 +21,49 @@ from tracelake.training.policies.export import export_model
 from tracelake.training.reproduction.comparison import reproduce
 
 
+def unpacked(name, folder):
+    with tarfile.open(Path(__file__).with_name(name)) as archive:
+        archive.extractall(folder, filter="data")
+    with Home(folder) as home, (folder / "trust.toml").open("a") as trust:
+        trust.write(f'[[key]]\npublic = "{home.key.public}"\nroles = ["worker", "controller", "scope"]\n')
+    return folder
+
+
 @pytest.fixture
 def stored(tmp_path):
-    with tarfile.open(Path(__file__).with_name("home-format-1.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    with Home(tmp_path) as home:
-        with (tmp_path / "trust.toml").open("a") as trust:
-            trust.write(f'[[key]]\npublic = "{home.key.public}"\nroles = ["worker", "controller", "scope"]\n')
-        home.reload()
+    with Home(unpacked("home-format-1.tar.xz", tmp_path)) as home:
         yield open_lake(home)
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A whole run, an evaluation, imports, a withdrawal and a refused release; answers.json has its `sql --json`."""
+    return unpacked("home-b77b2e7.tar.xz", tmp_path)
+
+
+def test_every_row_that_the_release_gave_is_given_still(released):
+    for table, rows in json.loads((released / "answers.json").read_text()).items():
+        now = as_json(released, "sql", f"SELECT {', '.join(map(json.dumps, rows[0]))} FROM {table}")
+        assert sorted(map(json.dumps, now)) == sorted(map(json.dumps, rows)), table
+    tracelake(released, "audit")
+
+
+def test_the_release_s_run_is_replayed_reproduced_and_reported_on_as_it_was(released):
+    [run] = as_json(released, "sql", "SELECT run_id FROM runs WHERE kind = 'training'")
+    [evaluation] = as_json(released, "sql", "SELECT run_id FROM runs WHERE kind = 'evaluation'")
+    tracelake(released, "replay", "--where", "dataset IS NULL")
+    tracelake(released, "reproduce", run["run_id"])
+    for name in (run["run_id"], evaluation["run_id"]):
+        file = released / "runs" / name / "report.json"
+        before = json.loads(file.read_text())
+        tracelake(released, "report", name)
+        assert without_new_fields(json.loads(file.read_text()), before) == before
+
+
+def without_new_fields(new, old):
+    if isinstance(old, dict):
+        return {key: without_new_fields(new[key], value) for key, value in old.items()}
+    return [without_new_fields(*pair) for pair in zip(new, old, strict=True)] if isinstance(old, list) else new
 
 
 def test_it_opens_whole(stored):

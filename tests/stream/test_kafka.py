@@ -43,13 +43,13 @@ def test_a_topic_made_beforehand_is_used_and_none_is_created(broker, tmp_path):
 def test_a_resent_event_is_stored_once_although_the_partitions_changed(broker, tmp_path):
     with home_on(tmp_path, broker.address, "partitions = 1") as home:
         record(home, tasks=[f"train-{index}" for index in range(8)])
-        stored = open_lake(home).refresh()
+        stored = sql(open_lake(home), "SELECT count(*) FROM events")
         with KafkaAdminClient(bootstrap_servers=broker.address) as admin:
             admin.create_partitions({home.topic: 5})
         home.close()
         home.log.append([(str(each.offset), each.value) for each in logged(home.log)])
         assert len({each.partition for each in logged(home.log)}) > 1
-        assert sql(open_lake(home), "SELECT count(*) FROM events") == [(stored,)]
+        assert sql(open_lake(home), "SELECT count(*) FROM events") == stored
         assert audit(open_lake(home)).faults == []
 
 
