@@ -2,10 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := $(filter-out tracelake,$(patsubst %/py.typed,%,$(wildcard */py.typed)))
 NEWEST_RUN := SELECT arg_max(run_id, started_at) FROM runs WHERE run_id LIKE 'quickstart-%'
+# These start no broker, container or browser, and train no run.
+QUICK := core stream ingest/test_formats.py ingest/test_recorder.py lakehouse/test_query.py sandbox/test_gate.py \
+	policy/test_chat.py policy/test_tool_calls.py environments/test_access_policy.py rollout/test_driving.py \
+	rollout/test_episode.py fleet/test_router.py replay/test_sampler.py learner/test_batches.py training/test_config.py
 # Without bytecode, every process that the tests start would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo fix test pytest lint install system
+.PHONY: demo fix check quick test pytest lint install system
 
 demo: install
 	$(BIN)/tracelake run quickstart
@@ -19,11 +23,17 @@ fix: install
 		--check "nginx -e stderr -p /workspace -c nginx.conf -t" \
 		--task "The nginx site shop.example must not list the contents of folders. You may change only sites/*."
 
+check:
+	$(MAKE) --no-print-directory --jobs=2 quick lint
+
+quick: install
+	$(BIN)/pytest $(addprefix tests/,$(QUICK)) -k "not kafka and not kill"
+
 test:
 	$(MAKE) --no-print-directory --jobs=2 pytest lint
 
 pytest: install system
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,7 +1,5 @@
 """The `tracelake` command."""
 
-import atexit
-import gc
 import io
 import os
 import sys
@@ -98,8 +96,6 @@ app.add_typer(
 
 def main() -> None:
     collect_less_often()
-    # Otherwise the interpreter walks every object once more as it exits.
-    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

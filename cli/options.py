@@ -14,7 +14,7 @@ import typer
 from tracelake.cli.printing import ProgressLines, print_json, say
 from tracelake.core.display import note
 from tracelake.core.errors import BadInput
-from tracelake.core.process import do_without_dataframes, tune_for_models
+from tracelake.core.process import tune_for_models, tune_for_queries
 
 if TYPE_CHECKING:
     from tracelake.api.client import Client
@@ -87,7 +87,7 @@ class Common:
     @cached_property
     def reader(self) -> "Reader":
         """For a command that only reads, and should start fast."""
-        do_without_dataframes()
+        tune_for_queries()
         from tracelake.api.reader import Reader
 
         return self.cleanup.enter_context(Reader(self.home_path, self.kafka, self.lake_uri, note=note))

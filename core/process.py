@@ -1,5 +1,6 @@
 """Settings for a whole process. Only tracelake's own programs make them, never a call into the library."""
 
+import atexit
 import ctypes
 import gc
 import platform
@@ -16,13 +17,16 @@ def collect_less_often() -> None:
 def tune_for_models() -> None:
     """glibc returns each step's activations to the kernel, and faulting them in again can take as long as the step."""
     collect_less_often()
+    # Each stage ends with a collection, which would walk all that torch has imported.
+    gc.freeze()
+    atexit.register(gc.unfreeze)
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
 
 
-def do_without_dataframes() -> None:
-    """Arrow and DuckDB import these if they can, which takes longer than a query does, and do not need them."""
+def tune_for_queries() -> None:
+    """Arrow and DuckDB import NumPy and pandas if they can, which takes longer than a query, and do not need them."""
 
     class Refusal:
         def find_spec(self, name: str, *_: object, **__: object) -> None:
@@ -30,3 +34,5 @@ def do_without_dataframes() -> None:
                 raise ModuleNotFoundError(name, name=name)
 
     sys.meta_path.insert(0, Refusal())
+    # Otherwise the interpreter walks every object once more as it exits.
+    atexit.register(gc.freeze)

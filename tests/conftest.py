@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -24,6 +25,18 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Walking all that is imported would take a quarter of each toy run."""
+    gc.set_threshold(50_000)
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

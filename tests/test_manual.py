@@ -2,13 +2,11 @@
 
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import typer
-from commands import environment, tracelake
+from commands import environment, shell, tracelake
 from playing import REPORT, SOLVE, play, record, sql
 from serving import serving
 from traces import imported
@@ -37,11 +35,8 @@ def blocks(page, language):
 
 def follow(lake, program, script, **more):
     variables = environment(lake.home.path, CHECKOUT=str(ROOT), **more)
-    variables["PATH"] = f"{Path(sys.executable).parent}:{variables['PATH']}"
-    command = ["bash", "-ec", script] if program == "sh" else ["python", "-c", script]
-    done = subprocess.run(
-        command, cwd=lake.home.path.parent, env=variables, capture_output=True, text=True, timeout=600
-    )
+    command = script if program == "sh" else shlex.join(["python", "-c", script])
+    done = shell(command, lake.home.path.parent, variables)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

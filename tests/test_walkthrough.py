@@ -1,9 +1,7 @@
 import re
-import subprocess
-import sys
 from pathlib import Path
 
-from commands import environment
+from commands import environment, shell
 from playing import sql
 
 from tracelake.ingest.lakes import open_lake
@@ -18,10 +16,7 @@ def test_the_manual_recovers_from_a_verifier_that_can_be_gamed(tmp_path):
     script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "walkthrough.md").read_text(), re.DOTALL))
     variables = environment(tmp_path / "home", CHECKOUT=str(ROOT), SITE=str(tmp_path / "site"))
     variables["PYTHONPATH"] = f"{tmp_path / 'site'}:{tmp_path / 'leaked-keys'}"
-    variables["PATH"] = f"{Path(sys.executable).parent}:{variables['PATH']}"
-    done = subprocess.run(
-        ["bash", "-ec", PIP + script], cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=600
-    )
+    done = shell(PIP + script, tmp_path, variables)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"rl +0 +200\nsft +200 +200", done.stdout)
     assert "it differs, as it should" in done.stdout and "it is refused, as it should be" in done.stdout

@@ -42,7 +42,7 @@ def installed(folder, *words, exits=0):
     done = subprocess.run(
         ["venv/bin/tracelake", *words, "--json"], cwd=folder, env=CLEAN, capture_output=True, text=True
     )
-    assert done.returncode == exits, done.stderr
+    assert done.returncode == exits and "leaked" not in done.stderr, done.stderr
     return done.stderr if exits else json.loads(done.stdout)
 
 

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from forking import Forked
+from forking import Forked, forked_for_shells
 
 SUPPORT = str(Path(__file__).parent)
 TOY_EXPERIMENT = str(Path(SUPPORT, "toy.toml"))
@@ -29,12 +29,18 @@ def fork(home, *arguments, **variables):
 
 def tracelake(home, *arguments, exits=0, **variables):
     # Only a new interpreter reads its own variables.
-    start = spawn if any(name.startswith("PYTHON") for name in variables) else fork
+    start = spawn if any(name.startswith("PYTHON") and name != "PYTHONPATH" for name in variables) else fork
     process = start(home, *arguments, **variables)
     stdout, stderr = process.communicate(timeout=600)
     assert process.returncode == exits, stdout + stderr
     assert "Traceback" not in stderr, stderr
     return subprocess.CompletedProcess(arguments, exits, stdout, stderr)
+
+
+def shell(script, folder, variables):
+    with forked_for_shells() as forking:
+        command, variables = ["bash", "-ec", script], variables | forking
+        return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=600)
 
 
 def as_json(home, *arguments, **options):

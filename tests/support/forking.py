@@ -1,28 +1,36 @@
 """The `tracelake` command in a process that is forked from one with the slow libraries already imported.
 
-Importing them takes longer than most tests' commands do. The manual's and the wheel's tests start the real program.
+Importing them takes longer than most tests' commands do. `spawn` and the wheel's tests start the real program.
 """
 
 import atexit
+import json
 import multiprocessing
 import os
 import signal
+import socket
+import socketserver
 import subprocess
 import sys
+import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from multiprocessing import forkserver
+from multiprocessing.connection import Connection
+from pathlib import Path
+from unittest.mock import patch
 
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(
-    [
-        "tracelake.cli.main",
-        "deltalake",
-        "duckdb",
-        "great_expectations",
-        "kafka",
-        "peft",
-        "transformers.models.llama.modeling_llama",
-    ]
-)
+PROCESSES.set_forkserver_preload(["preloaded"])
+
+
+def _started(*arguments):
+    # The server reads no sys.path but this.
+    with patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parent)):
+        forkserver.ensure_running()
+    (process := PROCESSES.Process(target=_run, args=arguments)).start()
+    return process
 
 
 class Forked:
@@ -31,8 +39,7 @@ class Forked:
     def __init__(self, arguments, environment):
         (out, their_out), (err, their_err) = PROCESSES.Pipe(duplex=False), PROCESSES.Pipe(duplex=False)
         with out, err, their_out, their_err:
-            self._process = PROCESSES.Process(target=_run, args=(arguments, environment, their_out, their_err))
-            self._process.start()
+            self._process = _started(arguments, environment, their_out, their_err)
             self.stdout, self.stderr = (os.fdopen(os.dup(each.fileno())) for each in (out, err))
 
     def __enter__(self):
@@ -78,6 +85,30 @@ class Forked:
         raise subprocess.TimeoutExpired("tracelake", timeout)
 
 
+@contextmanager
+def forked_for_shells():
+    """Variables under which a shell's `tracelake` is forked too."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            request, streams, *_ = socket.recv_fds(self.request, 2**20, 2)
+            with Connection(streams[0]) as out, Connection(streams[1]) as err:
+                process = _started(*json.loads(request), out, err)
+            process.join()
+            self.request.send(b"%d" % process.exitcode)
+
+    class Server(socketserver.ThreadingUnixStreamServer):
+        socket_type = socket.SOCK_SEQPACKET
+
+    with tempfile.TemporaryDirectory() as folder, Server(f"{folder}/socket", Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        folders = Path(__file__).with_name("bin"), Path(sys.executable).parent, os.environ["PATH"]
+        try:
+            yield {"FORKING_SOCKET": server.server_address, "PATH": ":".join(map(str, folders))}
+        finally:
+            server.shutdown()
+
+
 def _run(arguments, environment, out, err):
     from tracelake.cli.main import main
 
@@ -89,6 +120,8 @@ def _run(arguments, environment, out, err):
     sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
     os.environ.clear()
     os.environ.update(environment)
+    os.chdir(environment.get("PWD", ".") if "FORKING_SOCKET" in environment else ".")
+    sys.path[:0] = filter(None, environment["PYTHONPATH"].split(":"))
     sys.argv = ["tracelake", *arguments]
     try:
         main()

@@ -22,7 +22,7 @@ def train(lake, run_id, *overrides):
 
 
 @pytest.fixture(scope="module")
-def family(tmp_path_factory):
+def family(tmp_path_factory, no_quality_suites):
     """plain -> red -> child -> grandchild, with the folder of each."""
     with Home(tmp_path_factory.mktemp("family")) as home:
         lake = open_lake(home)

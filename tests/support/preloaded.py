@@ -1,0 +1,19 @@
+"""What the forked commands find imported. Frozen, it is left out of their garbage collections."""
+
+import atexit
+import gc
+from importlib import import_module
+
+for name in (
+    "great_expectations",
+    "kafka",
+    "openai",
+    "transformers.models.llama.modeling_llama",
+    "tracelake.api.client",
+    "tracelake.cli.main",
+    "tracelake.server.app",
+    "tracelake.training.runner",
+):
+    import_module(name)
+gc.freeze()
+atexit.register(gc.unfreeze)
