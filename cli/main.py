@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import typer
 
-from tracelake.cli import (
+from tracelake.cli.commands import (
     corrections,
     environments,
     evaluations,

@@ -1,0 +1,1 @@
+"""The commands, by subject. Each checks its arguments, calls the API and prints."""
