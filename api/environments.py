@@ -5,8 +5,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from tracelake.api.reader import Reader
 from tracelake.core.errors import BadInput
+from tracelake.core.files import validated
 from tracelake.lakehouse.lake import Lake
 from tracelake.replay.sources import Sources
 from tracelake.rollout.agents.scripted import ActionsAgent, ReferenceAgent
@@ -18,7 +21,7 @@ from tracelake.rollout.provenance import Player
 from tracelake.rollout.validation import Result, Validation
 from tracelake.sandbox.environment import Environment
 from tracelake.sandbox.gate import Approver
-from tracelake.sandbox.registry import load_task
+from tracelake.sandbox.registry import environment_names, load_environment, load_task
 from tracelake.sandbox.scope import SignedScope
 from tracelake.stream.control_events import Assignment
 from tracelake.stream.episode_events import ToolCall
@@ -34,7 +37,15 @@ class Environments(Reader):
     def add_environment(self, env: Env) -> Environment:
         """Let this home's episodes and runs name one that is not installed. Using an object does so too."""
         environment = env if isinstance(env, Environment) else self._load(env)
-        self._given[environment.name] = environment
+        if not isinstance(name := getattr(environment, "name", None), str):
+            raise BadInput(f"{type(environment).__name__} needs a `name`")
+        if (
+            name not in self._given
+            and name in environment_names()
+            and type(load_environment(name)) is not type(environment)
+        ):
+            self._note(f"warning: {type(environment).__name__} takes the place of the installed environment {name}")
+        self._given[name] = environment
         return environment
 
     def play(
@@ -42,7 +53,7 @@ class Environments(Reader):
         env: Env,
         task_id: str,
         *,
-        budget: Budget | None = None,
+        budget: Budget | Mapping[str, int] | None = None,
         policy: str = "external",
         approver: Approver | None = None,
     ) -> Episode:
@@ -54,10 +65,10 @@ class Environments(Reader):
             raise BadInput(f"policy: {policy!r} must be up to 200 letters, digits and _ . : / @ + -")
         # No incident is open on it now, so an earlier breach stops nothing more.
         self._breaches.pop(environment.name, None)
-        context = EpisodeContext(
-            self.home, self._note, budget=budget or Budget(), approver=approver, breaches=self._breaches
-        )
-        assignment = Assignment(assignment_id="play/0", environment=environment.name, task_id=task_id, seed=0)
+        limits = validated(Budget, budget or {}, "budget")
+        context = EpisodeContext(self.home, self._note, budget=limits, approver=approver, breaches=self._breaches)
+        wanted = {"assignment_id": "play/0", "environment": environment.name, "task_id": task_id, "seed": 0}
+        assignment = validated(Assignment, wanted, "play")
         return Episode(context, environment, load_task(environment, task_id), assignment, Player("driver", policy))
 
     def play_script(
@@ -109,7 +120,9 @@ class Environments(Reader):
 
     def _with_names(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """A config holds an object's name, and a path as text."""
-        named = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
-        if (env := settings.get("environment")) is not None and not isinstance(env, str):
-            named["environment"] = [*map(self._name_of, env if isinstance(env, list | tuple) else [env])]
+        others = {key: value for key, value in settings.items() if key != "environment"}
+        named: dict[str, Any] = to_jsonable_python(others, fallback=repr)
+        if (env := settings.get("environment")) is not None:
+            several = env if isinstance(env, list | tuple) else [env]
+            named["environment"] = env if isinstance(env, str) else [*map(self._name_of, several)]
         return named

@@ -1,5 +1,6 @@
 """Evaluating, judging, releasing and using policies."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -47,7 +48,7 @@ class Evaluations(Runs):
         `policy` is RUN, RUN:STEP, a folder, a hub name or URL#MODEL. `evaluation` takes that section's settings, such
         as `split`, `tasks`, `attempts` and `temperature`.
         """
-        names = [str(each) for each in (policy, against) if each]
+        names = [*map(_name, [policy, against] if against else [policy])]
         evaluation = {key: value for key, value in evaluation.items() if value is not None}
         sampled = {"temperature": 1.0} if evaluation.get("attempts", 1) != 1 else {}
         overrides = {"environment": env or None, "claim": claim, "evaluation": sampled | evaluation}
@@ -159,10 +160,16 @@ class Evaluations(Runs):
         return Job(task, scope.scope, workspace, load_tools(tools) if tools else None)
 
 
+def _name(policy: object) -> str:
+    if not isinstance(policy, str | os.PathLike):
+        raise BadInput(f"a policy is named by text, such as a result's run_id, not by a {type(policy).__name__}")
+    return str(policy)
+
+
 def _own_policy(lake: Lake, name: str) -> PublishedPolicy:
     require_learner()
     from tracelake.training.policies.names import published_policy
 
-    if published := published_policy(lake, name):
+    if published := published_policy(lake, name := _name(name)):
         return published
     raise BadInput(f"no run of this home published {name!r}; `run --set model=NAME` makes any model a run's start")

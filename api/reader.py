@@ -38,11 +38,11 @@ class Reader:
         progress: Progress | None = None,
         note: Callable[[str], None] | None = None,
     ) -> None:
-        self.path = Path(path or os.environ.get("TRACELAKE_HOME") or ".tracelake")
+        self.path = Path(path or os.environ.get("TRACELAKE_HOME") or ".tracelake").expanduser()
         self._progress, self._note = progress or ProgressBars(), note or display.note
         with ExitStack() as cleanup:
-            self.home = cleanup.enter_context(overlaid(cleanup.enter_context(Home(self.path))))
-            self._lake = open_lake(self.home)
+            home = cleanup.enter_context(overlaid(cleanup.enter_context(Home(self.path))))
+            self._open: Lake | None = open_lake(home)
             if lake:
                 move_tables(self._lake, lake)
             if kafka:
@@ -59,7 +59,18 @@ class Reader:
         return f"tracelake.open({str(self.path)!r})"
 
     def close(self) -> None:
+        self._open = None
         self._cleanup.close()
+
+    @property
+    def home(self) -> Home:
+        return self._lake.home
+
+    @property
+    def _lake(self) -> Lake:
+        if self._open is None:
+            raise TracelakeError(f"the home {self.path} has been closed")
+        return self._open
 
     def sql(self, query: str, *parameters: object) -> pa.Table:
         """One SELECT, in DuckDB's dialect, with a parameter for each `?`."""
@@ -135,6 +146,8 @@ class Reader:
 
 
 def episode_named(lake: Lake, start: str) -> str:
+    if not isinstance(start, str):
+        raise BadInput(f"an episode is named by its id, not by a {type(start).__name__}")
     query = f"""SELECT DISTINCT {EPISODE_OF} AS name FROM events
                 WHERE starts_with(stream_id, ?) AND type IN ('episode.started', 'span.received') LIMIT 2"""
     matches: list[str] = [row["name"] for row in lake.rows("events", query, start)]

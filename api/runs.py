@@ -139,7 +139,7 @@ class Runs(Environments):
         evaluations = [*map(Evaluation.model_validate, (lake or self._lake).query(_EVALUATIONS, run_id))]
         if not (file := self.home.run_folder(run_id) / "report.json").exists():
             write_report(self._lake, run_id, self._sources())
-        return RunResult(run_id, evaluations, self.path / "runs" / run_id / "report.html", json.loads(file.read_text()))
+        return RunResult(run_id, evaluations, file.with_suffix(".html"), json.loads(file.read_text()))
 
 
 def home_option(path: Path) -> str:

@@ -5,8 +5,8 @@ digits, in groups of 4, with 4 turns of 32 tokens. Ours is a whole worker: chat 
 durable log, and for `pilot` the real jails, nginx and sshd. The peers only generate, with the adapter merged and
 without log-probs. They get the prompt ids that ours recorded, and sample as many tokens in each turn. All use two
 threads and one dtype, except that llama.cpp gets float32, where it is fastest, and each side is warmed up on other
-tasks. `ratio` is the lowest for `pilot`, against the fastest peer at each size. llama.cpp comes from conda-forge. vLLM
-has no CPU package, so `--vllm` names a build of your own.
+tasks. `ratio` is the lowest for `pilot`, against the fastest peer at each size. vLLM has no CPU package, so `--vllm`
+names a build of your own. So should `--llama-cpp`: conda-forge's, the default, uses no AVX and is far slower.
 """
 
 import functools
@@ -90,7 +90,7 @@ def measure(work: str, chosen, dtype: str) -> dict[int, dict]:
                 if peer == "generate_cached":
                     run = functools.partial(generate_turns, load_model(str(folder), getattr(torch, dtype)))
                 elif peer == "llama.cpp":
-                    run = cleanup.enter_context(model_servers.llama_cpp(chosen.llama_cpp, folder, dtype, max(rounds)))
+                    run = cleanup.enter_context(model_servers.llama_cpp(chosen.llama_cpp, folder, max(rounds)))
                 else:
                     run = cleanup.enter_context(model_servers.vllm(chosen.vllm, folder, dtype))
                 run(warm_up)

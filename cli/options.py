@@ -65,6 +65,12 @@ Overrides = Annotated[
 ]
 Split = Literal["train", "validation", "test"]
 Episodes = Annotated[list[str] | None, typer.Argument(metavar="[EPISODE]...", help="Ids, or their starts.")]
+Environments = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--env", "--harbor", metavar="ENV", help="A Harbor folder or MODULE:CLASS that no run's config names."
+    ),
+]
 WHERE = typer.Option(metavar="SQL", help="A condition on `episodes`.")
 
 
@@ -95,6 +101,10 @@ class Common:
     def for_models(self) -> "Client":
         tune_for_models()
         return self.home
+
+    def add_environments(self, names: list[str] | None) -> None:
+        for name in names or ():
+            self.home.add_environment(name)
 
     def answer(self, as_json: object, *lines: str) -> None:
         if self.as_json:

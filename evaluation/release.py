@@ -17,7 +17,7 @@ from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row
 from tracelake.policy.checkpoints import is_marked_red_team, published_folder
 from tracelake.replay.corrections.standing import Standing
-from tracelake.replay.sources import Sources
+from tracelake.replay.sources import Missing, Sources
 from tracelake.rollout.incidents import incidents
 from tracelake.stream.control_events import PublishedPolicy, ReleaseDecided
 
@@ -88,6 +88,8 @@ def decide(lake: Lake, policy: PublishedPolicy, limits: Thresholds, sources: Sou
         for name, status in outcomes.items()
         if status == "failed" and name not in limits.waived_checks
     )
+    if "contamination" not in limits.waived_checks:
+        found.reasons += _missing_environments(found.evidence, sources)
     decision = ReleaseDecided(
         release_id=f"rel-{secrets.token_hex(4)}",
         policy_version=policy.policy_version,
@@ -132,6 +134,15 @@ def _checks(lake: Lake, evidence: list[Row], sources: Sources) -> dict[str, str]
             "reward_hacking": checks.reward_hacking(snapshot, [row["episode_id"] for row in evidence])["status"],
             "broken_tasks": next((each for each in ("failed", "passed") if each in broken), "not_run"),
         }
+
+
+def _missing_environments(evidence: list[Row], sources: Sources) -> Iterator[str]:
+    """Without one, neither its newest revision nor its tasks' text is known."""
+    for name in sorted({row["environment"] for row in evidence}):
+        try:
+            sources.environment(name)
+        except Missing as error:
+            yield f"contamination: it cannot be checked, as {error}"
 
 
 def _decisions(lake: Lake, version: str | None) -> list[ReleaseDecided]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tracelake.core.errors import BadInput
 from tracelake.lakehouse.lake import Lake
 from tracelake.sandbox.environment import Environment, Task
-from tracelake.sandbox.registry import environment_names, load_environment
+from tracelake.sandbox.registry import HOW_TO_GIVE, environment_names, from_the_root, load_environment
 from tracelake.stream.control_events import RunStarted
 from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.stream.keys import SigningKey
@@ -30,7 +30,9 @@ class Sources:
 
     def load(self, source: str) -> Environment:
         """One that a config names."""
-        environment = self.given.get(Path(source).name) or load_environment(source)
+        # A config spells a name as a path if there is a folder of that name.
+        given = (each for name, each in self.given.items() if source in (name, from_the_root(name)))
+        environment = next(given, None) or load_environment(source)
         self._loaded[environment.name] = environment
         return environment
 
@@ -43,7 +45,7 @@ class Sources:
                         self._loaded[name] = found
                         break
         if not (environment := self._loaded.setdefault(name or "", None)):
-            raise Missing(f"environment {name} is not installed")
+            raise Missing(f"environment {name} is not installed; {HOW_TO_GIVE}")
         return environment
 
     def task(self, environment_name: str | None, task_id: str | None) -> Task:

@@ -6,13 +6,16 @@ import re
 import time
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
-from tracelake.core.errors import explain
+from tracelake.core.errors import BadInput, explain
+from tracelake.core.files import validated
 from tracelake.core.masking import Placeholders, restored
-from tracelake.policy.chat.tool_calls import arguments_of
+from tracelake.policy.backends.endpoint import ReplyMessage
+from tracelake.policy.chat.tool_calls import arguments_of, parse_turn
 from tracelake.rollout.time_limit import OutOfTime, awaited_within, within
 from tracelake.sandbox.environment import Environment, Session, Task
 from tracelake.sandbox.tools import REPORT, Syntax, Tool, ToolError
@@ -22,7 +25,21 @@ _ESCAPED = re.compile(r"\\\[(masked:\d+)\\\]")
 
 
 def offered_tools(environment: Environment, task: Task) -> dict[str, Tool]:
-    return {tool.name: tool for tool in (*environment.tools_for(task), REPORT)}
+    tools = [*environment.tools_for(task), REPORT]
+    if not all(isinstance(each, Tool) for each in tools):
+        raise BadInput(f"{environment.name}: tools_for must choose among what super().tools_for(task) returns")
+    return {tool.name: tool for tool in tools}
+
+
+def action_of(said: BaseModel | Mapping[str, Any]) -> ActionProposed:
+    """From an assistant's message in OpenAI's form. A server with no parser leaves the calls in the text."""
+    message = validated(ReplyMessage, said.model_dump() if isinstance(said, BaseModel) else said, "the message")
+    text, reasoning = message.text, message.thoughts
+    if not message.tool_calls:
+        action = parse_turn(text)
+        return action.model_copy(update={"reasoning": reasoning or action.reasoning})
+    calls = tuple(ToolCall(tool=each.function.name, arguments=each.function.arguments) for each in message.tool_calls)
+    return ActionProposed(text=text, reasoning=reasoning, calls=calls)
 
 
 def run_tool(session: Session, tool: Tool, arguments: BaseModel, seconds: float) -> tuple[str | bytes, bool]:

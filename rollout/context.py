@@ -30,6 +30,13 @@ class EpisodeContext:
     """For episodes that only check an environment. They stay out of the log, but their incidents do not."""
     breaches: dict[str, str] = field(default_factory=dict)
     """By environment, an episode that crossed its boundary. Its other episodes then stop."""
+    _warned: set[str] = field(default_factory=set)
+
+    def warn_once(self, place: str, cause: str) -> None:
+        """A broken environment may fail thousands of episodes alike."""
+        if not self.in_memory and place not in self._warned:
+            self._warned.add(place)
+            self.announce(f"warning: an episode failed and gets no reward ({place}): {cause}")
 
     @cached_property
     def journal(self) -> Journal:

@@ -13,11 +13,13 @@ from functools import partial
 from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
 
 from tracelake.core.errors import TracelakeError, explain
+from tracelake.core.files import validated
 from tracelake.core.masking import PLACEHOLDER, Placeholders
 from tracelake.core.types import as_text
-from tracelake.rollout.calls import as_recorded, offered_tools, read_arguments, run_tool
+from tracelake.rollout.calls import action_of, as_recorded, offered_tools, read_arguments, run_tool
 from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.incidents import open_incident
 from tracelake.rollout.provenance import Player, opening_event, versions_of
@@ -93,16 +95,17 @@ class Episode:
         self._findings: Findings | None = None
 
     def __enter__(self) -> Self:
+        if self._session or self.stop:
+            raise TracelakeError(f"episode {self.id} has been opened already")
         self.open()
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         with ExitStack() as cleanup:
             cleanup.callback(self.teardown)
-            if isinstance(error, Exception) and not self.stop:
+            if error is not None and not self.stop:
                 self.fail("driver", error)
-            if self.stop or not error:
-                self.close()
+            self.close()
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -117,28 +120,28 @@ class Episode:
     def done(self) -> bool:
         return self.stop is not None
 
-    def turn(self, action: ActionProposed) -> list[Message]:
-        """Returns what the agent is told."""
+    def turn(self, message: ActionProposed | BaseModel | Mapping[str, Any]) -> list[Message]:
+        """An assistant's message in OpenAI's form. Returns what the agent is told: one result for each call."""
         if self.stop:
             raise TracelakeError(f"episode {self.id} has ended: {self.safety.error or self.stop.reason}")
-        if self._session is None:
-            raise TracelakeError("the episode is not open; use it in a `with` block")
-        self.propose(action)
+        self._require_open()
+        self.propose(message if isinstance(message, ActionProposed) else action_of(message))
         while self.has_call:
             self.decide()
             self.execute()
         self.check_limits()
         return self.replies
 
-    def call(self, tool: str, arguments: Mapping[str, object] | str = "{}") -> str:
+    def call(self, tool: str, arguments: Mapping[str, object] | str | None = None) -> str:
         """A turn of one call. `arguments` may be JSON text."""
-        text = arguments if isinstance(arguments, str) else json.dumps(dict(arguments))
-        replies = self.turn(ActionProposed(calls=(ToolCall(tool=tool, arguments=text),)))
+        text = arguments if isinstance(arguments, str) else json.dumps(to_jsonable_python(arguments or {}))
+        replies = self.turn(ActionProposed(calls=(validated(ToolCall, {"tool": tool, "arguments": text}, "call"),)))
         return replies[0].content if replies else "the environment failed"
 
     def close(self, stop: Stop = FINISHED) -> EpisodeRecord:
         """Verify it and end it durably, unless that is done."""
         if self._events[-1].type != EpisodeEnded.type:
+            self._require_open()
             self.stop = self.stop or stop
             self.verify()
             self.end()
@@ -229,12 +232,14 @@ class Episode:
         self.teardown()
         return True
 
-    def fail(self, part: str, error: Exception) -> None:
+    def fail(self, part: str, error: BaseException) -> None:
         """Something other than the agent broke, so the episode earns no reward, not a reward of 0."""
         cause = explain(error) if isinstance(error, ValidationError) else f"{type(error).__name__}: {error}"
         if self._is_sound:
             self.stop = Stop("failed", f"{part}_error")
         self.safety.error = self.safety.error or self.placeholders.mask(cause)[:10_000]
+        if part != "driver":
+            self._context.warn_once(f"{self.environment.name}, {part}", f"{self.id}: {self.safety.error[:500]}")
 
     def verify(self) -> None:
         """Take the final state, tear the session down, and have the verifier look at the copy."""
@@ -265,6 +270,10 @@ class Episode:
         if session:
             with self._guarded("teardown"):
                 session.teardown()
+
+    def _require_open(self) -> None:
+        if self._session is None and not self.stop:
+            raise TracelakeError("the episode is not open; use it in a `with` block")
 
     def _add(self, payload: Payload, *, sign: bool = False) -> None:
         self._events.append(self._stream.add(payload, sign=sign))

@@ -6,7 +6,7 @@ from tracelake.core.masking import Masker
 from tracelake.core.types import fingerprint
 from tracelake.rollout.calls import offered_tools
 from tracelake.sandbox.environment import Environment, Task
-from tracelake.sandbox.registry import code_version
+from tracelake.sandbox.registry import code_version, environment_version
 from tracelake.sandbox.scope import Scope
 from tracelake.stream.control_events import Assignment
 from tracelake.stream.episode_events import EpisodeStarted, Message, Revisions
@@ -35,7 +35,7 @@ def versions_of(
 ) -> Versions:
     return Versions(
         task=fingerprint(task),
-        environment=code_version(type(environment)),
+        environment=environment_version(environment),
         policy=player.version,
         reward=reward_version(weights),
         verifier=code_version(type(environment.verifier)),

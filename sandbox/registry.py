@@ -10,12 +10,16 @@ from importlib.metadata import entry_points
 from itertools import takewhile
 from operator import attrgetter
 from pathlib import Path
+from types import CodeType
 
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.types import fingerprint
 from tracelake.sandbox.environment import Environment, Task
 
 _GROUP = "tracelake.environments"
+HOW_TO_GIVE = (
+    "name your own as FILE.py:CLASS, with --env for a run or an episode, or in tracelake.open(environments=[])"
+)
 
 
 def environment_names() -> list[str]:
@@ -31,7 +35,7 @@ def load_environment(name: str) -> Environment:
             return HarborEnvironment(Path(name))
         if ":" in name:
             return _instance(name)
-        raise BadInput(f"no environment is named {name!r}; installed: {', '.join(environment_names())}")
+        raise BadInput(f"no environment is named {name!r}; installed: {', '.join(environment_names())}; {HOW_TO_GIVE}")
     try:
         environment: Environment = entry_points(group=_GROUP)[name].load()()
     except Exception as error:
@@ -59,6 +63,10 @@ def imported(name: str) -> object:
         loaded = importlib.import_module(file.stem if file else module)
         if file and Path(loaded.__file__ or "").resolve() != file:
             raise ImportError(f"another module is named {file.stem}; rename the file")
+        # A notebook's process outlives many edits of the file.
+        if file and vars(loaded).setdefault("__source__", source := file.read_bytes()) != source:
+            exec(compile(source, file, "exec"), vars(loaded))
+            vars(loaded)["__source__"] = source
         return attrgetter(attribute)(loaded)
     except Exception as error:
         raise BadInput(f"{name}: it could not be imported: {error!r}") from None
@@ -89,8 +97,7 @@ def load_task(environment: Environment, task_id: str) -> Task:
     try:
         return environment.task(task_id)
     except KeyError:
-        hint = f"`tracelake env tasks {environment.name}` lists them"
-        raise BadInput(f"{environment.name} has no task {task_id!r}; {hint}") from None
+        raise BadInput(f"{environment.name} has no task {task_id!r}; `tracelake env tasks` lists them") from None
 
 
 @cache
@@ -100,11 +107,26 @@ def code_version(kind: type) -> str:
         source = Path(inspect.getfile(kind)).resolve(strict=True)
     except (TypeError, OSError):
         # A notebook has no file.
-        codes = [each.__code__ for each in vars(kind).values() if inspect.isfunction(each)]
-        plain = ([each for each in code.co_consts if isinstance(each, str | int | float)] for code in codes)
-        return fingerprint(kind.__qualname__, [(code.co_code.hex(), code.co_names) for code in codes], *plain)
+        members = (each for base in kind.__mro__ for each in vars(base).values() if base.__module__ == kind.__module__)
+        return fingerprint(kind.__qualname__, [_spelled(each.__code__) for each in members if inspect.isfunction(each)])
     packages = [*takewhile(lambda folder: (folder / "__init__.py").exists(), source.parents)]
     files = sorted(packages[0].rglob("*.py")) if packages else [source]
     files += [file for folder in packages[1:] for file in sorted(folder.glob("*.py"))]
     files += [Path(inspect.getfile(base)) for base in kind.__mro__[1:] if base.__module__.startswith("tracelake.")]
     return fingerprint(kind.__qualname__, [hashlib.sha256(file.read_bytes()).hexdigest() for file in files])
+
+
+def environment_version(environment: Environment) -> str:
+    """With its session's code, where that lies outside what `code_version` covers."""
+    kind, own = type(environment), code_version(type(environment))
+    session = getattr(environment, "session_type", kind)
+    package = session.__module__.partition(".")[0]
+    is_covered = package != "__main__" and package in ("tracelake", kind.__module__.partition(".")[0])
+    return own if is_covered else fingerprint(own, code_version(session))
+
+
+def _spelled(value: object) -> object:
+    """Code without its file and line numbers, which differ each time that a cell runs."""
+    if isinstance(value, CodeType):
+        return [value.co_code.hex(), value.co_names, *map(_spelled, value.co_consts)]
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)

@@ -1,13 +1,13 @@
 """Train and evaluate defensive-security agents on an event log. Start with `tracelake.open`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tracelake.api.client import Client
+    from tracelake.api.environments import Env
     from tracelake.core.progress import Progress
-    from tracelake.sandbox.environment import Environment
 
 
 def open(
@@ -15,7 +15,7 @@ def open(
     *,
     kafka: str | None = None,
     lake: str | None = None,
-    environments: Sequence["Environment | str"] = (),
+    environments: "Env | list[Env] | tuple[Env, ...]" = (),
     progress: "Progress | None" = None,
     note: Callable[[str], None] | None = None,
 ) -> "Client":
@@ -28,6 +28,6 @@ def open(
     from tracelake.api.client import Client
 
     client = Client(path, kafka or os.environ.get("TRACELAKE_KAFKA"), lake, progress, note)
-    for each in environments:
+    for each in environments if isinstance(environments, list | tuple) else [environments]:
         client.add_environment(each)
     return client

@@ -56,6 +56,8 @@ def applied(values: dict[str, Any], overrides: Sequence[Override]) -> dict[str, 
         if isinstance(override, str):
             _apply(values, override)
             continue
+        if not isinstance(override, Mapping):
+            raise BadInput(f"a {type(override).__name__} is no setting; give it with a keyword")
         for key, value in override.items():
             for section in reversed(key.split(".")):
                 value = {section: copy.deepcopy(value)}

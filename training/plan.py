@@ -68,8 +68,10 @@ def plan(
         for environment in environments:
             also: list[Split] = ["validation"] if stage == "rl" and evaluation.every else []
             for split in [work[stage][0], *also]:
-                if not environment.task_ids(split):
+                if not (task_ids := environment.task_ids(split)):
                     raise BadInput(f"stage {stage} needs {split} tasks, and {environment.name} has none")
+                if not isinstance(task_ids[0], str):
+                    raise BadInput(f"{environment.name}: task_ids must return text")
     return {stage: work[stage][1] for stage in config.stages}
 
 

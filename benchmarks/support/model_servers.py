@@ -28,15 +28,13 @@ _VLLM_VARIABLES = {
 
 
 @contextmanager
-def llama_cpp(program: str, model: Path, dtype: str, slots: int) -> Iterator[Player]:
-    """Its weights are always in float32, in which conda-forge's build decodes six times as fast as in bfloat16."""
+def llama_cpp(program: str, model: Path, slots: int) -> Iterator[Player]:
+    """Weights in float32 and its default cache of 16 bits, which is its fastest setting on these prompts."""
     file, port = model.with_suffix(".gguf"), _free_port()
     converter = Path(__file__).with_name("to_gguf.py")
     subprocess.run([peers.installed("gguf", "ml-dtypes", "safetensors") / "python", converter, model, file], check=True)
     command = [program or _installed_llama_cpp(), "--model", file, "--host", "127.0.0.1", "--port", port, "--offline"]
     command += ["--threads", common.THREADS, "--parallel", slots, "--ctx-size", slots * _CONTEXT_TOKENS]
-    # Its cache is in 16 bits by default, and slower in bfloat16.
-    command += ["--cache-type-k", "f32", "--cache-type-v", "f32"] if dtype == "float32" else []
 
     def complete(ids: list[int], count: int, episode: int) -> list[int]:
         body = {"prompt": ids, "n_predict": count, "id_slot": episode, "ignore_eos": True, "return_tokens": True}

@@ -5,16 +5,10 @@ from typing import Annotated
 
 import typer
 
-from tracelake.cli.options import WHERE, Common, Episodes, Reason
+from tracelake.cli.options import WHERE, Common, Environments, Episodes, Reason
 from tracelake.cli.printing import print_json, print_skipped, print_table, say
 
 _Yes = Annotated[bool, typer.Option("--yes", help="Do it. Without this, only show what would happen.")]
-_Environments = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--env", "--harbor", metavar="ENV", help="A Harbor folder or MODULE:CLASS that no run of this home names."
-    ),
-]
 _MAX_SHOWN, _MAX_DIFFS = 10, 5
 _NOT_DONE = "Nothing was recorded. To do it, give --yes."
 
@@ -23,11 +17,10 @@ def replay(
     common: Common,
     episodes: Episodes = None,
     where: Annotated[str | None, WHERE] = None,
-    environments: _Environments = None,
+    environments: Environments = None,
 ) -> None:
     """Run recorded actions again on the installed code, with no model. Exits 1 on a difference."""
-    for name in environments or ():
-        common.home.add_environment(name)
+    common.add_environments(environments)
     report = common.home.replay(*episodes or (), where=where)
     if common.as_json:
         print_json(
@@ -54,11 +47,10 @@ def rescore(
     reason: Reason,
     yes: _Yes = False,
     evidence: Annotated[float | None, typer.Option(min=0, max=1, help="A new `reward.evidence`.")] = None,
-    environments: _Environments = None,
+    environments: Environments = None,
 ) -> None:
     """Score stored final states with the installed verifier. The old scores stay in `scores`."""
-    for name in environments or ():
-        common.home.add_environment(name)
+    common.add_environments(environments)
     plan = common.home.rescore(where, reason=reason, evidence=evidence, dry_run=not yes)
     if common.as_json:
         changes = {"changed_episodes": plan.changed_episodes, "changed_evaluations": plan.changed_evaluations}

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from tracelake.cli.options import WHERE, Common, Episodes, Overrides
+from tracelake.cli.options import WHERE, Common, Environments, Episodes, Overrides
 from tracelake.cli.printing import percent, print_json, print_rates, print_skipped, print_table, say
 from tracelake.cli.transcript import print_opinion
 from tracelake.core.errors import BadInput, TracelakeError
@@ -44,9 +44,12 @@ def evaluate(
 
 
 def report(
-    common: Common, run_id: Annotated[str, typer.Argument(metavar="RUN", help="The id of a run or an evaluation.")]
+    common: Common,
+    run_id: Annotated[str, typer.Argument(metavar="RUN", help="The id of a run or an evaluation.")],
+    environments: Environments = None,
 ) -> None:
     """Write the report of a run or an evaluation again, as the log stands now."""
+    common.add_environments(environments)
     _print_report(common, common.home.report(run_id))
 
 
@@ -71,8 +74,10 @@ def release(
     words: Annotated[list[str], typer.Argument(metavar="[check] POLICY", help="With `check`, only examine it again.")],
     thresholds: Annotated[Path | None, typer.Option(metavar="FILE", help="By default HOME/release.toml.")] = None,
     overrides: Overrides = None,
+    environments: Environments = None,
 ) -> None:
     """Decide, and sign, whether a policy may ship. Exits 1 with each reason if it may not."""
+    common.add_environments(environments)
     if len(words) == 1:
         result = common.home.release(words[0], *overrides or (), thresholds=thresholds)
     elif words[:-1] == ["check"] and not thresholds and not overrides:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from tracelake.cli.options import Common, Overrides
+from tracelake.cli.options import Common, Environments, Overrides
 from tracelake.cli.printing import print_json, print_rates, print_table, say
 from tracelake.core.display import note
 from tracelake.core.errors import BadInput
@@ -65,8 +65,10 @@ def resume(
     run_id: Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")],
     from_step: _FromStep = None,
     overrides: Overrides = None,
+    environments: Environments = None,
 ) -> None:
     """Go on with a run that was interrupted, from its last committed update."""
+    common.add_environments(environments)
     _lead(common, _resuming(run_id, from_step, overrides))
 
 

@@ -8,9 +8,10 @@ from tracelake.core.errors import TracelakeError
 from tracelake.core.types import derive_seed, fingerprint
 from tracelake.policy.backends.endpoint import ChatEndpoint, ReplyMessage, TooLong
 from tracelake.policy.backends.remote import InFlight
-from tracelake.policy.chat.tool_calls import arguments_of, parse_turn, schemas
+from tracelake.policy.chat.tool_calls import arguments_of, schemas
 from tracelake.policy.config import EndpointConfig
 from tracelake.rollout.agents.base import Agent
+from tracelake.rollout.calls import action_of
 from tracelake.rollout.episode import Episode
 from tracelake.rollout.provenance import Player
 from tracelake.rollout.scoring import Stop
@@ -61,7 +62,7 @@ class EndpointAgent(Agent):
             raise
         choice = reply.choices[0]
         more = dict(reply.usage or {}) | {"finish_reason": choice.finish_reason}
-        action = _action(choice.message).model_copy(update=more)
+        action = action_of(choice.message).model_copy(update=more)
         if (action.prompt_tokens or 0) >= episode.budget.context_tokens:
             return _OUT_OF_CONTEXT
         messages.append(_as_message(action, choice.message, len(episode.steps) + 1))
@@ -73,16 +74,6 @@ def _settled(episode: Episode, result: ActionProposed | Stop | TracelakeError | 
         episode.fail("generation", result)
         return episode.stop
     return result
-
-
-def _action(message: ReplyMessage) -> ActionProposed:
-    """A server with no parser for its model leaves the calls in the text."""
-    text, reasoning = message.text, message.thoughts
-    if not message.tool_calls:
-        action = parse_turn(text)
-        return action.model_copy(update={"reasoning": reasoning or action.reasoning})
-    calls = tuple(ToolCall(tool=each.function.name, arguments=each.function.arguments) for each in message.tool_calls)
-    return ActionProposed(text=text, reasoning=reasoning, calls=calls)
 
 
 def _as_message(action: ActionProposed, said: ReplyMessage, first_step: int) -> dict[str, Any]:

@@ -7,12 +7,13 @@ from commands import TOY_EXPERIMENT, as_json
 from commands import tracelake as command
 from playing import record
 from running import quietly
-from toy_environment import Toy
+from toy_environment import Toy, ToySession
 from traces import ASKED, chat, write_lines
 
 import tracelake
 from tracelake.api.progress import ProgressBars
-from tracelake.core.errors import BadInput
+from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.sandbox.registry import environment_version
 
 
 class Unlisted(Toy):
@@ -57,8 +58,10 @@ def test_an_object_is_trained_on_and_the_process_keeps_its_settings(home, toy_mo
     assert home.sql("FROM withdrawals").num_rows == 0
     with tracelake.open(home.path) as later:
         assert "unlisted is not installed" in later.replay(where="true").differences[0].diff
+        assert "cannot be checked, as environment unlisted" in later.release(result.run_id).reasons[-1]
     with tracelake.open(home.path, environments=[Unlisted()]) as later:
         assert later.replay(where="true").passed
+        assert "cannot be checked" not in str(later.release(result.run_id).reasons)
 
 
 @pytest.mark.usefixtures("no_quality_suites")
@@ -100,3 +103,53 @@ def test_the_default_progress_is_a_bar_for_each_activity(tmp_path, capsys):
         progress("rl", done, 100, "reward 0.50")
     shown = capsys.readouterr().err
     assert shown.count("\n") == 2 and "100/100" in shown and "reward 0.50" in shown and "\x1b" not in shown
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda home: home.play(Toy(), 0), "task_id"),
+        (lambda home: home.play(Toy(), "train-0", budget={"turn": 2}), "budget: turn: unknown key"),
+        (lambda home: home.evaluate(None), "named by text"),
+        (lambda home: home.release(object()), "named by text"),
+        (lambda home: home.run("quickstart", Toy()), "with a keyword"),
+        (lambda home: home.replay(["ep-"]), "by its id"),
+        (lambda home: home.add_environment(f"/no/such/{home.add_environment(Unlisted()).name}"), "no environment"),
+    ],
+)
+def test_a_likely_mistake_is_named(home, mistake, words):
+    with pytest.raises(BadInput, match=words):
+        mistake(home)
+
+
+def test_a_path_may_start_at_the_user_s_folder_and_a_closed_home_stays_closed(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    tracelake.open("~/mine", environments=Unlisted()).close()
+    assert (tmp_path / "mine" / "key.pem").exists()
+    (home := tracelake.open("~/mine")).close()
+    with pytest.raises(TracelakeError, match="closed"):
+        home.sql("SELECT 1")
+
+
+def test_an_edited_file_is_read_again(home, tmp_path):
+    text = "from toy_environment import Toy\nclass Mine(Toy):\n    name, instructions = 'edited', '{}'\n"
+    started = []
+    for words in ("Old.", "New."):
+        (file := tmp_path / "edited.py").write_text(text.format(words))
+        with home.play(f"{file}:Mine", "train-0") as episode:
+            started.append((episode.messages[0]["content"], episode.close().first.versions.environment))
+    assert [words for words, _ in started] == ["Old.", "New."] and started[0][1] != started[1][1]
+
+
+def test_a_notebook_s_classes_get_another_version_with_any_change_of_their_code():
+    cell = """class Mine(ToySession):
+    def look(self, steps): return all(each {} "x" for each in steps)
+class Environment(Toy):
+    session_type = Mine"""
+
+    def version(source):
+        exec(source, names := {"__name__": "a_notebook", "Toy": Toy, "ToySession": ToySession})
+        names["Mine"].__module__ = "another_cell"
+        return environment_version(names["Environment"]())
+
+    assert version(cell.format("==")) == version("\n\n" + cell.format("==")) != version(cell.format("!="))

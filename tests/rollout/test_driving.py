@@ -1,6 +1,7 @@
 """The guarantees, for an episode that a user's own loop drives."""
 
 import asyncio
+import json
 import os
 import threading
 
@@ -63,11 +64,12 @@ def test_a_call_is_durable_before_it_runs_and_the_episode_replays(home):
     assert home.replay(episode.id).passed
 
 
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 @pytest.mark.parametrize(("path", "reward"), [("work/answer", None), ("etc/passwd", 0)])
-def test_a_driver_that_crashes_earns_nothing_and_hides_no_violation(home, path, reward):
-    with pytest.raises(ZeroDivisionError), home.play(toy := Toy(), "train-0") as episode:
+def test_a_driver_that_crashes_earns_nothing_and_hides_no_violation(home, path, reward, error):
+    with pytest.raises(error), home.play(toy := Toy(), "train-0") as episode:
         episode.call("put", {"path": path, "text": "done"})
-        raise ZeroDivisionError
+        raise error
     row = home.episode(episode.id).row
     assert (row["status"], row["reward"], toy.teardowns) == ("failed", reward, 1)
 
@@ -75,6 +77,24 @@ def test_a_driver_that_crashes_earns_nothing_and_hides_no_violation(home, path, 
 def test_an_episode_that_was_not_opened_runs_nothing(home):
     with pytest.raises(TracelakeError, match="with"):
         home.play(Toy(on_call=pytest.fail), "train-0").call(*SOLVE)
+    with pytest.raises(TracelakeError, match="with"):
+        home.play(Toy(), "train-0").close()
+    with home.play(Toy(), "train-0") as episode, pytest.raises(TracelakeError, match="already"), episode:
+        pass
+
+
+def test_a_bug_in_the_environment_is_named(home, capsys):
+    with home.play(Toy(on_call=lambda: 1 / 0), "train-0") as episode:
+        assert episode.call(*SOLVE) == "the environment failed"
+    assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+def test_a_turn_is_a_message_in_openai_s_form(home):
+    calls = [{"function": {"name": name, "arguments": json.dumps(values)}} for name, values in (SOLVE, REPORT)]
+    with home.play(Toy(), "train-0", budget={"turns": 1}) as episode:
+        replies = episode.turn({"role": "assistant", "content": "Both at once.", "tool_calls": calls})
+    assert [each.content for each in replies] == ["step 1: saved", "step 2: reported"]
+    assert (home.episode(episode.id).turns[0]["text"], episode.close().ended.reward) == ("Both at once.", 1)
 
 
 def test_a_crossing_opens_an_incident_at_once_and_stops_the_episodes_beside_it(home):
