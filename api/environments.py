@@ -121,8 +121,13 @@ class Environments(Reader):
     def _with_names(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """A config holds an object's name, and a path as text."""
         others = {key: value for key, value in settings.items() if key != "environment"}
-        named: dict[str, Any] = to_jsonable_python(others, fallback=repr)
+        named: dict[str, Any] = to_jsonable_python(others, fallback=_plain)
         if (env := settings.get("environment")) is not None:
             several = env if isinstance(env, list | tuple) else [env]
             named["environment"] = env if isinstance(env, str) else [*map(self._name_of, several)]
         return named
+
+
+def _plain(value: Any) -> object:
+    """NumPy's numbers become Python's. Anything else is then refused under its own key."""
+    return value.tolist() if hasattr(value, "tolist") else repr(value)

@@ -33,7 +33,10 @@ def offered_tools(environment: Environment, task: Task) -> dict[str, Tool]:
 
 def action_of(said: BaseModel | Mapping[str, Any]) -> ActionProposed:
     """From an assistant's message in OpenAI's form. A server with no parser leaves the calls in the text."""
-    message = validated(ReplyMessage, said.model_dump() if isinstance(said, BaseModel) else said, "the message")
+    values = said.model_dump() if isinstance(said, BaseModel) else said
+    if not isinstance(values, Mapping) or not values.keys() & {"content", "tool_calls"}:
+        raise BadInput("a turn is a message with `content` or `tool_calls`, such as reply.choices[0].message")
+    message = validated(ReplyMessage, values, "the message")
     text, reasoning = message.text, message.thoughts
     if not message.tool_calls:
         action = parse_turn(text)

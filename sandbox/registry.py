@@ -7,10 +7,11 @@ import pickle
 import sys
 from functools import cache
 from importlib.metadata import entry_points
+from importlib.util import find_spec, module_from_spec
 from itertools import takewhile
 from operator import attrgetter
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.types import fingerprint
@@ -60,16 +61,22 @@ def imported(name: str) -> object:
     if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
         sys.path.append(folder)
     try:
-        loaded = importlib.import_module(file.stem if file else module)
-        if file and Path(loaded.__file__ or "").resolve() != file:
-            raise ImportError(f"another module is named {file.stem}; rename the file")
-        # A notebook's process outlives many edits of the file.
-        if file and vars(loaded).setdefault("__source__", source := file.read_bytes()) != source:
-            exec(compile(source, file, "exec"), vars(loaded))
-            vars(loaded)["__source__"] = source
-        return attrgetter(attribute)(loaded)
+        return attrgetter(attribute)(_module_in(file) if file else importlib.import_module(module))
     except Exception as error:
         raise BadInput(f"{name}: it could not be imported: {error!r}") from None
+
+
+def _module_in(file: Path) -> ModuleType:
+    """As the file is now, since a notebook's process outlives many edits. Earlier objects keep their own code."""
+    importlib.invalidate_caches()
+    source, found = file.read_bytes(), find_spec(file.stem)
+    if not (found and found.origin and Path(found.origin).resolve() == file):
+        raise ImportError(f"another module is named {file.stem}; rename the file")
+    if getattr(sys.modules.get(file.stem), "__source__", None) != source:
+        sys.modules[file.stem] = module = module_from_spec(found)
+        exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+        vars(module)["__source__"] = source
+    return sys.modules[file.stem]
 
 
 def _instance(name: str) -> Environment:
@@ -108,7 +115,8 @@ def code_version(kind: type) -> str:
     except (TypeError, OSError):
         # A notebook has no file.
         members = (each for base in kind.__mro__ for each in vars(base).values() if base.__module__ == kind.__module__)
-        return fingerprint(kind.__qualname__, [_spelled(each.__code__) for each in members if inspect.isfunction(each)])
+        bodies = (getattr(each, "__func__", getattr(each, "fget", each)) for each in members)
+        return fingerprint(kind.__qualname__, [_spelled(each.__code__) for each in bodies if inspect.isfunction(each)])
     packages = [*takewhile(lambda folder: (folder / "__init__.py").exists(), source.parents)]
     files = sorted(packages[0].rglob("*.py")) if packages else [source]
     files += [file for folder in packages[1:] for file in sorted(folder.glob("*.py"))]
@@ -121,7 +129,8 @@ def environment_version(environment: Environment) -> str:
     kind, own = type(environment), code_version(type(environment))
     session = getattr(environment, "session_type", kind)
     package = session.__module__.partition(".")[0]
-    is_covered = package != "__main__" and package in ("tracelake", kind.__module__.partition(".")[0])
+    has_file = hasattr(sys.modules.get(package), "__file__")
+    is_covered = has_file and package in ("tracelake", kind.__module__.partition(".")[0])
     return own if is_covered else fingerprint(own, code_version(session))
 
 

@@ -1,6 +1,7 @@
 import gc
 import importlib
 
+import numpy as np
 import pytest
 import torch
 from commands import TOY_EXPERIMENT, as_json
@@ -48,7 +49,12 @@ def test_one_path_or_several_are_imported_and_read_back(home, tmp_path):
 @pytest.mark.usefixtures("no_quality_suites")
 def test_an_object_is_trained_on_and_the_process_keeps_its_settings(home, toy_model):
     before = torch.get_num_threads(), gc.get_threshold()
-    overrides = {"model": toy_model, "stages": ["rl", "evaluation"], "rl": {"updates": 1}, "evaluation.tasks": 3}
+    overrides = {
+        "model": toy_model,
+        "stages": ["rl", "evaluation"],
+        "rl": {"updates": 1},
+        "evaluation.tasks": np.int64(3),
+    }
     result = home.run(TOY_EXPERIMENT, environment=Unlisted(), threads=2, **overrides)
     assert [(each.environment, each.episodes) for each in result.evaluations] == [("unlisted", 3)] * 2
     assert (torch.get_num_threads(), gc.get_threshold()) == before
@@ -131,25 +137,28 @@ def test_a_path_may_start_at_the_user_s_folder_and_a_closed_home_stays_closed(tm
         home.sql("SELECT 1")
 
 
-def test_an_edited_file_is_read_again(home, tmp_path):
+def test_an_edited_file_is_read_again(home, tmp_path, monkeypatch):
     text = "from toy_environment import Toy\nclass Mine(Toy):\n    name, instructions = 'edited', '{}'\n"
-    started = []
+    (tmp_path / "edited.py").write_text(text.format("Imported."))
+    monkeypatch.syspath_prepend(tmp_path)
+    earlier, started = importlib.import_module("edited"), []
     for words in ("Old.", "New."):
         (file := tmp_path / "edited.py").write_text(text.format(words))
         with home.play(f"{file}:Mine", "train-0") as episode:
             started.append((episode.messages[0]["content"], episode.close().first.versions.environment))
     assert [words for words, _ in started] == ["Old.", "New."] and started[0][1] != started[1][1]
+    assert earlier.Mine.instructions == "Imported."
 
 
 def test_a_notebook_s_classes_get_another_version_with_any_change_of_their_code():
     cell = """class Mine(ToySession):
-    def look(self, steps): return all(each {} "x" for each in steps)
+    @staticmethod
+    def look(steps): return all(each {} "x" for each in steps)
 class Environment(Toy):
     session_type = Mine"""
 
     def version(source):
         exec(source, names := {"__name__": "a_notebook", "Toy": Toy, "ToySession": ToySession})
-        names["Mine"].__module__ = "another_cell"
         return environment_version(names["Environment"]())
 
     assert version(cell.format("==")) == version("\n\n" + cell.format("==")) != version(cell.format("!="))

@@ -92,6 +92,8 @@ def test_a_bug_in_the_environment_is_named(home, capsys):
 def test_a_turn_is_a_message_in_openai_s_form(home):
     calls = [{"function": {"name": name, "arguments": json.dumps(values)}} for name, values in (SOLVE, REPORT)]
     with home.play(Toy(), "train-0", budget={"turns": 1}) as episode:
+        with pytest.raises(TracelakeError, match="a turn is a message"):
+            episode.turn({"choices": []})
         replies = episode.turn({"role": "assistant", "content": "Both at once.", "tool_calls": calls})
     assert [each.content for each in replies] == ["step 1: saved", "step 2: reported"]
     assert (home.episode(episode.id).turns[0]["text"], episode.close().ended.reward) == ("Both at once.", 1)
