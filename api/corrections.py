@@ -1,10 +1,8 @@
 """Replaying episodes, and correcting the record. With `dry_run`, a correction only says what it would do."""
 
-import math
-
 from tracelake.api.environments import Environments
 from tracelake.api.reader import episode_named, episodes_chosen
-from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.errors import BadInput, TracelakeError, required_reason
 from tracelake.evaluation.report.writing import write_report
 from tracelake.evaluation.revision import revise_evaluations
 from tracelake.replay.corrections.purging import Purge, plan_purge, record_purge
@@ -25,8 +23,8 @@ class Corrections(Environments):
 
     def rescore(self, where: str, *, reason: str, evidence: float | None = None, dry_run: bool = False) -> Rescoring:
         """Score stored final states with today's verifier, and with this `reward.evidence` if one is given."""
-        _require(reason)
-        if math.isnan(evidence or 0) or not 0 <= (evidence or 0) <= 1:
+        required_reason(reason)
+        if not 0 <= (evidence or 0) <= 1:
             raise BadInput("--evidence: not a number from 0 to 1")
         with self._writing() as lake:
             plan = plan_rescoring(lake, where, self._sources(), evidence)
@@ -40,7 +38,7 @@ class Corrections(Environments):
 
     def withdraw(self, where: str, *, reason: str, dry_run: bool = False) -> Withdrawal:
         """Take episodes out of use, and name every policy that learned from them."""
-        _require(reason)
+        required_reason(reason)
         with self._writing() as lake:
             plan = plan_withdrawal(lake, where)
             if plan.new_episode_ids and not dry_run:
@@ -50,7 +48,7 @@ class Corrections(Environments):
 
     def purge(self, *episodes: str, where: str | None = None, reason: str, dry_run: bool = True) -> Purge:
         """Erase episodes' content for good. That takes `dry_run=False`."""
-        _require(reason)
+        required_reason(reason)
         if where is None and not episodes:
             raise BadInput("give --where, or --episode")
         with self._writing() as lake:
@@ -63,8 +61,3 @@ class Corrections(Environments):
     def _rewrite_reports(self, episode_ids: list[str], *, tainted_too: bool) -> None:
         for row in self._lake.query(_REPORTS, episode_ids, tainted_too):
             write_report(self._lake, row["run_id"], self._sources())
-
-
-def _require(reason: str) -> None:
-    if not reason.strip():
-        raise BadInput("--reason: say what was found")

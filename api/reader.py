@@ -92,7 +92,8 @@ class Reader:
         if record is None:
             cause = "was purged" if row.get("purged") else "has not ended, or its events do not verify"
             raise TracelakeError(f"{episode_id} {cause}")
-        turns, steps = (rows.as_stored(name, rows.of_episode(record)[name]) for name in ("turns", "steps"))
+        by_table = rows.of_episode(record)
+        turns, steps = (rows.as_stored(name, by_table[name]) for name in ("turns", "steps"))
         messages = [each.model_dump() for each in record.started.messages]
         return EpisodeDetails(record, rows.stored_episode(record) | row, messages, turns, steps, opinions)
 

@@ -13,7 +13,7 @@ import typer
 
 from tracelake.cli.printing import ProgressLines, print_json, say
 from tracelake.core.display import note
-from tracelake.core.errors import BadInput
+from tracelake.core.errors import required_reason
 from tracelake.core.process import tune_for_models, tune_for_queries
 
 if TYPE_CHECKING:
@@ -53,13 +53,7 @@ _LakeOption = Annotated[
 _JsonOption = Annotated[bool, typer.Option("--json", rich_help_panel=_PANEL, help="Print one JSON value.")]
 
 
-def _not_blank(reason: str) -> str:
-    if not reason.strip():
-        raise BadInput("--reason: say what was found")
-    return reason
-
-
-Reason = Annotated[str, typer.Option(metavar="TEXT", callback=_not_blank, help="Why. It is recorded.")]
+Reason = Annotated[str, typer.Option(metavar="TEXT", callback=required_reason, help="Why. It is recorded.")]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as rl.updates=10.")
 ]

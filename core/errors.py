@@ -40,6 +40,12 @@ class LogGap(TracelakeError):
     """The log no longer holds records that the reader has yet to see."""
 
 
+def required_reason(reason: str) -> str:
+    if not reason.strip():
+        raise BadInput("--reason: say what was found")
+    return reason
+
+
 def explain(error: "ValidationError") -> str:
     """Name each bad field and its fault on one line. Values are left out, as they may be secret."""
     faults = []

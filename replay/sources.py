@@ -31,7 +31,7 @@ class Sources:
     def load(self, source: str) -> Environment:
         """One that a config names."""
         # A config spells a name as a path if there is a folder of that name.
-        given = (each for name, each in self.given.items() if source in (name, from_the_root(name)))
+        given = (each for name, each in self.given.items() if source == name or source == from_the_root(name))
         environment = next(given, None) or load_environment(source)
         self._loaded[environment.name] = environment
         return environment

@@ -31,12 +31,16 @@ def offered_tools(environment: Environment, task: Task) -> dict[str, Tool]:
     return {tool.name: tool for tool in tools}
 
 
-def action_of(said: BaseModel | Mapping[str, Any]) -> ActionProposed:
-    """From an assistant's message in OpenAI's form. A server with no parser leaves the calls in the text."""
+def read_message(said: BaseModel | Mapping[str, Any]) -> ReplyMessage:
+    """An assistant's message in OpenAI's form, as a user's own loop gives it."""
     values = said.model_dump() if isinstance(said, BaseModel) else said
     if not isinstance(values, Mapping) or not values.keys() & {"content", "tool_calls"}:
         raise BadInput("a turn is a message with `content` or `tool_calls`, such as reply.choices[0].message")
-    message = validated(ReplyMessage, values, "the message")
+    return validated(ReplyMessage, values, "the message")
+
+
+def action_of(message: ReplyMessage) -> ActionProposed:
+    """A server with no parser leaves the calls in the text."""
     text, reasoning = message.text, message.thoughts
     if not message.tool_calls:
         action = parse_turn(text)

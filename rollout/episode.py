@@ -19,7 +19,7 @@ from tracelake.core.errors import TracelakeError, explain
 from tracelake.core.files import validated
 from tracelake.core.masking import PLACEHOLDER, Placeholders
 from tracelake.core.types import as_text
-from tracelake.rollout.calls import action_of, as_recorded, offered_tools, read_arguments, run_tool
+from tracelake.rollout.calls import action_of, as_recorded, offered_tools, read_arguments, read_message, run_tool
 from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.incidents import open_incident
 from tracelake.rollout.provenance import Player, opening_event, versions_of
@@ -125,7 +125,7 @@ class Episode:
         if self.stop:
             raise TracelakeError(f"episode {self.id} has ended: {self.safety.error or self.stop.reason}")
         self._require_open()
-        self.propose(message if isinstance(message, ActionProposed) else action_of(message))
+        self.propose(message if isinstance(message, ActionProposed) else action_of(read_message(message)))
         while self.has_call:
             self.decide()
             self.execute()

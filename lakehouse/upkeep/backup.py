@@ -26,7 +26,7 @@ from tracelake.stream.home import Home
 
 _MANIFEST = "backup.json"
 _COMMIT = re.compile(r"_delta_log/(\d{20})\.")
-WorkerProcess = tuple[Storage, str, str]
+Member = tuple[Storage, str, str]
 """Where a file lies, its name there, and its name in the home."""
 
 
@@ -102,20 +102,20 @@ def _add(archive: zipfile.ZipFile, storage: Storage, name: str, in_home: str) ->
         shutil.copyfileobj(source, copy, 2**23)
 
 
-def _within(storage: Storage, folder: str) -> list[WorkerProcess]:
+def _within(storage: Storage, folder: str) -> list[Member]:
     """A hidden name is a draft."""
     names = (name for name in storage.sizes() if "/." not in f"/{name}")
     return [(storage, name, f"{folder}/{name}") for name in sorted(names)]
 
 
-def _run_files(home: Home) -> list[WorkerProcess]:
+def _run_files(home: Home) -> list[Member]:
     """With an object store, the home has only reports and copies."""
     places = Folder(home.path), home.files
     members = {member[2]: member for place in places for member in _within(place.within("runs"), "runs")}
     return [members[name] for name in sorted(members, reverse=True) if not name.endswith("/lock")]
 
 
-def _own_files(home: Home) -> Iterator[WorkerProcess]:
+def _own_files(home: Home) -> Iterator[Member]:
     canaries = (home.path / each for each in (Path("canary/token"), *home.settings.containment.canaries))
     for path in {home.path / "key.pem", *home.path.glob("*.toml"), *(each.resolve() for each in canaries)}:
         if path.is_file() and path.is_relative_to(home.path):
@@ -123,7 +123,7 @@ def _own_files(home: Home) -> Iterator[WorkerProcess]:
     yield from _within(home.blobs.storage, "blobs")
 
 
-def _table_files(table: Table) -> Iterator[WorkerProcess]:
+def _table_files(table: Table) -> Iterator[Member]:
     """Of this version alone, whatever has been committed since."""
     current = {uri.rpartition("/")[2] for uri in table.files()}
     for member in _within(table.storage, f"lake/{table.name}"):
