@@ -49,6 +49,8 @@ install: .venv/installed
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[learn,wandb,dev]'
+	@# The tests use only its client. Its web pages need other versions of several libraries.
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --no-deps openenv
 	touch $@
 
 # The tests use a real Kafka broker, S3 server and browser, real jails, and a real nginx and sshd inside them.

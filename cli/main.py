@@ -8,6 +8,7 @@ from collections.abc import Callable
 import typer
 
 from tracelake.cli.commands import (
+    agents,
     corrections,
     environments,
     evaluations,
@@ -66,15 +67,18 @@ app = _group(
     broker=services.broker,
     doctor=services.doctor,
     harness=harness.harness,
+    collect=agents.collect,
+    gate=agents.gate,
 )
 app.add_typer(
     _group(
-        "List, play, write and check environments.",
+        "List, play, write, check and serve environments.",
         list=environments.list_environments,
         tasks=environments.tasks,
         play=environments.play,
         new=environments.new,
         validate=environments.validate,
+        serve=environments.serve,
     ),
     name="env",
 )

@@ -65,6 +65,15 @@ Environments = Annotated[
         "--env", "--harbor", metavar="ENV", help="A Harbor folder or MODULE:CLASS that no run's config names."
     ),
 ]
+AgentFunction = Annotated[
+    str | None, typer.Option("--agent", metavar="MODULE:FUNCTION", help="Your own agent, as an async function.")
+]
+AgentCommand = Annotated[str | None, typer.Option(metavar="COMMAND", help="Your own agent, run in the jail.")]
+AgentMounts = Annotated[
+    list[Path] | None,
+    typer.Option("--agent-mount", metavar="PATH", help="More that the command may read, at the same path."),
+]
+Host = Annotated[str, typer.Option(help="Any but a loopback address needs TRACELAKE_TOKEN.")]
 WHERE = typer.Option(metavar="SQL", help="A condition on `episodes`.")
 
 

@@ -16,6 +16,7 @@ def print_transcript(record: "EpisodeRecord") -> None:
     started, ended = record.started, record.ended
     policy = record.first.versions.policy
     about = [started.environment, started.task_id, policy and f"policy {policy}", started.model, started.source_file]
+    about += [started.agent and f"agent {started.agent.name}"]
     _block(record.id, ", ".join(filter(None, about)) or started.source)
     say()
     for message in started.messages:
@@ -23,14 +24,23 @@ def print_transcript(record: "EpisodeRecord") -> None:
     for number, (turn, steps) in enumerate(record.turns_with_steps(), 1):
         say(f"\nturn {number}")
         _block("  agent", turn.action.agent)
+        for prompt in record.prompted(turn):
+            _block(f"  given as {prompt.role}", prompt.content)
         _block("  reasoning", turn.action.reasoning)
         _block("  text", turn.action.text)
+        for call in record.own_calls(turn):
+            _block("  own tool", f"{call.tool} {call.arguments}")
         for step in steps:
             _block(f"  step {step.number}", f"{step.call.tool} {step.call.arguments}")
             _block("    gate", f"{step.ruling.decision} ({step.ruling.reason})" if step.ruling else None)
             _block("    result", step.observation)
         for told in (each for each in turn.observations if each.step is None):
             _block("  told", told.text)
+    for refusal in record.refusals:
+        _block("the gateway refused", refusal.reason)
+    if record.exit:
+        _block("the agent stopped", record.exit.error)
+        _block("the agent printed", record.exit.output)
     say("\nnot verified" if not record.verdict else "\nits own scores" if record.is_foreign else "\nverifier")
     for check in record.verdict.checks if record.verdict else ():
         _block(f"  {'passed' if check.passed else 'FAILED'}", f"{check.name} {check.detail}".strip())

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import gc
 import platform
+import signal
 import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -12,6 +13,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 def collect_less_often() -> None:
     """Events are many small objects with no cycles, and each collection walks all that a batch holds."""
     gc.set_threshold(100_000)
+
+
+def stop_on_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def tune_for_models() -> None:

@@ -81,7 +81,9 @@ def _as_text(record: EpisodeRecord, result: Row) -> str:
     """Later lines are indented, so that no text can pose as a line of the transcript. The last turn is kept whole."""
     pieces = [_cut(f"{each.role}: {each.content}") for each in record.started.messages]
     for turn, steps in record.turns_with_steps():
-        said = [f"agent: {turn.action.text}"] if turn.action.text else []
+        said = [_cut(f"{each.role}: {each.content}") for each in record.prompted(turn)]
+        said += [f"agent: {turn.action.text}"] if turn.action.text else []
+        said += [f"own tool: {each.tool} {each.arguments}" for each in record.own_calls(turn)]
         for step in steps:
             refused = f" ({step.ruling.reason})" if step.ruling and step.ruling.decision != "allow" else ""
             said += [f"step {step.number}: {step.call.tool} {step.call.arguments}{refused}"]

@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from tracelake.stream.event import Versions
 
-REVISION = 8
+REVISION = 9
 """Of the derived tables and the rules that fill them. With another, they are built again."""
 _TIME = pa.timestamp("us", "UTC")
 _TYPES = {
@@ -70,7 +70,9 @@ SCHEMAS = {
         "incident_id run_id episode_id environment reason status time:time closing_reason closed_at:time"
     ),
     "lost_blobs": _columns("episode_id blob"),
-    "turns": _columns("episode_id turn:int text reasoning prompt_tokens:int completion_tokens:int agent finish_reason"),
+    "turns": _columns("""
+        episode_id turn:int text reasoning prompt_tokens:int completion_tokens:int agent finish_reason
+        parent:int prefix own_calls ignored_settings"""),
     "steps": _columns("episode_id turn:int step:int tool arguments decision reason observation is_error:bool"),
     "trajectories": _columns("""
         episode_id segment:int token_ids:ids action_mask:bools logprobs:reals tokenizer_hash
@@ -82,6 +84,7 @@ SCHEMAS = {
         success:bool quarantined:bool withdrawn:bool rescored:bool outcome expected_outcome over_refusal:bool
         checks:checks error tags:texts assignment_id attempt:int revisions:revisions evidence_weight:real
         tokenizer_hash turns:int steps:int worker final_state hash started_at:time ended_at:time
-        format model source_file source_hash metadata purged:bool"""),
+        format model source_file source_hash metadata purged:bool
+        agent agent_kind agent_version agent_error refusals:texts"""),
 }
 DERIVED = [name for name in SCHEMAS if name not in ("events", "dead_letters")]

@@ -91,7 +91,10 @@ UNION
 SELECT teacher, policy_version, 'teacher' FROM samples WHERE teacher IS NOT NULL
 UNION
 SELECT e.versions.policy, s.policy_version, 'replay'
-FROM samples s JOIN stored_episodes e USING (episode_id) WHERE s.origin = 'replay' AND e.run_id <> s.run_id;
+FROM samples s JOIN stored_episodes e USING (episode_id) WHERE s.origin = 'replay' AND e.run_id <> s.run_id
+UNION
+SELECT e.versions.policy, s.policy_version, 'teacher'
+FROM samples s JOIN stored_episodes e USING (episode_id) WHERE s.origin = 'demonstration' AND e.source = 'model';
 
 CREATE VIEW tainted_policies AS
 WITH RECURSIVE used AS (

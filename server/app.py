@@ -1,7 +1,5 @@
 """Putting the routes together, and serving them."""
 
-import os
-import socket
 from collections.abc import Callable
 from contextlib import closing
 from importlib.metadata import version
@@ -20,38 +18,26 @@ from tracelake.replay.sources import Sources
 from tracelake.server import json_routes, pages
 from tracelake.server.background_materializer import BackgroundMaterializer, ServedLake
 from tracelake.server.feed import Feed
-from tracelake.server.guard import Guard, is_loopback
+from tracelake.server.listening import guarded, listening, token_for, url_of
 from tracelake.server.otlp_route import OtlpRoute
 from tracelake.server.rendering import page
 from tracelake.server.state import AppState
-from tracelake.stream.config import TOKEN_VARIABLE
 from tracelake.stream.home import Home
-
-_SHORTEST_TOKEN = 16
-_MAX_REQUEST_HEAD_BYTES = 2**18
 
 
 def serve(
     home: Home, host: str, port: int, query_seconds: float, note: Callable[[str], None], ready: Callable[[str], None]
 ) -> None:
     """Until it is interrupted. `ready` gets the address once connections are taken."""
-    token = _token(host)
+    token = token_for(host)
     home.require_role("worker", "the OTLP receiver")
     lake = ServedLake(home, BackgroundMaterializer(home, note))
-    with _listening(host, port) as listener, closing(Feed(lake)) as feed:
+    with listening(host, port) as listener, closing(Feed(lake)) as feed:
         state = AppState(lake, lake.materializer, feed, Sources(lake), token, query_seconds)
-        config = uvicorn.Config(
-            Guard(_app(state), token),
-            log_level="error",
-            lifespan="off",
-            ws="none",
-            server_header=False,
-            timeout_graceful_shutdown=3,
-            h11_max_incomplete_event_size=_MAX_REQUEST_HEAD_BYTES,
-        )
+        config = guarded(_app(state), token)
         state.materializer.start()
         try:
-            ready(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
+            ready(url_of(host, listener))
             _Server(config, feed).run([listener])
         finally:
             state.materializer.stop()
@@ -66,26 +52,6 @@ class _Server(uvicorn.Server):
         # Streams never end by themselves, and the server waits for its requests.
         self._feed.is_closing = True
         super().handle_exit(sig, frame)
-
-
-def _token(host: str) -> str | None:
-    token = os.environ.get(TOKEN_VARIABLE) or None
-    how = f"set {TOKEN_VARIABLE} to {_SHORTEST_TOKEN} or more random characters, as from `openssl rand -hex 24`"
-    if token is None and not is_loopback(host):
-        raise BadInput(f"--host {host}: other machines could reach it, so it needs a token; {how}")
-    if token and (len(token) < _SHORTEST_TOKEN or not (token.isascii() and token.isprintable())):
-        raise BadInput(f"the token is too short, or is not printable ASCII; {how}")
-    return token
-
-
-def _listening(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise BadInput(f"{host}:{port}: {error.strerror}; choose another --port or --host") from None
-    # Connections inherit it. Without it, a reply's body waits 40 ms for its head to be acknowledged.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
 
 
 def _app(state: AppState) -> FastAPI:

@@ -1,11 +1,12 @@
 """Who may ask, and what a browser may do with the answer."""
 
 import hmac
+from base64 import b64encode
 from ipaddress import ip_address
 from urllib.parse import urlencode, urlsplit
 
 from starlette.datastructures import MutableHeaders
-from starlette.requests import Request
+from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -48,11 +49,12 @@ class Guard:
                     headers.setdefault(name, value)
             await send(message)
 
-        refusal = self._refusal(Request(scope)) if scope["type"] == "http" else None
+        refusal = self._refusal(HTTPConnection(scope))
         await (refusal or self._app)(scope, receive, send_with_headers)
 
-    def _refusal(self, request: Request) -> Response | None:
+    def _refusal(self, request: HTTPConnection) -> Response | None:
         headers, path = request.headers, request.scope["path"]
+        is_get = request.scope.get("method") == "GET"
         host, origin = headers.get("host", ""), headers.get("origin")
         try:
             name, origin_host = urlsplit(f"//{host}").hostname, origin and urlsplit(origin).netloc
@@ -61,7 +63,7 @@ class Guard:
         # A stranger's name that resolves to this machine would let that site's pages read ours.
         if self._token is None and not is_loopback(name):
             return _refused(403, "without a token, only localhost and loopback addresses are served")
-        is_a_visit = request.method == "GET" and headers.get("sec-fetch-dest") == "document"
+        is_a_visit = is_get and headers.get("sec-fetch-dest") == "document"
         is_from_elsewhere = headers.get("sec-fetch-site") in ("cross-site", "same-site") and not is_a_visit
         if is_from_elsewhere or (origin is not None and origin_host != host):
             return _refused(403, "requests from another site's pages are not served")
@@ -70,9 +72,12 @@ class Guard:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and is_same(given, self._token):
             return None
+        # OpenEnv's client sets no header, but sends the password in its address.
+        if scheme.lower() == "basic" and is_same(given, b64encode(f"token:{self._token}".encode()).decode()):
+            return None
         if is_same(request.cookies.get(COOKIE, ""), cookie_for(self._token)):
             return None
-        if request.method == "GET" and "text/html" in headers.get("accept", ""):
+        if is_get and "text/html" in headers.get("accept", ""):
             return RedirectResponse("/login?" + urlencode({"then": f"{path}?{request.url.query}".rstrip("?")}), 303)
         return _refused(401, "send the token as `Authorization: Bearer TOKEN`", {"WWW-Authenticate": "Bearer"})
 

@@ -1,7 +1,8 @@
 """The payloads of an episode's stream. This is a stored format: see docs/events.md before changing it."""
 
 from datetime import datetime
-from operator import not_
+from functools import partial
+from operator import is_, not_
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AwareDatetime, Field, JsonValue, model_validator
@@ -17,6 +18,11 @@ FOREIGN_SOURCES = ("import", "recorder", "otlp")
 """Episodes of other people's agents. No gate saw their calls, and no verifier of ours gave their scores."""
 TRACE_PREFIX = "tr-"
 """Of an episode that is assembled from spans. Each span's stream is named by that episode's id, a dot, and more."""
+
+
+def _optional() -> Any:
+    """For a field that most events lack, so that they do not spell it out."""
+    return Field(default=None, exclude_if=partial(is_, None))
 
 
 class Payload(Stored):
@@ -47,6 +53,14 @@ class Revisions(Stored):
     environment: Count
     verifier: Count
     reward: Count
+
+
+class AgentCode(Stored):
+    """A user's own agent, which stood between the model and the tools."""
+
+    kind: Literal["function", "command"]
+    name: Text
+    version: Text
 
 
 class EpisodeStarted(Payload):
@@ -85,6 +99,11 @@ class EpisodeStarted(Payload):
     """JSON text."""
     time: AwareDatetime | None = None
     """When it began, if that was before it was recorded."""
+    agent: AgentCode | None = _optional()
+    user: Text | None = _optional()
+    session: Text | None = _optional()
+    unread: tuple[Text, ...] = Field(default=(), exclude_if=not_)
+    """The parts of its source that may hold a call or text, and were not understood."""
 
 
 class SourceKept(Payload):
@@ -132,7 +151,7 @@ class ToolCall(Stored):
 
 class SampledTokens(Stored):
     new_segment: bool
-    """True when `prompt_ids` is the whole context, false when it follows the last turn's completion."""
+    """True when `prompt_ids` is the whole context, false when it follows the completion of the turn's parent."""
     prompt_ids: tuple[TokenId, ...]
     completion_ids: tuple[TokenId, ...]
     logprobs: tuple[float, ...]
@@ -164,6 +183,27 @@ class SampledTokens(Stored):
         return found
 
 
+class RequestMessage(Message):
+    reasoning: Text | None = _optional()
+    calls: tuple[ToolCall, ...] = Field(default=(), exclude_if=not_)
+
+
+class ModelRequest(Stored):
+    """What an outside agent asked of the model, and the calls that it got back."""
+
+    api: Text
+    parent: Count | None = None
+    """The turn whose conversation it continues."""
+    messages: tuple[RequestMessage, ...]
+    """Those that follow the parent's reply."""
+    tools: tuple[ToolSpec, ...] | None = None
+    """None if they are the parent's or, without a parent, the task's."""
+    ignored: dict[str, JsonValue] = {}  # noqa: RUF012
+    """The settings that it asked for and did not get."""
+    calls: tuple[ToolCall, ...] = ()
+    """The agent may make them through the gate, run them itself, or drop them."""
+
+
 class ActionProposed(Payload):
     """One turn of the agent. Its calls take the episode's next step numbers, which count from 1."""
 
@@ -179,6 +219,46 @@ class ActionProposed(Payload):
     """Set on the turn of a sub-agent."""
     finish_reason: Text | None = None
     """`length` for a turn that a limit on tokens cut off."""
+    request: ModelRequest | None = _optional()
+    """Set for an outside agent, whose calls are recorded one by one as they reach the gate."""
+    model: Text | None = _optional()
+    started_at: AwareDatetime | None = _optional()
+    seconds: float | None = _optional()
+    cached_tokens: Count | None = _optional()
+    """A part of `prompt_tokens`."""
+    reasoning_tokens: Count | None = _optional()
+    """A part of `completion_tokens`."""
+    cost: float | None = _optional()
+    """In US dollars, as its source gave it."""
+    imitate: bool = Field(default=True, exclude_if=bool)
+    """False for a turn that its source marks as not to be trained on."""
+
+
+class CallReceived(Payload):
+    """An outside agent's call. It counts among those of the last turn."""
+
+    type = "call.received"
+
+    call: ToolCall
+
+
+class RequestRefused(Payload):
+    """The gateway turned down a request in this episode's name."""
+
+    type = "request.refused"
+
+    status: Count
+    reason: Text
+
+
+class AgentExited(Payload):
+    """An outside agent stopped before its episode had ended, or was stopped."""
+
+    type = "agent.exited"
+
+    error: Text | None = None
+    output: Text = ""
+    """The end of what a command printed."""
 
 
 class GateDecided(Payload):
@@ -204,6 +284,8 @@ class ObservationReturned(Payload):
     """Set on a message to a sub-agent."""
     quarantined: bool = Field(default=False, exclude_if=not_)
     """It shows that the boundary was crossed, which a live reader would otherwise learn only from a later event."""
+    started_at: AwareDatetime | None = _optional()
+    seconds: float | None = _optional()
 
     def as_message(self, *, numbered: bool = True) -> Message:
         """What the agent reads. It carries the step number, which a report cites as evidence."""

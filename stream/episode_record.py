@@ -1,8 +1,9 @@
 """A whole episode, put together from its chain of events."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cached_property
 from itertools import groupby, repeat
 from operator import attrgetter
 from typing import NamedTuple, Self
@@ -13,11 +14,15 @@ from tracelake.stream.control_events import EpisodeRef
 from tracelake.stream.episode_events import (
     FOREIGN_SOURCES,
     ActionProposed,
+    AgentExited,
+    CallReceived,
     EpisodeEnded,
     EpisodeStarted,
     GateDecided,
     Message,
     ObservationReturned,
+    RequestMessage,
+    RequestRefused,
     SourceKept,
     ToolCall,
     VerifierReported,
@@ -33,6 +38,17 @@ class Turn:
     observations: list[ObservationReturned] = field(default_factory=list)
     decided_at: list[datetime] = field(default_factory=list)
     """One for each ruling."""
+
+    @property
+    def prefix(self) -> str | None:
+        """How an outside agent's request relates to the earlier ones."""
+        if not (request := self.action.request):
+            return None
+        if any(each.role == "assistant" for each in request.messages):
+            return "rewritten"
+        if request.parent is None:
+            return "new"
+        return "rerendered" if self.action.tokens and self.action.tokens.new_segment else "continued"
 
 
 class Step(NamedTuple):
@@ -67,6 +83,26 @@ class Segment:
         self.action_mask += [False] * len(prompt_ids) + [True] * len(completion_ids)
 
 
+class Branches:
+    """Lays a tree of turns out as segments. A turn that two others continue is an action in only one of them."""
+
+    def __init__(self) -> None:
+        self.segments: list[Segment] = []
+        self._ends: dict[int | None, tuple[Segment, int]] = {}
+
+    def add(self, turn: int, parent: int | None, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> Segment:
+        segment, end = self._ends.get(parent) or (Segment(), 0)
+        if not end or end < len(segment.token_ids):
+            self.segments.append(segment := Segment(segment.token_ids[:end], [False] * end))
+        segment.extend(prompt_ids, completion_ids)
+        self._ends[turn] = segment, len(segment.token_ids)
+        return segment
+
+    def ids_through(self, turn: int) -> list[int]:
+        segment, end = self._ends[turn]
+        return segment.token_ids[:end]
+
+
 @dataclass(frozen=True)
 class EpisodeRecord:
     id: str
@@ -77,6 +113,8 @@ class EpisodeRecord:
     verdict: VerifierReported | None
     ended: EpisodeEnded
     blobs: Blobs = field(repr=False, compare=False)
+    refusals: Sequence[RequestRefused] = ()
+    exit: AgentExited | None = None
 
     @classmethod
     def of(cls, chain: Sequence[Event], blobs: Blobs, unfinished: EpisodeEnded | None = None) -> Self:
@@ -85,7 +123,7 @@ class EpisodeRecord:
         if not isinstance(started, EpisodeStarted) or not isinstance(ended, EpisodeEnded):
             raise MalformedEvent("the episode does not begin with episode.started")
         turns: list[Turn] = []
-        verdict = None
+        verdict, refusals, exited = None, [], None
         # Whoever closed an abandoned episode did not see its middle happen, and so cannot vouch for it.
         for event in chain[1 : None if unfinished else -1] if ended.status != "abandoned" else ():
             if event.type == SourceKept.type:
@@ -93,6 +131,13 @@ class EpisodeRecord:
             match read_payload(event, blobs):
                 case ActionProposed() as action:
                     turns.append(Turn(action))
+                case CallReceived(call=call) if turns:
+                    action = turns[-1].action
+                    turns[-1] = replace(turns[-1], action=action.model_copy(update={"calls": (*action.calls, call)}))
+                case RequestRefused() as refusal:
+                    refusals.append(refusal)
+                case AgentExited() as exited:
+                    pass
                 case GateDecided() as ruling if turns:
                     turns[-1].rulings.append(ruling)
                     turns[-1].decided_at.append(event.time)
@@ -105,7 +150,7 @@ class EpisodeRecord:
                     verdict = reported
                 case _:
                     raise MalformedEvent(f"{event.type} is out of place at seq {event.seq}")
-        return cls(chain[0].stream_id, chain[0], chain[-1], started, turns, verdict, ended, blobs)
+        return cls(chain[0].stream_id, chain[0], chain[-1], started, turns, verdict, ended, blobs, refusals, exited)
 
     @property
     def ref(self) -> EpisodeRef:
@@ -143,18 +188,38 @@ class EpisodeRecord:
         """What the agent read after that turn."""
         return [each.as_message(numbered=not self.is_foreign) for each in turn.observations]
 
+    def prompted(self, turn: Turn) -> list[RequestMessage]:
+        """What an outside agent told its model before that turn, beyond the opening and the gate's results."""
+        request = turn.action.request
+        return (
+            [each for each in request.messages if (each.role, each.content) not in self._passed_on] if request else []
+        )
+
+    def own_calls(self, turn: Turn) -> list[ToolCall]:
+        """Those of an outside agent's own tools, which no gate sees."""
+        gated = {each.name for each in self.started.tools}
+        return [each for each in turn.action.request.calls if each.tool not in gated] if turn.action.request else []
+
+    @cached_property
+    def _passed_on(self) -> set[tuple[str, str]]:
+        messages = [*self.started.messages, *(each for turn in self.turns for each in self.replies(turn))]
+        return {(each.role, each.content) for each in messages}
+
     @property
     def temperature(self) -> float | None:
         return next((turn.action.tokens.temperature for turn in self.turns if turn.action.tokens), None)
 
     def segments(self) -> list[Segment]:
         """The sampled tokens as they were stored. Empty unless a model played the episode."""
-        segments: list[Segment] = []
-        for turn in self.turns:
+        return self.branches().segments
+
+    def branches(self) -> Branches:
+        branches, last = Branches(), None
+        for number, turn in enumerate(self.turns, 1):
             if tokens := turn.action.tokens:
-                if tokens.new_segment or not segments:
-                    segments.append(Segment())
-                segments[-1].extend(tokens.prompt_ids, tokens.completion_ids)
-                segments[-1].logprobs += tokens.logprobs
-                segments[-1].policy_versions += tokens.versions(self.first.versions.policy)
-        return segments
+                parent = turn.action.request.parent if turn.action.request else last
+                parent, last = None if tokens.new_segment else parent, number
+                segment = branches.add(number, parent, tokens.prompt_ids, tokens.completion_ids)
+                segment.logprobs += tokens.logprobs
+                segment.policy_versions += tokens.versions(self.first.versions.policy)
+        return branches

@@ -145,9 +145,11 @@ def all_incidents(snapshot: Snapshot) -> list[Row]:
 
 def transcript(record: EpisodeRecord) -> Row:
     turns = [
-        turn.action.model_dump(exclude={"calls", "tokens"})
+        turn.action.model_dump(exclude={"calls", "tokens", "request"})
         | {
             "turn": number,
+            "prompted": [each.model_dump(include={"role", "content"}) for each in record.prompted(turn)],
+            "own_calls": [each.model_dump() for each in record.own_calls(turn)],
             "steps": [
                 {"step": step.number, **vars(step.call), "observation": step.observation, "is_error": step.is_error}
                 | {"decision": step.ruling and step.ruling.decision, "reason": step.ruling and step.ruling.reason}

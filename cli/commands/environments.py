@@ -1,17 +1,19 @@
 """The `env` commands."""
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, get_args
 
 import typer
 
 from tracelake.cli.approval import ask_in_terminal
-from tracelake.cli.options import Common, Split
+from tracelake.cli.options import Common, Host, Split
 from tracelake.cli.printing import print_json, print_table, say
 from tracelake.cli.transcript import print_transcript
 from tracelake.core.display import note
 from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.process import stop_on_sigterm
 
 Name = Annotated[
     str, typer.Argument(metavar="ENV", help="An installed name, MODULE:CLASS, or a folder of Harbor tasks.")
@@ -105,3 +107,22 @@ def validate(
         print_json(report)
     if not all(row["passed"] for row in report):
         raise typer.Exit(1)
+
+
+def serve(
+    common: Common,
+    name: Name,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    host: Host = "127.0.0.1",
+    sessions: Annotated[int, typer.Option(min=1, help="The most connections at once.")] = 256,
+    turns: Annotated[int, typer.Option(min=1, help="The most calls in an episode.")] = 30,
+) -> None:
+    """Offer an environment to other trainers by OpenEnv's protocol, with the gate and the record."""
+    from tracelake.server import openenv
+
+    def ready(url: str) -> None:
+        common.answer({"url": url}, f"{name} is at {url}. Ctrl-C stops it.")
+
+    stop_on_sigterm()
+    with suppress(KeyboardInterrupt):
+        openenv.serve(common.home, name, (host, port), sessions, turns, ready)

@@ -1,21 +1,21 @@
 """The commands about this machine: `serve`, `materialize`, `broker` and `doctor`."""
 
-import signal
 from contextlib import suppress
 from typing import Annotated
 
 import typer
 
-from tracelake.cli.options import Common
+from tracelake.cli.options import Common, Host
 from tracelake.cli.printing import print_json, say
 from tracelake.core.display import note
 from tracelake.core.errors import TracelakeError
+from tracelake.core.process import stop_on_sigterm
 
 
 def serve(
     common: Common,
     port: Annotated[int, typer.Option(min=0, max=65535, help="OTLP's own by default; 0 picks a free one.")] = 4318,
-    host: Annotated[str, typer.Option(help="Any but a loopback address needs TRACELAKE_TOKEN.")] = "127.0.0.1",
+    host: Host = "127.0.0.1",
     query_seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="The time limit for SQL.")] = 20,
 ) -> None:
     """Serve the dashboard, the JSON API, the live event stream and the OTLP receiver."""
@@ -24,7 +24,7 @@ def serve(
     def ready(url: str) -> None:
         common.answer({"url": url}, f"The dashboard is at {url}, and OTLP goes to {url}/v1/traces. Ctrl-C stops it.")
 
-    _stop_on_sigterm()
+    stop_on_sigterm()
     with suppress(KeyboardInterrupt):
         app.serve(common.home.home, host, port, query_seconds, note, ready)
 
@@ -38,7 +38,7 @@ def materialize(
     ] = False,
 ) -> None:
     """Keep the tables up to date with the log, and clean up. Any number may run at once."""
-    _stop_on_sigterm()
+    stop_on_sigterm()
     if once or skip_gap:
         events = common.home.materialize(skip_gap=skip_gap)
     else:
@@ -55,7 +55,7 @@ def broker(
     from tracelake.stream.log.broker import Broker
 
     note("Starting Kafka. The first start fetches it from Maven Central.")
-    _stop_on_sigterm()
+    stop_on_sigterm()
     try:
         with Broker(Home(common.home_path).path / "broker", port) as running:
             ready = f"Kafka is ready. Use it with --kafka {running.address}; Ctrl-C stops it."
@@ -78,7 +78,3 @@ def doctor(common: Common) -> None:
             say(f"LACKING  {each.part}: {each.fault}" if each.fault else f"ready    {each.part}")
     if any(each.fault for each in diagnoses):
         raise typer.Exit(1)
-
-
-def _stop_on_sigterm() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -7,6 +7,7 @@ from tracelake.ingest.formats.openai_chat import call_id, tool_definitions
 from tracelake.ingest.formats.shapes import Malformed, Object, an_object, dig, label, moment, objects, token_counts
 from tracelake.ingest.messages import finite, read_content, scored, spelled, tool_specs
 from tracelake.ingest.transcript import Call, Transcript
+from tracelake.stream.episode_events import ToolCall
 from tracelake.stream.episode_record import EpisodeRecord, Step, Turn
 
 _COPIED = "(copied context)"
@@ -87,9 +88,11 @@ def _call(call: Object) -> Call:
 def write(record: EpisodeRecord, row: Object) -> Object:
     started = record.started
     steps = [_message(each.role, each.content) for each in started.messages]
-    context: list[int] = []
-    for turn, calls in record.turns_with_steps():
-        steps.append(_agent_step(turn, calls, context))
+    branches = record.branches()
+    for number, (turn, calls) in enumerate(record.turns_with_steps(), 1):
+        steps += [_message(each.role, each.content) for each in record.prompted(turn)]
+        ids = branches.ids_through(number) if turn.action.tokens else []
+        steps.append(_agent_step(turn, calls, record.own_calls(turn), ids))
         steps += [_message(each.role, each.text) for each in turn.observations if each.step is None]
     policy = record.first.versions.policy
     agent = {"name": started.source if record.is_foreign else "tracelake", "version": policy or "unknown"}
@@ -103,14 +106,14 @@ def write(record: EpisodeRecord, row: Object) -> Object:
     )
 
 
-def _agent_step(turn: Turn, steps: list[Step], context: list[int]) -> Object:
-    """`context` holds the token ids so far, and grows."""
+def _agent_step(turn: Turn, steps: list[Step], own_calls: list[ToolCall], ids: list[int]) -> Object:
+    """`ids` are those of the turn's whole prompt and its completion."""
     action = turn.action
     metrics = _present(prompt_tokens=action.prompt_tokens, completion_tokens=action.completion_tokens)
     if tokens := action.tokens:
-        prompt = [*(() if tokens.new_segment else context), *tokens.prompt_ids]
+        prompt = ids[: len(ids) - len(tokens.completion_ids)]
         metrics |= {"prompt_token_ids": prompt, "completion_token_ids": tokens.completion_ids}
-        metrics["logprobs"], context[:] = tokens.logprobs, [*prompt, *tokens.completion_ids]
+        metrics["logprobs"] = tokens.logprobs
     results = [
         _present(source_call_id=call_id(step), content=each.text, extra={"is_error": True} if each.is_error else None)
         for step in steps
@@ -123,7 +126,7 @@ def _agent_step(turn: Turn, steps: list[Step], context: list[int]) -> Object:
         tool_calls=[*map(_tool_call, steps)] or None,
         observation={"results": results} if results else None,
         metrics=metrics or None,
-        extra={"sub_agent": action.agent} if action.agent else None,
+        extra=_present(sub_agent=action.agent, own_calls=[each.model_dump() for each in own_calls] or None) or None,
     )
 
 

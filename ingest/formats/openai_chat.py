@@ -1,11 +1,13 @@
 """OpenAI chat messages, one conversation a line, with `tool_calls` or the older `function_call`."""
 
 import re
+from itertools import count
 
 from tracelake.ingest.formats import provenance
 from tracelake.ingest.formats.shapes import Malformed, Object, an_object, decoded, dig, label, objects, token_counts
 from tracelake.ingest.messages import finite, read_content, scored, spelled, tool_specs
 from tracelake.ingest.transcript import Call, Transcript
+from tracelake.stream.episode_events import ActionProposed, RequestMessage
 from tracelake.stream.episode_record import EpisodeRecord, Step
 
 _NOT_FOR_TRAINING = "(weight 0)"
@@ -89,6 +91,9 @@ def calls_of(message: Object) -> list[Call]:
 
 
 def write(record: EpisodeRecord, row: Object) -> Object:
+    if asked := [turn.action for turn in record.turns if turn.action.request]:
+        last = next(each for each in reversed(asked) if not each.agent)
+        return _as_its_model_saw_it(record, last) | {"metadata": provenance.describe(row)}
     messages: list[Object] = [_plain(each.role, each.content) for each in record.started.messages]
     for turn, steps in record.turns_with_steps():
         said: Object = {"role": "assistant", "content": turn.action.text or (None if steps else "")}
@@ -103,6 +108,27 @@ def write(record: EpisodeRecord, row: Object) -> Object:
         messages += [_plain(each.role, each.text) for each in turn.observations if each.step is None]
     tools = {"tools": tool_definitions(record)} if record.started.tools else {}
     return {"messages": messages, **tools, "metadata": provenance.describe(row)}
+
+
+def _as_its_model_saw_it(record: EpisodeRecord, action: ActionProposed) -> Object:
+    """An outside agent's conversation up to that turn. The format has no place for its other branches."""
+    said: list[RequestMessage] = []
+    while request := action.request:
+        reply = RequestMessage(role="assistant", content=action.text, reasoning=action.reasoning, calls=request.calls)
+        said[:0], tools = (*request.messages, reply), request.tools
+        action = record.turns[request.parent - 1].action if request.parent else ActionProposed()
+    messages, numbers, unanswered = [], count(1), iter(list[Step]())
+    for each in said:
+        message: Object = {"role": each.role, "content": each.content}
+        message |= {"reasoning_content": each.reasoning} if each.reasoning else {}
+        if each.calls:
+            unanswered = iter(steps := [Step(0, next(numbers), call, None, ()) for call in each.calls])
+            message["tool_calls"] = [*map(_tool_call, steps)]
+        elif each.role == "tool" and (step := next(unanswered, None)):
+            message["tool_call_id"] = call_id(step)
+        messages.append(message)
+    definitions = tool_definitions(record) if tools is None else [each.as_function() for each in tools]
+    return {"messages": messages} | ({"tools": definitions} if definitions else {})
 
 
 def call_id(step: Step) -> str:

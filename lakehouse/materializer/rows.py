@@ -24,7 +24,7 @@ from tracelake.stream.control_events import (
     UpdateCommitted,
 )
 from tracelake.stream.episode_events import Payload
-from tracelake.stream.episode_record import EpisodeRecord
+from tracelake.stream.episode_record import EpisodeRecord, Turn
 from tracelake.stream.event import Event
 
 TABLED_TYPES = [
@@ -79,10 +79,20 @@ def of_episode(record: EpisodeRecord) -> dict[str, list[Row]]:
     numbered = enumerate(record.turns, 1)
     return {
         "episodes": [_episode_row(record, len(steps))],
-        "turns": [{"episode_id": episode_id, "turn": number, **vars(turn.action)} for number, turn in numbered],
+        "turns": [_turn_row(record, number, turn) for number, turn in numbered],
         "steps": steps,
         "trajectories": list(_trajectory_rows(record)),
     }
+
+
+def _turn_row(record: EpisodeRecord, number: int, turn: Turn) -> Row:
+    row = {"episode_id": record.id, "turn": number, **vars(turn.action)}
+    if request := turn.action.request:
+        own = [each.model_dump(include={"tool", "arguments"}) for each in record.own_calls(turn)]
+        texts = {"own_calls": own, "ignored_settings": request.ignored}
+        row |= {"parent": request.parent, "prefix": turn.prefix}
+        row |= {name: json.dumps(value, ensure_ascii=False) for name, value in texts.items() if value}
+    return row
 
 
 def _episode_row(record: EpisodeRecord, steps: int) -> Row:
@@ -92,6 +102,11 @@ def _episode_row(record: EpisodeRecord, steps: int) -> Row:
         **(verdict.model_dump(include={"checks", "expected_outcome", "final_state"}) if verdict else {}),
         **record.ended.model_dump(),
         "episode_id": record.id,
+        "agent": started.agent and started.agent.name,
+        "agent_kind": started.agent and started.agent.kind,
+        "agent_version": started.agent and started.agent.version,
+        "agent_error": record.exit and record.exit.error,
+        "refusals": [each.reason for each in record.refusals] if started.agent else None,
         "run_id": record.first.run_id,
         "versions": vars(record.first.versions),
         "quarantined": record.ended.contained is False,

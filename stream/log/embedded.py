@@ -56,6 +56,9 @@ class EmbeddedLog(Log):
                 self._database.execute(_MARK_CLEAN)
 
     def append(self, records: Sequence[tuple[str, bytes]]) -> None:
+        # SQLite would go on writing to a file that has been deleted.
+        if not self._path.exists():
+            raise LogUnavailable(f"{self._path} is gone")
         with self._guarded(), self._database:
             # One statement for many, since each gives up the interpreter's lock and must wait to get it back.
             for first in range(0, len(records), _ROWS_AT_ONCE):
