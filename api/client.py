@@ -2,9 +2,10 @@
 
 from tracelake.api.corrections import Corrections
 from tracelake.api.evaluations import Evaluations
+from tracelake.api.judging import Judging
 from tracelake.api.operations import Operations
 from tracelake.api.traces import Traces
 
 
-class Client(Traces, Evaluations, Corrections, Operations):
+class Client(Traces, Evaluations, Judging, Corrections, Operations):
     """What `tracelake.open` gives. Each base class holds one subject's methods. Use it from one thread."""

@@ -1,13 +1,11 @@
 """Evaluating, judging, releasing and using policies."""
 
 import os
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tracelake.api.environments import Env
-from tracelake.api.reader import episodes_chosen
 from tracelake.api.results import Release, RunResult
 from tracelake.api.runs import Runs
 from tracelake.api.traces import StrPath
@@ -16,20 +14,17 @@ from tracelake.core.files import read_toml, validated
 from tracelake.evaluation.baselines import retention
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row
-from tracelake.policy.config import endpoint_named, require_learner
+from tracelake.policy.config import require_learner
 from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.harness.folder import copy_of
 from tracelake.rollout.harness.job import Job, load_tools
 from tracelake.rollout.harness.outcome import JobOutcome, run_job
 from tracelake.sandbox.gate import Approver, Gate
 from tracelake.sandbox.scope import SignedScope
-from tracelake.stream.control_events import OpinionGiven, PublishedPolicy
+from tracelake.stream.control_events import PublishedPolicy
 from tracelake.training.config_files import applied, changed
 from tracelake.training.plan import new_run_id, plan
 from tracelake.training.policies.settings import PolicySettings
-
-if TYPE_CHECKING:
-    from tracelake.evaluation.judge import Question
 
 
 class Evaluations(Runs):
@@ -94,27 +89,6 @@ class Evaluations(Runs):
             return Release(
                 published.policy_version, not reasons, reasons, last_decision(lake, published.policy_version)
             )
-
-    def judge(
-        self, model: str, *episodes: str, where: str | None = None, question: "Question" = "report", tokens: int = 512
-    ) -> tuple[list[OpinionGiven], Counter[str]]:
-        """Record a model's opinions, which change no reward. Returns them, and why others were skipped."""
-        from tracelake.evaluation.judge import endpoint_judge, local_judge, opinions
-
-        given, skipped = [], Counter[str]()
-        with self._writing() as lake:
-            chosen = episodes_chosen(lake, episodes, where)
-            if endpoint := endpoint_named(model):
-                judge = endpoint_judge(model, endpoint, tokens)
-            else:
-                require_learner()
-                from tracelake.training.policies.names import named_generator
-
-                judge = local_judge(model, named_generator(lake, model, temperature=0), tokens)
-            for opinion in opinions(lake, judge, question, chosen, skipped):
-                given.append(opinion)
-                self._progress("judging", len(given) + skipped.total(), len(chosen))
-        return given, skipped
 
     def harness(
         self,

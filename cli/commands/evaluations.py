@@ -1,13 +1,12 @@
-"""`eval`, `report`, `baseline`, `release` and `judge`."""
+"""`eval`, `report`, `baseline` and `release`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from tracelake.cli.options import WHERE, Common, Environments, Episodes, Overrides
-from tracelake.cli.printing import percent, print_json, print_rates, print_skipped, print_table, say
-from tracelake.cli.transcript import print_opinion
+from tracelake.cli.options import Common, Environments, Overrides
+from tracelake.cli.printing import percent, print_json, print_rates, print_table, say
 from tracelake.core.errors import BadInput, TracelakeError
 
 if TYPE_CHECKING:
@@ -96,28 +95,6 @@ def release(
         say("\n  ".join([f"{words[-1]} may not ship:", *result.reasons]))
     if not result.released:
         raise typer.Exit(1)
-
-
-def judge(
-    common: Common,
-    model: Annotated[str, typer.Argument(help="RUN, RUN:STEP, a folder, a hub name, or an endpoint as URL#MODEL.")],
-    episodes: Episodes = None,
-    where: Annotated[str | None, WHERE] = None,
-    question: Annotated[
-        Literal["report", "explain"], typer.Option(help="Grade the agent's report, or explain the episode's result.")
-    ] = "report",
-    tokens: Annotated[int, typer.Option(min=1, help="The most that it may use for an answer.")] = 512,
-) -> None:
-    """Record a model's opinion of episodes. It is advice, and changes no reward and no release."""
-    opinions, skipped = common.for_models().judge(model, *episodes or (), where=where, question=question, tokens=tokens)
-    given = [vars(each.episode) | each.model_dump(exclude={"episode"}) for each in opinions]
-    if common.as_json:
-        print_json({"opinions": given, "skipped": skipped})
-        return
-    for opinion in given:
-        print_opinion(opinion["episode_id"], opinion)
-    say(f"{len(given)} opinions are recorded.")
-    print_skipped(skipped)
 
 
 def _print_report(common: Common, result: "RunResult") -> None:
