@@ -24,7 +24,7 @@ from tracelake.lakehouse.watermarks import POSITION, SOURCE
 Row = dict[str, Any]
 _CATALOG = re.compile(r"show|information_schema|pg_\w+|duckdb_\w+|pragma\w*|sqlite_\w+|query\w*")
 """Words by which a query can reach a table that it does not name."""
-_CONTENT_COLUMNS = "error", "checks", "metadata"
+_CONTENT_COLUMNS = "error", "checks", "metadata", "agent_error", "refusals"
 _CONTENT_TABLES = "turns", "steps", "trajectories", "opinions"
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,

@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from tracelake.stream.event import Versions
 
-REVISION = 9
+REVISION = 10
 """Of the derived tables and the rules that fill them. With another, they are built again."""
 _TIME = pa.timestamp("us", "UTC")
 _TYPES = {
@@ -72,8 +72,11 @@ SCHEMAS = {
     "lost_blobs": _columns("episode_id blob"),
     "turns": _columns("""
         episode_id turn:int text reasoning prompt_tokens:int completion_tokens:int agent finish_reason
-        parent:int prefix own_calls ignored_settings"""),
-    "steps": _columns("episode_id turn:int step:int tool arguments decision reason observation is_error:bool"),
+        parent:int prefix own_calls ignored_settings
+        model started_at:time seconds:real cached_tokens:int reasoning_tokens:int cost:real imitate:bool"""),
+    "steps": _columns("""
+        episode_id turn:int step:int tool arguments decision reason observation is_error:bool
+        started_at:time seconds:real"""),
     "trajectories": _columns("""
         episode_id segment:int token_ids:ids action_mask:bools logprobs:reals tokenizer_hash
         policy_versions:texts temperature:real"""),
@@ -85,6 +88,6 @@ SCHEMAS = {
         checks:checks error tags:texts assignment_id attempt:int revisions:revisions evidence_weight:real
         tokenizer_hash turns:int steps:int worker final_state hash started_at:time ended_at:time
         format model source_file source_hash metadata purged:bool
-        agent agent_kind agent_version agent_error refusals:texts"""),
+        agent agent_kind agent_version agent_error refusals:texts user session unread:texts"""),
 }
 DERIVED = [name for name in SCHEMAS if name not in ("events", "dead_letters")]

@@ -73,6 +73,8 @@ def of_episode(record: EpisodeRecord) -> dict[str, list[Row]]:
             "reason": step.ruling and step.ruling.reason,
             "observation": step.observation,
             "is_error": step.is_error,
+            "started_at": step.results[0].started_at if step.results else None,
+            "seconds": step.results[0].seconds if step.results else None,
         }
         for step in record.steps()
     ]
@@ -87,6 +89,7 @@ def of_episode(record: EpisodeRecord) -> dict[str, list[Row]]:
 
 def _turn_row(record: EpisodeRecord, number: int, turn: Turn) -> Row:
     row = {"episode_id": record.id, "turn": number, **vars(turn.action)}
+    row["model"] = turn.action.model or record.started.model
     if request := turn.action.request:
         own = [each.model_dump(include={"tool", "arguments"}) for each in record.own_calls(turn)]
         texts = {"own_calls": own, "ignored_settings": request.ignored}
