@@ -11,6 +11,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from tracelake.api.progress import ProgressBars
+from tracelake.api.queries.search import search
 from tracelake.api.results import EpisodeDetails, HomeStatus
 from tracelake.core import display
 from tracelake.core.errors import BadInput, LogUnavailable, NotFound, TracelakeError
@@ -19,6 +20,7 @@ from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse import status
 from tracelake.lakehouse.lake import Lake, OfflineLake
 from tracelake.lakehouse.materializer import rows
+from tracelake.lakehouse.query import Row
 from tracelake.lakehouse.reading import EPISODE_OF
 from tracelake.lakehouse.upkeep.maintenance import keep_up
 from tracelake.lakehouse.upkeep.overlay import overlaid
@@ -83,6 +85,11 @@ class Reader:
         with self._reading().snapshot() as snapshot:
             yield snapshot.select(query)
 
+    def search(self, text: str, where: str | None = None) -> list[Row]:
+        """The episodes whose messages hold the text, in any letter case, each with an excerpt. Newest first."""
+        with self._reading().snapshot() as snapshot:
+            return search(snapshot, text, where)
+
     def episode(self, episode_id: str) -> EpisodeDetails:
         """By its id, or a start that only it has."""
         episode_id = episode_named(lake := self._reading(), episode_id)
@@ -94,8 +101,16 @@ class Reader:
             raise TracelakeError(f"{episode_id} {cause}")
         by_table = rows.of_episode(record)
         turns, steps = (rows.as_stored(name, by_table[name]) for name in ("turns", "steps"))
+        # The table has the home's own prices applied.
+        costs = lake.query("SELECT turn, cost, cost_basis FROM turns WHERE episode_id = ? ORDER BY turn", episode_id)
+        for turn, cost in zip(turns, costs, strict=False):
+            turn |= cost
         messages = [each.model_dump() for each in record.started.messages]
         return EpisodeDetails(record, rows.stored_episode(record) | row, messages, turns, steps, opinions)
+
+    def annotations(self, episode_id: str) -> list[Row]:
+        lake = self._reading()
+        return lake.query("FROM annotations WHERE episode_id = ? ORDER BY name, time", episode_named(lake, episode_id))
 
     def source(self, episode_id: str) -> object:
         """The record or the spans that an imported episode was made from."""

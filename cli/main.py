@@ -9,6 +9,7 @@ import typer
 
 from tracelake.cli.commands import (
     agents,
+    annotating,
     corrections,
     environments,
     evaluations,
@@ -50,7 +51,10 @@ app = _group(
     reproduce=reproducing.reproduce,
     bundle=reproducing.bundle,
     sql=traces.sql,
+    search=traces.search,
     show=traces.show,
+    annotate=annotating.annotate,
+    price=annotating.price,
     tail=traces.tail,
     audit=operations.audit,
     status=operations.status,

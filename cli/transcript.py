@@ -55,6 +55,14 @@ def print_opinion(label: str, opinion: Mapping[str, Any]) -> None:
     _block(label, f"model-labelled by {opinion['judge']}{grade}\n{opinion['text']}")
 
 
+def print_annotation(label: str, annotation: Mapping[str, Any]) -> None:
+    value = annotation["text"] or f"{annotation['value']:g}"
+    by = "model-labelled by" if annotation["judge_version"] else "by"
+    steps = f", citing steps {', '.join(map(str, annotation['cited_steps']))}" if annotation["cited_steps"] else ""
+    said = f"{annotation['name']} = {value}, {by} {annotation['author']}{steps}"
+    _block(label, "\n".join(filter(None, (said, annotation["comment"]))))
+
+
 def _block(label: str, text: str | None) -> None:
     """Later lines are indented past the label, so that no text can pose as a line of the transcript."""
     if text:

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.storage import Folder
-from tracelake.lakehouse.schemas import SCHEMAS
+from tracelake.lakehouse.schemas import SCHEMAS, TEXT_TABLES
 from tracelake.lakehouse.table import Table, quoted
 from tracelake.lakehouse.views import VIEWS, stored_name
 from tracelake.lakehouse.watermarks import POSITION, SOURCE
@@ -25,7 +25,6 @@ Row = dict[str, Any]
 _CATALOG = re.compile(r"show|information_schema|pg_\w+|duckdb_\w+|pragma\w*|sqlite_\w+|query\w*")
 """Words by which a query can reach a table that it does not name."""
 _CONTENT_COLUMNS = "error", "checks", "metadata", "agent_error", "refusals"
-_CONTENT_TABLES = "turns", "steps", "trajectories", "opinions"
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -52,7 +51,7 @@ class Snapshot:
         self._unbound: dict[str, Table | str] = dict(self._tables)
         self._expired = threading.Event()
         if views:
-            self._unbound |= VIEWS | _unfiltered({each.name: each for each in tables})
+            self._unbound |= VIEWS | _shortcuts({each.name: each for each in tables})
         if confined:
             files = [file for each in tables if isinstance(each.storage, Folder) for file in each.files()]
             self.connection.execute("SET allowed_paths = ?", [[*{*files, *map(glob.escape, files)}]])
@@ -75,8 +74,9 @@ class Snapshot:
         """Leave those episodes' content out of the tables from now on."""
         if not (episode_ids := self.quarantined()):
             return
-        theirs = f"IN ({', '.join(map(quoted, episode_ids))})"
-        for name in ("events", "episodes", *_CONTENT_TABLES):
+        streams = self.tuples("SELECT stream_id FROM stored_annotations WHERE episode_id IN ?", episode_ids)
+        theirs = f"IN ({', '.join(map(quoted, [*episode_ids, *(each for (each,) in streams)]))})"
+        for name in ("events", "episodes", *TEXT_TABLES):
             self._unbound.pop(stored := stored_name(name), None)
             rows = self._relation(self._tables[stored])
             if name == "episodes":
@@ -209,13 +209,14 @@ class Snapshot:
         return self.connection.read_parquet([glob.escape(file) for file in files], hive_partitioning=False)
 
 
-def _unfiltered(tables: dict[str, Table]) -> dict[str, str]:
-    """These views hide the rows of episodes that `episodes` has yet to get. Mostly there can be none."""
+def _shortcuts(tables: dict[str, Table]) -> dict[str, str]:
+    """These views hide the rows of episodes that `episodes` has yet to get, and apply prices. Mostly there are none."""
     last = tables["episodes"]
     return {
         name: f"SELECT * FROM {stored_name(name)}"
-        for name in ("turns", "steps", "trajectories")
+        for name in ("turns", "steps", "other_messages", "trajectories")
         if tables[name].mark(SOURCE) == last.mark(SOURCE) and tables[name].mark(POSITION) <= last.mark(POSITION)
+        if name != "turns" or not tables["prices"].files()
     }
 
 

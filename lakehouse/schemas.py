@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from tracelake.stream.event import Versions
 
-REVISION = 10
+REVISION = 11
 """Of the derived tables and the rules that fill them. With another, they are built again."""
 _TIME = pa.timestamp("us", "UTC")
 _TYPES = {
@@ -15,6 +15,7 @@ _TYPES = {
     "time": _TIME,
     "bytes": pa.binary(),
     "texts": pa.list_(pa.string()),
+    "ints": pa.list_(pa.int64()),
     "ids": pa.list_(pa.int32()),
     "bools": pa.list_(pa.bool_()),
     "reals": pa.list_(pa.float32()),
@@ -59,6 +60,10 @@ SCHEMAS = {
     "withdrawals": _columns("episode_id reason condition time:time"),
     "labels": _columns("episode_id dataset split"),
     "opinions": _columns("episode_id question judge judge_version grade:int text time:time"),
+    "annotations": _columns("""
+        episode_id name value:real text author kind comment cited_steps:ints question judge_version time:time
+        stream_id"""),
+    "prices": _columns("model input_price:real cached_price:real output_price:real time:time"),
     "rescores": _columns("""
         episode_id rescoring:int reason authorized:bool task_score:real evidence_score:real reward:real success:bool
         over_refusal:bool expected_outcome checks:checks evidence_weight:real revisions:revisions verifier_version
@@ -73,10 +78,12 @@ SCHEMAS = {
     "turns": _columns("""
         episode_id turn:int text reasoning prompt_tokens:int completion_tokens:int agent finish_reason
         parent:int prefix own_calls ignored_settings
-        model started_at:time seconds:real cached_tokens:int reasoning_tokens:int cost:real imitate:bool"""),
+        model started_at:time seconds:real cached_tokens:int reasoning_tokens:int cost:real cost_basis imitate:bool
+        first_message:int"""),
     "steps": _columns("""
         episode_id turn:int step:int tool arguments decision reason observation is_error:bool
-        started_at:time seconds:real"""),
+        started_at:time seconds:real call_message:int result_message:int"""),
+    "other_messages": _columns("episode_id position:int role agent text turn:int"),
     "trajectories": _columns("""
         episode_id segment:int token_ids:ids action_mask:bools logprobs:reals tokenizer_hash
         policy_versions:texts temperature:real"""),
@@ -91,3 +98,5 @@ SCHEMAS = {
         agent agent_kind agent_version agent_error refusals:texts user session unread:texts"""),
 }
 DERIVED = [name for name in SCHEMAS if name not in ("events", "dead_letters")]
+TEXT_TABLES = "turns", "steps", "other_messages", "trajectories", "opinions", "annotations"
+"""Those whose rows hold an episode's content, or may quote it. Quarantine hides them, and a purge erases them."""

@@ -8,10 +8,10 @@ from tracelake.lakehouse.schemas import SCHEMAS
 
 _TEXT = Path(__file__).with_name("views.sql").read_text()
 _DEFINITIONS = dict(re.findall(r"^CREATE VIEW (\w+) AS\n(.*?);$", _TEXT, re.DOTALL | re.MULTILINE))
-VIEWS = {name: select.format(again="UNION", deep="") for name, select in _DEFINITIONS.items()}
+VIEWS = {name: select.format(again="UNION", deep="", unnest="unnest") for name, select in _DEFINITIONS.items()}
 """For DuckDB, each after those that it reads."""
 # Spark's recursion has only UNION ALL, and stops at 100 levels unless it is told otherwise.
-_SPARK = {"again": "UNION ALL", "deep": "MAX RECURSION LEVEL 1000000"}
+_SPARK = {"again": "UNION ALL", "deep": "MAX RECURSION LEVEL 1000000", "unnest": "explode"}
 
 
 def stored_name(table: str) -> str:

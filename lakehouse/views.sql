@@ -1,10 +1,66 @@
--- DuckDB and Spark both run this. views.py fills in the two words in braces, on which they differ.
+-- DuckDB and Spark both run this. views.py fills in the words in braces, on which they differ.
+
+CREATE VIEW prices AS
+SELECT model, input_price, cached_price, output_price, time
+FROM (SELECT *, row_number() OVER (PARTITION BY model ORDER BY time DESC) AS place FROM stored_prices) WHERE place = 1;
 
 CREATE VIEW turns AS
-SELECT * FROM stored_turns WHERE episode_id IN (SELECT episode_id FROM stored_episodes);
+SELECT episode_id, turn, text, reasoning, prompt_tokens, completion_tokens, agent, finish_reason, parent, prefix,
+    own_calls, ignored_settings, model, started_at, seconds, cached_tokens, reasoning_tokens,
+    coalesce(own_cost, cost) AS cost, if(own_cost IS NULL, cost_basis, 'own') AS cost_basis, imitate, first_message
+FROM (
+    SELECT t.*, if(cost_basis = 'source' OR cached_tokens > prompt_tokens, NULL, (
+        (prompt_tokens - coalesce(cached_tokens, 0)) * input_price + coalesce(cached_tokens, 0) * cached_price
+        + completion_tokens * output_price
+    ) / 1e6) AS own_cost
+    FROM stored_turns t LEFT JOIN prices p ON p.model = t.model
+)
+WHERE episode_id IN (SELECT episode_id FROM stored_episodes);
 
 CREATE VIEW steps AS
 SELECT * FROM stored_steps WHERE episode_id IN (SELECT episode_id FROM stored_episodes);
+
+CREATE VIEW other_messages AS
+SELECT * FROM stored_other_messages WHERE episode_id IN (SELECT episode_id FROM stored_episodes);
+
+CREATE VIEW messages AS
+SELECT episode_id, position, role, agent, text, turn, NULL AS step FROM other_messages
+UNION ALL
+SELECT episode_id, first_message, 'reasoning', agent, reasoning, turn, NULL FROM turns WHERE reasoning <> ''
+UNION ALL
+SELECT episode_id, first_message + if(reasoning <> '', 1, 0), 'assistant', agent, text, turn, NULL
+FROM turns WHERE text <> ''
+UNION ALL
+SELECT episode_id, call_message, 'call', agent, tool || ' ' || arguments, turn, step
+FROM steps LEFT JOIN (SELECT episode_id, turn, agent FROM turns WHERE agent IS NOT NULL) USING (episode_id, turn)
+UNION ALL
+SELECT episode_id, coalesce(result_message, call_message), 'tool', agent, observation, turn, step
+FROM steps LEFT JOIN (SELECT episode_id, turn, agent FROM turns WHERE agent IS NOT NULL) USING (episode_id, turn)
+WHERE observation IS NOT NULL;
+
+-- Each author's last word under each name, and the named scores that other agents' traces came with.
+CREATE VIEW annotations AS
+SELECT episode_id, name, value, text, author, kind, comment, cited_steps, question, judge_version, time
+FROM (
+    SELECT *, row_number() OVER (PARTITION BY episode_id, name, author, kind ORDER BY time DESC) AS place
+    FROM stored_annotations
+)
+WHERE place = 1 AND (value IS NOT NULL OR text IS NOT NULL)
+    AND episode_id NOT IN (SELECT episode_id FROM stored_episodes WHERE purged)
+UNION ALL
+SELECT episode_id, c.name,
+    CASE
+        WHEN abs(try_cast(c.detail AS DOUBLE)) < 1e308 THEN try_cast(c.detail AS DOUBLE)
+        WHEN c.passed THEN 1
+        WHEN lower(c.detail) IN ('false', 'no') OR (format = 'inspect' AND c.detail IN ('I', 'N')) THEN 0
+        WHEN format = 'inspect' AND c.detail = 'P' THEN 0.5
+    END,
+    if(abs(try_cast(c.detail AS DOUBLE)) < 1e308, NULL, c.detail),
+    coalesce(format, source), 'source', NULL, NULL, NULL, NULL, ended_at
+FROM (
+    SELECT episode_id, format, source, ended_at, {unnest}(checks) AS c FROM stored_episodes
+    WHERE source IN ('import', 'recorder', 'otlp')
+);
 
 CREATE VIEW trajectories AS
 SELECT * FROM stored_trajectories WHERE episode_id IN (SELECT episode_id FROM stored_episodes);

@@ -10,6 +10,8 @@ from datetime import UTC, datetime, timedelta
 from itertools import takewhile
 from typing import NamedTuple
 
+from pydantic import ValidationError
+
 from tracelake.core.errors import BadInput, LogGap, MalformedEvent, TracelakeError
 from tracelake.core.recent import Recent
 from tracelake.core.types import fingerprint
@@ -18,7 +20,7 @@ from tracelake.lakehouse.materializer.log_to_events import stored_among
 from tracelake.lakehouse.reading import episode_of
 from tracelake.lakehouse.watermarks import stored_offsets
 from tracelake.server.quarantine import concealed, quarantined_by
-from tracelake.stream.control_events import EpisodesPurged
+from tracelake.stream.control_events import AnnotationGiven, EpisodesPurged
 from tracelake.stream.event import Event
 from tracelake.stream.log.base import Log, Offsets, Record
 from tracelake.stream.payloads import read_record
@@ -250,8 +252,16 @@ def _item(event: Event, record: Record) -> Item:
         record.partition,
         record.offset,
         event.run_id,
-        episode_of(event.stream_id),
+        _annotated(event) or episode_of(event.stream_id),
         event.type,
         data,
         quarantined_by(event),
     )
+
+
+def _annotated(event: Event) -> str | None:
+    """An annotation may quote its episode, so it is filtered and concealed with it."""
+    if event.type == AnnotationGiven.type:
+        with suppress(ValidationError):
+            return AnnotationGiven.model_validate_json(event.payload).episode.episode_id
+    return None

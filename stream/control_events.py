@@ -321,7 +321,7 @@ class EpisodesPurged(ControlPayload):
     type = "episodes.purged"
 
     episode_ids: tuple[Text, ...]
-    """And the streams of the opinions on them."""
+    """And the streams of the opinions and annotations on them."""
     reason: Text
     remains: tuple[PurgedEpisode, ...]
     """Of each that had ended, and was not purged before."""
@@ -354,6 +354,34 @@ class OpinionGiven(ControlPayload):
     """Of the weights or the endpoint's model, the prompt and the sampling settings."""
     grade: Annotated[int, Field(ge=1, le=5)] | None
     text: Text
+
+
+class AnnotationGiven(ControlPayload):
+    """A label or a score that is no verifier's. With neither `value` nor `text`, it takes its author's last one back."""
+
+    type = "annotation.given"
+
+    episode: EpisodeRef
+    name: Text
+    value: float | None
+    text: Text | None
+    author: Text
+    comment: Text | None = None
+    judge_version: Text | None = None
+    """Set when a model gave it."""
+    question: Text | None = None
+    cited_steps: tuple[Count, ...] = ()
+
+
+class PriceSet(ControlPayload):
+    """In US dollars for a million tokens. It takes the place of the model's list price, for past turns too."""
+
+    type = "price.set"
+
+    model: Text
+    input_price: float = Field(ge=0)
+    cached_price: float = Field(ge=0)
+    output_price: float = Field(ge=0)
 
 
 class NewScore(EpisodeRef):

@@ -21,6 +21,7 @@ from tracelake.lakehouse.run_history import known_run
 from tracelake.policy.checkpoint_files import CheckpointFiles
 from tracelake.stream.control_events import (
     CHECKPOINT_PATH,
+    AnnotationGiven,
     AssignmentsAccepted,
     CapabilityMeasured,
     EpisodesLabelled,
@@ -49,6 +50,7 @@ _DECISIONS = [
         CapabilityMeasured,
         ReleaseDecided,
         IncidentClosed,
+        AnnotationGiven,
     )
 ]
 _NEEDED_RUNS = """
@@ -123,6 +125,7 @@ def _events_of(lake: Lake, runs: list[str]) -> Iterator[Event]:
     for event, payload in lake.trusted(_DECISIONS):
         named = [getattr(payload, name, None) for name in ("policy_version", "incident_id")]
         named += [*getattr(payload, "episode_ids", ()), *(each.episode_id for each in getattr(payload, "scores", ()))]
+        named += [payload.episode.episode_id] if isinstance(payload, AnnotationGiven) else []
         if not ours.isdisjoint(named):
             decisions.append(event.hash)
     for payload in (each for run_id in runs for each in lake.run_payloads(run_id, AssignmentsAccepted)):

@@ -1,4 +1,4 @@
-"""`sql`, `show` and `tail`."""
+"""`sql`, `search`, `show` and `tail`."""
 
 import sys
 from itertools import islice
@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from tracelake.cli.options import Common
+from tracelake.cli.options import WHERE, Common
 from tracelake.cli.printing import print_json, print_json_list, print_table, say
-from tracelake.cli.transcript import print_opinion, print_transcript
+from tracelake.cli.transcript import print_annotation, print_opinion, print_transcript
 from tracelake.core.display import note, write_csv
 from tracelake.core.errors import BadInput
 
@@ -34,6 +34,22 @@ def sql(
                 note(f"Only the first {_MAX_TABLE_ROWS} rows are shown. --csv and --json give all, uncut.")
 
 
+def search(
+    common: Common,
+    text: Annotated[str, typer.Argument(help="A word or a phrase, in any letter case. No character is special.")],
+    where: Annotated[str | None, WHERE] = None,
+) -> None:
+    """Find the episodes that mention a text in a prompt, a reply, reasoning, a call or a result."""
+    found = common.reader.search(text, where)
+    if common.as_json:
+        print_json_list(found)
+        return
+    if found:
+        print_table([*found[0]], ([*row.values()] for row in found[:_MAX_TABLE_ROWS]))
+    more = f" The newest {_MAX_TABLE_ROWS} are shown; --json gives all." if found[_MAX_TABLE_ROWS:] else ""
+    note(f"{len(found)} episodes mention it.{more}")
+
+
 def show(
     common: Common,
     episode: Annotated[str, typer.Argument(help="An episode's id, or a start that only it has.")],
@@ -49,6 +65,9 @@ def show(
         print_transcript((found := common.reader.episode(episode)).record)
         for opinion in found.opinions:
             print_opinion("\nopinion", opinion)
+        for annotation in common.reader.annotations(found.record.id):
+            if annotation["kind"] != "source":
+                print_annotation("\nannotation", annotation)
         if found.row["rescored"]:
             say(f"It was scored anew since, with a reward of {found.row['reward']:g}; see the table `scores`.")
         if found.row["withdrawn"]:

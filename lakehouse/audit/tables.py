@@ -27,6 +27,8 @@ _MAX_LISTED = 20
 _MEMORY = "1GB"
 _BYTES_AT_ONCE, _BYTES_A_ROW = 48 * 2**20, 2000
 _PLACES = pa.schema({"partition": pa.int64(), "offset": pa.int64(), "hash": pa.string(), "erased": pa.bool_()})
+# They follow from no event, and change with the installed price table.
+_WITHOUT_LIST_PRICES = "if(cost_basis = 'source', cost, NULL) AS cost, nullif(cost_basis, 'list') AS cost_basis"
 
 
 @dataclass
@@ -145,7 +147,8 @@ def _derived_faults(lake: Lake, tables: dict[str, Table], snapshot: Snapshot) ->
 
     def tally(name: str, relation: str, sign: int) -> None:
         key = SCHEMAS[name].names[0]
-        select = f"SELECT '{name}', {key}, sha256(to_json(each)::TEXT), {sign} FROM {relation} AS each"
+        rows = f"(SELECT * REPLACE ({_WITHOUT_LIST_PRICES}) FROM {relation})" if name == "turns" else relation
+        select = f"SELECT '{name}', {key}, sha256(to_json(each)::TEXT), {sign} FROM {rows} AS each"
         snapshot.execute(f"INSERT INTO digests {select}")
 
     start = 0

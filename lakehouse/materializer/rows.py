@@ -3,9 +3,11 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
+from tracelake.lakehouse.materializer.conversation import ConversationRows
 from tracelake.lakehouse.query import Row
-from tracelake.lakehouse.schemas import SCHEMAS
+from tracelake.lakehouse.schemas import SCHEMAS, TEXT_TABLES
 from tracelake.stream.control_events import (
+    AnnotationGiven,
     AssignmentsAccepted,
     CapabilityMeasured,
     EpisodesLabelled,
@@ -17,6 +19,7 @@ from tracelake.stream.control_events import (
     IncidentOpened,
     OpinionGiven,
     PolicyPublished,
+    PriceSet,
     ReleaseDecided,
     RunEnded,
     RunResumed,
@@ -24,7 +27,7 @@ from tracelake.stream.control_events import (
     UpdateCommitted,
 )
 from tracelake.stream.episode_events import Payload
-from tracelake.stream.episode_record import EpisodeRecord, Turn
+from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.stream.event import Event
 
 TABLED_TYPES = [
@@ -41,11 +44,13 @@ TABLED_TYPES = [
         EpisodesLabelled,
         EpisodesPurged,
         OpinionGiven,
+        AnnotationGiven,
+        PriceSet,
     )
 ]
-TRACE_TABLES = "turns", "steps", "episodes"
+TRACE_TABLES = "turns", "steps", "other_messages", "episodes"
 """Those that a trace of spans has rows in."""
-CONTENT_TABLES = "turns", "steps", "trajectories", "opinions", "lost_blobs"
+CONTENT_TABLES = *TEXT_TABLES, "lost_blobs"
 """Those that a purge takes rows from, beside `episodes`."""
 INCIDENT_TYPES = [IncidentOpened.type, IncidentClosed.type]
 
@@ -61,41 +66,14 @@ def stored_episode(record: EpisodeRecord) -> Row:
 
 def of_episode(record: EpisodeRecord) -> dict[str, list[Row]]:
     """By table."""
-    episode_id = record.id
-    steps = [
-        {
-            "episode_id": episode_id,
-            "turn": step.turn,
-            "step": step.number,
-            "tool": step.call.tool,
-            "arguments": step.call.arguments,
-            "decision": step.ruling and step.ruling.decision,
-            "reason": step.ruling and step.ruling.reason,
-            "observation": step.observation,
-            "is_error": step.is_error,
-            "started_at": step.results[0].started_at if step.results else None,
-            "seconds": step.results[0].seconds if step.results else None,
-        }
-        for step in record.steps()
-    ]
-    numbered = enumerate(record.turns, 1)
+    conversation = ConversationRows(record)
     return {
-        "episodes": [_episode_row(record, len(steps))],
-        "turns": [_turn_row(record, number, turn) for number, turn in numbered],
-        "steps": steps,
+        "episodes": [_episode_row(record, len(conversation.steps))],
+        "turns": conversation.turns,
+        "steps": conversation.steps,
+        "other_messages": conversation.other_messages,
         "trajectories": list(_trajectory_rows(record)),
     }
-
-
-def _turn_row(record: EpisodeRecord, number: int, turn: Turn) -> Row:
-    row = {"episode_id": record.id, "turn": number, **vars(turn.action)}
-    row["model"] = turn.action.model or record.started.model
-    if request := turn.action.request:
-        own = [each.model_dump(include={"tool", "arguments"}) for each in record.own_calls(turn)]
-        texts = {"own_calls": own, "ignored_settings": request.ignored}
-        row |= {"parent": request.parent, "prefix": turn.prefix}
-        row |= {name: json.dumps(value, ensure_ascii=False) for name, value in texts.items() if value}
-    return row
 
 
 def _episode_row(record: EpisodeRecord, steps: int) -> Row:
@@ -172,6 +150,11 @@ def control_rows(event: Event, payload: Payload) -> Iterator[tuple[str, Row]]:
             yield "labels", vars(payload) | {"episode_id": episode_id}
     elif isinstance(payload, OpinionGiven):
         yield "opinions", origin | vars(payload) | vars(payload.episode)
+    elif isinstance(payload, AnnotationGiven):
+        more = {"kind": "model-labelled" if payload.judge_version else "user", "stream_id": event.stream_id}
+        yield "annotations", origin | vars(payload) | vars(payload.episode) | more
+    elif isinstance(payload, PriceSet):
+        yield "prices", origin | vars(payload)
     elif isinstance(payload, EpisodesRescored):
         for score in payload.scores:
             yield "rescores", origin | score.model_dump() | {"rescoring": payload.number, "reason": payload.reason}

@@ -12,7 +12,7 @@ from tracelake.stream.control_events import EpisodesPurged, PurgedEpisode
 from tracelake.stream.episode_events import FOREIGN_SOURCES
 
 _THEIRS = "IN (SELECT unnest(?))"
-_JUDGED = "(if(type = 'opinion.given', payload, NULL)->>'$.episode.episode_id')"
+_JUDGED = "(if(type IN ('opinion.given', 'annotation.given'), payload, NULL)->>'$.episode.episode_id')"
 _ELSEWHERE = "exports, bundles, backups, copies that --lake left behind, and the files that were imported"
 
 
@@ -20,7 +20,7 @@ _ELSEWHERE = "exports, bundles, backups, copies that --lake left behind, and the
 class Purge:
     episode_ids: list[str]
     opinions: list[str]
-    """The streams of judges' opinions on them, which may quote them."""
+    """The streams of the opinions and annotations on them, which may quote them."""
     remains: list[PurgedEpisode]
     events: int
     """That still have their content."""
