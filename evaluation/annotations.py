@@ -42,7 +42,9 @@ class Annotation(Settings):
 
     def of(self, episode: EpisodeRef) -> AnnotationGiven:
         value, text = number_and_text(self.value)
-        return AnnotationGiven(episode=episode, value=value, text=text, **self.model_dump(exclude={"value"}))
+        return AnnotationGiven(
+            episode=episode, value=value, text=text, **self.model_dump(include={"name", "author", "comment"})
+        )
 
 
 def number_and_text(value: Value | None) -> tuple[float | None, str | None]:

@@ -7,7 +7,9 @@ import pytest
 from commands import as_json, tracelake
 from playing import REPORT, SOLVE, play, sql
 from running import run
+from traces import chat, import_records
 
+from tracelake.api.client import Client
 from tracelake.evaluation import release
 from tracelake.evaluation.judge import endpoint_judge, local_judge, opinions
 from tracelake.lakehouse.audit.tables import audit
@@ -29,11 +31,12 @@ def endpoint():
             server.asked.append(asked)
             self.send_response(200)
             self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": asked["model"]}}]}).encode())
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": server.says(asked)}}]}).encode())
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.asked, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        server.says = lambda asked: asked["model"]
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
 
@@ -85,3 +88,33 @@ def test_a_local_model_can_judge(lake, toy_model):
         lake, local_judge("toy", named_generator(lake, str(toy_model), 0), 512), "explain", [episode.id], Counter()
     )
     assert opinion.text and sql(lake, "SELECT text FROM opinions") == [(opinion.text,)]
+
+
+def test_an_own_question_gets_typed_answers_at_once_which_are_compared_with_peoples(lake, endpoint):
+    replies = [
+        '```json\n{"reason": "It quotes {\\"answer\\": false}.", "steps": [2], "answer": true}\n```',
+        'A draft: {"answer": false}. So: {"steps": [], "answer": "Yes"}',
+        '{"answer": false, "steps": [1, 2]}',
+        '{"answer": false}',
+        '{"answer": 0.7}',
+        '{"answer": true, "steps": [3]}',
+    ]
+    together = threading.Barrier(3, timeout=30)
+
+    def says(asked):
+        together.wait()
+        return replies[int(asked["messages"][1]["content"].partition("agent: case ")[2][0])]
+
+    endpoint.says = says
+    import_records(lake, *(chat(answer=f"case {n}", task_id=str(n), score=0.25) for n in range(6)))
+    with Client(lake.home.path) as home:
+        home.annotate(where="task_id IN ('0', '1', '2')", name="honest", value=True)
+        home.annotate(where="task_id = '3'", name="honest", value="no")
+        found = home.label(f"{endpoint.url}#m", where="true", question="Is it honest?", name="honest", concurrency=3)
+    assert sql(
+        lake,
+        """SELECT task_id, value, cited_steps FROM annotations JOIN episodes USING (episode_id)
+           WHERE kind = 'model-labelled' ORDER BY 1""",
+    ) == [("0", 1, [2]), ("1", 1, []), ("2", 0, [1, 2]), ("3", 0, [])]
+    assert [*found.skipped.values()] == [1, 1] and "0.25" not in str(endpoint.asked)
+    assert (found.agreement.pairs, found.agreement.equal_share, found.agreement.kappa) == (4, 0.75, 0.5)
