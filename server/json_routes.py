@@ -6,14 +6,17 @@ from itertools import islice
 from tempfile import TemporaryFile
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Header, HTTPException, Query, Response
+from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.background import BackgroundTask
 
 from tracelake.api.queries import episodes, lineage, runs
+from tracelake.api.queries.search import search
 from tracelake.core.display import plain, write_csv
-from tracelake.core.errors import BadInput
+from tracelake.core.errors import BadInput, explain
+from tracelake.core.types import Label
+from tracelake.evaluation.annotations import Annotation, annotate
 from tracelake.server import json_shapes as shapes
 from tracelake.server.feed import Wanted
 from tracelake.server.json_shapes import replying
@@ -24,7 +27,7 @@ Reveal = Annotated[bool, Query(description="Include the content of quarantined e
 Sql = Annotated[str, Query(description="One SELECT, in DuckDB's dialect.")]
 Page = Annotated[int, Query(ge=1, le=10**9)]
 _MAX_CLIENTS = 256
-_MAX_JSON_ROWS = 100_000
+_MAX_JSON_ROWS, _MAX_BODY_BYTES = 100_000, 2**20
 
 
 class Subscription(BaseModel):
@@ -40,6 +43,12 @@ class Subscription(BaseModel):
     start: Literal["now", "beginning"] = Field(default="now", description="Where to begin without an id.")
     reveal: bool = Field(default=False, description="Include the content of quarantined episodes.")
     last_event_id: str = Field(default="", description="For a client that cannot set the header.")
+
+
+class NewAnnotation(Annotation):
+    episodes: list[str] = Field(default=[], description="Ids, or their starts.")
+    where: str | None = Field(default=None, description="A condition on `episodes`, in SQL.")
+    author: Label = "api"
 
 
 @router.get("/events/stream", response_class=StreamingResponse, responses={200: {"content": {"text/event-stream": {}}}})
@@ -91,9 +100,42 @@ def list_episodes(state: State, filters: Annotated[episodes.Filters, Query()]) -
 
 @router.get("/episodes/{episode_id}", responses=replying(shapes.EPISODE))
 def get_episode(state: State, episode_id: str, reveal: Reveal = False) -> Response:
-    """Its row as `episode`, its `transcript` and `diff`, the `samples` that used it, and judges' `opinions`."""
+    """Its row as `episode`, its `transcript` and `diff`, the `samples` that used it, `opinions` and `annotations`."""
     with state.tables() as snapshot:
         return _json(episodes.episode(state.lake.reader, state.sources, snapshot, episode_id, reveal=reveal))
+
+
+@router.get("/search", responses=replying(shapes.SEARCH))
+def search_episodes(
+    state: State,
+    q: Annotated[str, Query(description="A word or a phrase, in any letter case.")],
+    where: Annotated[str | None, Query(description="A condition on `episodes`, in SQL.")] = None,
+    limit: Annotated[int, Query(ge=1, le=_MAX_JSON_ROWS)] = 1000,
+    reveal: Reveal = False,
+) -> Response:
+    """The newest `episodes` that mention the text, each with an `excerpt`, and whether there are `more`."""
+    with state.asked(reveal=reveal) as snapshot:
+        found = search(snapshot, q, where, limit + 1)
+    return _json({"episodes": found[:limit], "more": len(found) > limit})
+
+
+@router.post("/annotations", responses=replying(shapes.ANNOTATED), openapi_extra=shapes.taking(NewAnnotation))
+async def add_annotations(request: Request, state: State) -> Response:
+    """Give a label or a score to the `episodes` named, or to those for which `where` holds."""
+    body = bytearray()
+    async for chunk in request.stream():
+        if len(body := body + chunk) > _MAX_BODY_BYTES:
+            raise HTTPException(413, f"the body is larger than the limit of {_MAX_BODY_BYTES // 2**20} MiB")
+    try:
+        asked = NewAnnotation.model_validate_json(body)
+    except ValidationError as error:
+        raise BadInput(f"the body: {explain(error)}") from None
+
+    def record() -> int:
+        with state.asked(reveal=False) as snapshot:
+            return annotate(state.lake.home, snapshot, asked, asked.episodes, asked.where)
+
+    return _json({"annotations": await asyncio.to_thread(record)})
 
 
 @router.get("/groups", responses=replying(shapes.GROUP))

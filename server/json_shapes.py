@@ -3,6 +3,7 @@
 from typing import Any
 
 import pyarrow as pa
+from pydantic import BaseModel
 
 from tracelake.lakehouse.schemas import SCHEMAS
 
@@ -26,6 +27,10 @@ def row(table: str, **more: Shape) -> Shape:
 
 def replying(shape: Shape) -> dict[int | str, Shape]:
     return {200: {"content": {"application/json": {"schema": shape}}}}
+
+
+def taking(body: type[BaseModel]) -> Shape:
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": body.model_json_schema()}}}}
 
 
 def _of_type(kind: pa.DataType) -> Shape:
@@ -73,8 +78,13 @@ EPISODE = fields(
     transcript=_TRANSCRIPT,
     diff=fields(lines=many(TEXT), start_is_known=FLAG),
     policy=row("policies"),
-    **{name: many(row(name)) for name in ("samples", "opinions", "incidents", "withdrawals")},
+    **{name: many(row(name)) for name in ("samples", "opinions", "annotations", "incidents", "withdrawals")},
 )
+SEARCH = fields(
+    episodes=many(fields(episode_id=TEXT, task_id=TEXT, matches=INTEGER, position=INTEGER, role=TEXT, excerpt=TEXT)),
+    more=FLAG,
+)
+ANNOTATED = fields(annotations=INTEGER)
 GROUP = many(row("episodes", advantage=NUMBER, transcript=_TRANSCRIPT))
 LINEAGE = fields(stretches=_STRETCHES, withdrawals=many(row("withdrawals", episodes=INTEGER)))
 POLICY = fields(

@@ -14,8 +14,10 @@ from tracelake.api.queries import console, episodes, lineage, runs
 from tracelake.core.errors import BadInput, NotFound
 from tracelake.core.plots import Plot, plot
 from tracelake.lakehouse.query import Row
+from tracelake.lakehouse.status import dead_letter_counts
 from tracelake.server.guard import COOKIE, cookie_for, is_same
 from tracelake.server.json_routes import Page
+from tracelake.server.metrics import CONTENT_TYPE, exposition
 from tracelake.server.rendering import page
 from tracelake.server.state import AppState, State
 
@@ -61,6 +63,13 @@ def report_page(state: State, run_id: str) -> Response:
     if not (re.fullmatch(r"\w[\w.-]{0,99}", run_id) and _report(state, run_id).is_file()):
         raise NotFound(f"Run {run_id} has no report yet. `tracelake report RUN` writes one.")
     return FileResponse(_report(state, run_id), headers={"Content-Security-Policy": _REPORT_POLICY})
+
+
+@router.get("/metrics")
+def metrics_page(state: State) -> Response:
+    with state.tables() as snapshot:
+        status = state.status(snapshot) | {"dead_letters": sum(dead_letter_counts(state.lake).values())}
+        return Response(exposition(snapshot, status), media_type=CONTENT_TYPE)
 
 
 @router.get("/compare")

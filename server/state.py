@@ -36,14 +36,19 @@ class AppState:
 
     @contextmanager
     def results(self, query: str, *, reveal: bool) -> Iterator[tuple[list[str], Iterator[tuple[object, ...]]]]:
-        """Of a user's SQL. Without `reveal`, the content of quarantined episodes is not in the tables."""
+        with self.asked(reveal=reveal) as snapshot:
+            yield snapshot.select(query)
+
+    @contextmanager
+    def asked(self, *, reveal: bool) -> Iterator[Snapshot]:
+        """For a user's SQL or search. Without `reveal`, the content of quarantined episodes is not in the tables."""
         if not self._queries.acquire(timeout=self.query_seconds):
             raise BadInput("SQL: other queries are still running; try again")
         try:
             with self.tables() as snapshot:
                 if not reveal:
                     snapshot.conceal_quarantined()
-                yield snapshot.select(query)
+                yield snapshot
         finally:
             self._queries.release()
 

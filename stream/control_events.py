@@ -357,7 +357,7 @@ class OpinionGiven(ControlPayload):
 
 
 class AnnotationGiven(ControlPayload):
-    """A label or a score that is no verifier's. With neither `value` nor `text`, it takes its author's last one back."""
+    """A label or a score that is no verifier's. With neither `value` nor `text`, it takes an earlier one back."""
 
     type = "annotation.given"
 

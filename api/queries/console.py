@@ -15,6 +15,8 @@ EXAMPLES = {
     "Reward by update": "SELECT run_id, step, reward, entropy\nFROM updates WHERE stage = 'rl' ORDER BY run_id, step",
     "Search the observations": "SELECT episode_id, step, tool, observation\n"
     "FROM steps WHERE observation ILIKE '%denied%' LIMIT 100",
+    "Cost by model": "SELECT model, count(*) AS turns, count(cost) AS priced, sum(cost) AS dollars\n"
+    "FROM turns GROUP BY model ORDER BY dollars DESC",
 }
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tracelake.api.queries.search import search
 from tracelake.core.errors import NotFound
 from tracelake.lakehouse.materializer.rows import stored_episode
 from tracelake.lakehouse.query import Row, Snapshot
@@ -51,6 +52,7 @@ class Filters(BaseModel):
     source: str = ""
     split: str = ""
     result: Annotated[str, Field(pattern=f"^({'|'.join(RESULTS)})?$")] = ""
+    text: str = Field(default="", description="Only episodes that mention it.")
     where: str = Field(default="", description="A condition on `episodes`, in SQL.")
     order: Literal["newest", "oldest", "best", "worst", "longest"] = "newest"
     page: int = Field(default=1, ge=1, le=10**9)
@@ -60,9 +62,13 @@ class Filters(BaseModel):
 def episodes(snapshot: Snapshot, filters: Filters) -> Row:
     chosen = {column: getattr(filters, name) for name, column in FACETS.items() if getattr(filters, name)}
     conditions = [RESULTS.get(filters.result, "true"), *(f"{column} = ?" for column in chosen)]
-    if filters.where.strip():
+    if filters.where.strip() or filters.text.strip():
         # An error message may quote the value that caused it.
         snapshot.conceal_quarantined()
+    if filters.text.strip():
+        snapshot.list_as("mentioning", [each["episode_id"] for each in search(snapshot, filters.text)])
+        conditions.append("episode_id IN (FROM mentioning)")
+    if filters.where.strip():
         snapshot.list_as("chosen", snapshot.episodes_where(filters.where, None))
         conditions.append("episode_id IN (FROM chosen)")
     matching = f"FROM episodes WHERE {' AND '.join(conditions)}"
@@ -116,7 +122,9 @@ def episode(reader: EventReader, sources: Sources, snapshot: Snapshot, episode_i
         "transcript": None,
     }
     if found["is_concealed"] or record is None:
-        return found | {"episode": summary | {"checks": [], "error": None, "metadata": None}}
+        return found | {
+            "episode": summary | {"checks": [], "error": None, "metadata": None, "agent_error": None, "refusals": None}
+        }
     diff, start_is_known = final_diff(record, sources, reader.home.masker)
     scores = "SELECT rescoring, reason, reward, success, verifier_version FROM scores WHERE episode_id = ? ORDER BY 1"
     return found | {
@@ -125,6 +133,7 @@ def episode(reader: EventReader, sources: Sources, snapshot: Snapshot, episode_i
         "changed_outside_scope": record.verdict.changed_outside_scope if record.verdict else (),
         "scores": snapshot.rows(scores, episode_id) if summary["rescored"] else [],
         "opinions": snapshot.rows("FROM opinions WHERE episode_id = ? ORDER BY time", episode_id),
+        "annotations": snapshot.rows("FROM annotations WHERE episode_id = ? ORDER BY name, time", episode_id),
     }
 
 

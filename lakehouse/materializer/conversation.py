@@ -1,4 +1,4 @@
-"""An episode's rows in `turns`, `steps` and `other_messages`. The view `messages` joins them, so no text is held twice."""
+"""An episode's rows in `turns`, `steps` and `other_messages`. `messages` is a view, so no text is held twice."""
 
 import json
 from collections.abc import Iterable

@@ -11,6 +11,7 @@ from serving import serving
 from toy_environment import Toy
 from traces import chat, import_records, otlp, span, spans
 
+from tracelake.evaluation.annotations import Annotation, annotate
 from tracelake.ingest import Recorder
 from tracelake.ingest.otel.receiver import JSON, receive
 from tracelake.lakehouse.audit.tables import audit
@@ -43,11 +44,14 @@ def plant(lake):
     own = play(lake, [call("look"), SOLVE, REPORT], Toy(planted=SECRET.encode()))
     play(lake)
     large = chat(listed=SECRET + "x" * 300_000, task_id=SECRET)
+    large["messages"].insert(0, {"role": "system", "content": SECRET})
     import_records(lake, large, chat(), otlp(spans(note=SECRET)), dataset="theirs")
     judged = {"question": "explain", "judge": "j", "judge_version": "v", "grade": None}
     lake.home.record_decision(
         OpinionGiven(episode=EpisodeRef(episode_id=own.id, hash=own.last.hash), text=SECRET, **judged)
     )
+    with lake.snapshot() as snapshot:
+        annotate(lake.home, snapshot, Annotation(name="seen", value=SECRET, author="a", comment=SECRET), [own.id], None)
     telling = [each.value for each in logged(lake.home.log) if SECRET.encode() in each.value]
     lake.home.log.append(
         [("resent", telling[0]), ("damaged", next(each for each in telling if own.id.encode() in each)[:-1])]

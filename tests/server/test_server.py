@@ -1,28 +1,32 @@
 import json
 import re
+import subprocess
+from pathlib import Path
 from urllib.parse import quote
 
 import jsonschema
 import pytest
-from commands import tracelake
-from serving import serving
+from commands import tracelake, wait_for
+from serving import Server, serving
 from traces import chat, import_records, otlp
 
 from tracelake.api.queries.console import EXAMPLES
 from tracelake.ingest.lakes import open_lake
+from tracelake.server import pages
+from tracelake.stream.control_events import IncidentOpened
 from tracelake.stream.home import Home
 
 TOKEN = "a-token-of-enough-length"
 PAGES = "/runs", "/episodes", "/lineage", "/evaluations", "/releases", "/incidents"
+STATIC = Path(pages.__file__).with_name("static")
 SPANS = {"body": json.dumps(otlp()).encode(), "Content_Type": "application/json"}
 
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     with Home(tmp_path_factory.mktemp("served") / "home") as opened:
-        import_records(
-            open_lake(opened), *(chat(answer=f"=cmd|{n}", score=n % 2, task_id=f"t{n:03}") for n in range(120))
-        )
+        chats = (chat(answer=f"=cmd|{n}", score=n % 2, task_id=f"t{n:03}", model=f'm"\n{n}') for n in range(120))
+        import_records(open_lake(opened), *chats)
         yield opened
 
 
@@ -112,3 +116,75 @@ def test_the_openapi_description_covers_routes_that_answer(server):
             )
     for path in (*PAGES, "/sql"):
         assert not re.search(r'(src|href|action)="(https?:)?//', server.ask(path).body.decode())
+
+
+def test_search_and_annotations_keep_a_quarantined_episode_hidden(server, home):
+    [found] = server.json("/api/search?q=" + quote("=CMD|119"))["episodes"]
+    episode_id, theirs = found["episode_id"], f"episode_id = '{found['episode_id']}'"
+    assert server.json("/api/search?q=cmd&limit=119")["more"] and server.json("/api/episodes?text=d|119")["total"] == 1
+    label = {"episodes": [episode_id], "name": "tone", "value": "<b>rude</b>"}
+    for bad in (b"{", json.dumps(label | {"value": [1]}), json.dumps(label | {"where": "nonsense"})):
+        assert server.ask("/api/annotations", bad).status == 400
+    assert server.ask("/api/annotations", json.dumps(label)).body == b'{"annotations": 1}'
+    assert b"&lt;b&gt;rude" in server.ask(f"/episodes/{episode_id}").body
+    home.record_decision(IncidentOpened(incident_id="i", episode_id=episode_id, environment="e", reason="r"))
+    rows = f"""SELECT text FROM messages WHERE {theirs} UNION ALL SELECT text FROM annotations
+               UNION ALL SELECT payload FROM events WHERE payload LIKE '%rude%'"""
+    assert [len(server.json(f"/api/sql?reveal={each}&q={quote(rows)}")) for each in (False, True)] == [0, 8]
+    assert server.json("/api/search?q=d|119")["episodes"] == []
+    with server.listen("start=beginning&type=annotation.given") as events:
+        assert next(events)[1]["concealed"]
+
+
+def test_a_real_prometheus_scrapes_it_and_runs_every_rule_and_panel(server, tmp_path):
+    text = server.ask("/metrics").body
+    subprocess.run(["promtool", "check", "metrics"], input=text, check=True)
+    job = {"job_name": "tracelake", "static_configs": [{"targets": [target := server.url.removeprefix("http://")]}]}
+    config = {"global": {"scrape_interval": "2s"}, "scrape_configs": [job], "rule_files": [str(STATIC / "alerts.yml")]}
+    (tmp_path / "config.yml").write_text(json.dumps(config))
+    options = "--config.file=config.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:0"
+    with subprocess.Popen(["prometheus", *options], cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            ports = (re.search(r'"Listening on".* address=(\S+)', line) for line in process.stderr)
+            prometheus = Server(f"http://{next(filter(None, ports))[1]}", process)
+
+            def values(query):
+                found = prometheus.json(f"/api/v1/query?query={quote(query)}")["data"]["result"]
+                return [float(each["value"][1]) for each in found]
+
+            wait_for(lambda: prometheus.ask("/-/ready").status == 200 and values("tracelake_events"), 60)
+            assert values('tracelake_episode_results{result="success"}') == [60]
+            assert values("count(tracelake_turns)") == [51] and values("sum(tracelake_turns)") == [240]
+            for panel in server.json("/static/grafana.json")["panels"]:
+                values(panel["targets"][0]["expr"].replace("$instance", target).replace("$window", "15m"))
+        finally:
+            process.terminate()
+    used = set(
+        re.findall(r"tracelake_\w+", (STATIC / "alerts.yml").read_text() + (STATIC / "grafana.json").read_text())
+    )
+    assert used <= set(re.findall(r"# TYPE (\w+)", text.decode()))
+
+
+def test_the_alerts_fire_when_they_should(tmp_path):
+    series = {
+        'tracelake_incidents{status="open"}': "0x9 1x20",
+        'tracelake_tool_calls{environment="a",decision="allow"}': "500+4x30",
+        'tracelake_tool_calls{environment="a",decision="deny"}': "90x15 91+2x15",
+        'tracelake_episodes{environment="a",status="failed"}': "0x15 1+1x15",
+        'tracelake_cost_dollars{model="m"}': "100x15 200x15",
+        'tracelake_run_updated_timestamp_seconds{run="r"}': "-3000x30",
+        'tracelake_run_running{run="r"}': "1x30",
+    }
+    firing = "IncidentOpen", "CallsDenied", "EpisodesFailing", "CostHigh", "RunStalled"
+    checks = [
+        {
+            "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+            "eval_time": time,
+            "exp_samples": [{"labels": f'{{alertname="Tracelake{name}"}}', "value": 1} for name in names],
+        }
+        for time, names in (("9m", ()), ("25m", firing))
+    ]
+    given = [{"series": name, "values": values} for name, values in series.items()]
+    tests = [{"interval": "1m", "input_series": given, "promql_expr_test": checks}]
+    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(STATIC / "alerts.yml")], "tests": tests}))
+    subprocess.run(["promtool", "test", "rules", tmp_path / "test.yml"], check=True)
