@@ -1,9 +1,9 @@
 """Ten typical queries on 2 million events, against DuckDB on bare Parquet.
 
-Ours is all that `tracelake sql` does once Python has started: look at the log, open the newest versions, make a
-locked-down database, bind the views and run. The peer is a connection that is open already, with a view on one Parquet
-file for each table, which DuckDB wrote itself. Neither keeps file contents between queries. A query's margin is
-(1.5 x the peer's time + 50 ms) over ours, and `ratio` is the least of the ten.
+Ours is `home.sql` on a home that is open already and was never maintained: it looks at the log, opens the newest
+versions, binds the views and runs. The peer is a connection that is open already, with a view on one Parquet file for
+each table, which DuckDB wrote itself. Both give an Arrow table, and neither keeps file contents between queries.
+A query's ratio is the peer's time over ours. `ratio` is that of the ten together, and `least_ratio` the worst one's.
 """
 
 import random
@@ -13,11 +13,10 @@ import time
 import duckdb
 from support import agent_steps, common
 
-from tracelake.core.process import collect_less_often
+import tracelake
 from tracelake.ingest.messages import scored
 from tracelake.ingest.transcript import Call, Transcript
 from tracelake.lakehouse.lake import Lake
-from tracelake.lakehouse.upkeep.maintenance import maintain
 
 QUERIES = {
     "events by type": "SELECT type, count(*) FROM events GROUP BY 1 ORDER BY 1",
@@ -52,12 +51,6 @@ def fill(lake: Lake, episodes: int, steps: int = agent_steps.STEPS) -> None:
             lake.refresh()
 
 
-def ours(lake: Lake, query: str) -> list[tuple]:
-    lake.refresh()
-    with lake.snapshot() as snapshot:
-        return list(snapshot.select(query)[1])
-
-
 def bare(lake: Lake) -> duckdb.DuckDBPyConnection:
     connection = duckdb.connect(config={"enable_external_file_cache": False})
     for name in ("events", "episodes", "turns", "steps"):
@@ -67,28 +60,30 @@ def bare(lake: Lake) -> duckdb.DuckDBPyConnection:
     return connection
 
 
-def timed(ask) -> tuple[float, list[tuple]]:
+def timed(ask) -> tuple[float, object]:
     began = time.perf_counter()
-    rows = ask()
-    return 1000 * (time.perf_counter() - began), rows
+    answer = ask()
+    return 1000 * (time.perf_counter() - began), answer
+
+
+def episodes_for(events: int) -> int:
+    return -(-events // (2 * agent_steps.STEPS + 2))
 
 
 if __name__ == "__main__":
     chosen = common.options(__doc__, events=2_000_000, repeats=5)
-    collect_less_often()
-    with common.temporary_lake() as lake:
-        fill(lake, episodes := -(-chosen.events // (2 * agent_steps.STEPS + 2)))
-        maintain(lake, everything=True)
+    with common.temporary_lake() as lake, tracelake.open(lake.home.path) as home:
+        fill(lake, episodes := episodes_for(chosen.events))
         peer, figures = bare(lake), {}
         [(middle,)] = peer.sql(f"SELECT episode_id FROM episodes ORDER BY 1 LIMIT 1 OFFSET {episodes // 2}").fetchall()
         for name, text in QUERIES.items():
             query = text.format(episode=middle)
-            sides = lambda: ours(lake, query), lambda: peer.sql(query).fetchall()  # noqa: B023
+            sides = lambda: home.sql(query), lambda: peer.sql(query).to_arrow_table()  # noqa: B023
             runs = [[timed(side) for side in sides] for _ in range(chosen.repeats)]
-            assert runs[0][0][1] == runs[0][1][1], f"the answers to {name!r} differ"
+            assert runs[0][0][1].to_pylist() == runs[0][1][1].to_pylist(), f"the answers to {name!r} differ"
             mine, theirs = (round(statistics.median(run[side][0] for run in runs), 1) for side in (0, 1))
-            figures[name] = {"tracelake_ms": mine, "duckdb_ms": theirs, "margin": round((1.5 * theirs + 50) / mine, 2)}
-        [(events,)] = ours(lake, "SELECT count(*) FROM events")
-    common.report(
-        chosen, {"events": events, "queries": figures, "ratio": min(each["margin"] for each in figures.values())}
-    )
+            figures[name] = {"tracelake_ms": mine, "duckdb_ms": theirs, "ratio": round(theirs / mine, 2)}
+        events = lake.length
+    mine, theirs = (sum(each[side] for each in figures.values()) for side in ("tracelake_ms", "duckdb_ms"))
+    ratios = {"ratio": round(theirs / mine, 2), "least_ratio": min(each["ratio"] for each in figures.values())}
+    common.report(chosen, {"events": events, "queries": figures} | ratios)

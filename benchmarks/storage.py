@@ -1,21 +1,24 @@
 """Bytes stored for each agent step of about 1 KB of text, against MLflow and Phoenix.
 
-Ours is the log, the blobs and all tables after `tracelake maintain --all`, once for the recorder and once for OTLP. A
-peer's is its SQLite file after VACUUM, less that of its empty schema. `ratio` is the smaller peer's over our larger.
+Ours is the log, the blobs and all tables at default settings, with `tracelake materialize` running and no `maintain`, a
+few minutes after the last write; once for the recorder and once for OTLP. A peer's is its SQLite file after VACUUM,
+less that of its empty schema. `ratio` is the smaller peer's over our larger.
 """
+
+import time
 
 from support import agent_steps, common, our_store, peer_stores
 
 from tracelake.lakehouse.status import sizes
-from tracelake.lakehouse.upkeep.maintenance import maintain
 
 
-def ours(fill, episodes: int) -> dict[str, int]:
+def ours(fill, episodes: int, seconds: int) -> dict[str, int]:
     with common.temporary_lake() as lake:
         fill(lake, episodes - agent_steps.WARM_UP)
-        before = sum(sizes(lake.home).values())
-        maintain(lake, everything=True)
-        return {"before_maintenance": before, "stored": sum(sizes(lake.home).values())}
+        at_once = sum(sizes(lake.home).values())
+        with our_store.command(lake, "materialize"):
+            time.sleep(seconds)
+            return {"at_once": at_once, "stored": sum(sizes(lake.home).values())}
 
 
 def theirs(server, episodes: int) -> dict[str, int]:
@@ -26,10 +29,10 @@ def theirs(server, episodes: int) -> dict[str, int]:
 
 
 if __name__ == "__main__":
-    chosen = common.options(__doc__, episodes=256)
+    chosen = common.options(__doc__, episodes=256, seconds=150)
     found = {
-        "tracelake_recorder": ours(our_store.rate_by_recorder, chosen.episodes),
-        "tracelake_otlp": ours(our_store.rate_by_otlp, chosen.episodes),
+        "tracelake_recorder": ours(our_store.rate_by_recorder, chosen.episodes, chosen.seconds),
+        "tracelake_otlp": ours(our_store.rate_by_otlp, chosen.episodes, chosen.seconds),
         "mlflow": theirs(peer_stores.mlflow, chosen.episodes),
         "phoenix": theirs(peer_stores.phoenix, chosen.episodes),
     }

@@ -16,7 +16,7 @@ def print_transcript(record: "EpisodeRecord") -> None:
     started, ended = record.started, record.ended
     policy = record.first.versions.policy
     about = [started.environment, started.task_id, policy and f"policy {policy}", started.model, started.source_file]
-    about += [started.agent and f"agent {started.agent.name}"]
+    about += [f"agent {started.agent.name}"] if started.agent else []
     _block(record.id, ", ".join(filter(None, about)) or started.source)
     say()
     for message in started.messages:

@@ -22,7 +22,7 @@ class Agreement:
     """Of the judge's answer and one person's label, with the same name and episode."""
     equal_share: float
     kappa: float | None = None
-    """Cohen's: 0 is what chance would give, and 1 is full agreement. None if everyone gave the same label throughout."""
+    """Cohen's: 0 is what chance would give, and 1 is full agreement. None if all labels are the same."""
     mean_absolute_difference: float | None = None
     correlation: float | None = None
 

@@ -107,7 +107,7 @@ def model_labels(
 
 def _last_object(text: str) -> Row:
     """Models put fences, thoughts and drafts before their answer, and may quote the transcript inside it."""
-    found, end = {}, 0
+    found, end = Row(), 0
     for start in (each.start() for each in re.finditer(r'\{\s*"', text)):
         if start >= end:
             with suppress(ValueError, RecursionError):

@@ -1,13 +1,13 @@
 """SQL over fixed versions of the tables, with DuckDB. It can read them and nothing else."""
 
-import atexit
 import glob
 import re
 import tempfile
 import threading
+import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count
 from typing import Any, Self
 
@@ -24,6 +24,8 @@ from tracelake.lakehouse.watermarks import POSITION, SOURCE
 Row = dict[str, Any]
 _CATALOG = re.compile(r"show|information_schema|pg_\w+|duckdb_\w+|pragma\w*|sqlite_\w+|query\w*")
 """Words by which a query can reach a table that it does not name."""
+_READ_BY_VIEW = re.compile(r"(?:FROM|JOIN) (\w+)")
+_AMENDED_BY = {"turns": ["prices"], "episodes": ["rescores", "withdrawals", "labels"]}
 _CONTENT_COLUMNS = "error", "checks", "metadata", "agent_error", "refusals"
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
@@ -40,26 +42,31 @@ class Snapshot:
     ) -> None:
         """With `views`, `tables` must be all of them. Past `memory`, such as "1GB", a query spills to disk.
 
-        Only a `confined` one takes a user's SQL. It starts a database of its own, which can open no other file.
+        Only a `confined` one takes a user's SQL. Its database can open no other file.
         """
         self._closing, self._confined = ExitStack(), confined
-        database = _database(self._closing, memory) if confined or memory else _shared_database()
-        self.connection = self._closing.enter_context(database.cursor())
-        self.connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+        local = (each for each in tables if isinstance(each.storage, Folder))
+        files = tuple(file for each in local for file in each.files()) if confined else None
+        if memory:
+            self._database = _Database(files, memory)
+            self._closing.callback(self._database.close)
+        else:
+            self._database = _shared_database() if files is None else _last_confined_database(files)
+        self.connection = self._closing.enter_context(self._database.connection.cursor())
+        self.connection.execute("SET enable_progress_bar = false")
         # Each is bound when a query first names it, since binding them all takes longer than most queries do.
         self._tables = {stored_name(each.name) if views else each.name: each for each in tables}
         self._unbound: dict[str, Table | str] = dict(self._tables)
         self._expired = threading.Event()
         if views:
             self._unbound |= VIEWS | _shortcuts({each.name: each for each in tables})
-        if confined:
-            files = [file for each in tables if isinstance(each.storage, Folder) for file in each.files()]
-            self.connection.execute("SET allowed_paths = ?", [[*{*files, *map(glob.escape, files)}]])
-            self.connection.execute("SET enable_external_access = false; SET lock_configuration = true")
 
     def suppose(self, table: str, rows: list[Row]) -> None:
         """Let the views see these rows in place of the table's own."""
         self._unbound.pop(table, None)
+        # Its shortcut may hold no longer.
+        self.connection.execute("DROP VIEW IF EXISTS episodes")
+        self._unbound["episodes"] = VIEWS["episodes"]
         self.connection.register(table, pa.Table.from_pylist(rows, SCHEMAS[table]))
 
     def list_as(self, name: str, texts: Collection[str]) -> None:
@@ -187,7 +194,7 @@ class Snapshot:
             with _damage_reported():
                 match self._unbound.pop(name, None):
                     case str(select):
-                        self._bind(select)
+                        self._bind(" ".join(_READ_BY_VIEW.findall(select)))
                         self.connection.execute(f"CREATE TEMP VIEW {name} AS {select}")
                     case Table() as table:
                         self.connection.register(name, self._relation(table))
@@ -210,31 +217,34 @@ class Snapshot:
 
 
 def _shortcuts(tables: dict[str, Table]) -> dict[str, str]:
-    """These views hide the rows of episodes that `episodes` has yet to get, and apply prices. Mostly there are none."""
+    """Views that would change nothing: no row is ahead of `episodes`, and the tables that amend them are empty."""
     last = tables["episodes"]
     return {
         name: f"SELECT * FROM {stored_name(name)}"
-        for name in ("turns", "steps", "other_messages", "trajectories")
+        for name in ("turns", "steps", "other_messages", "trajectories", "episodes")
         if tables[name].mark(SOURCE) == last.mark(SOURCE) and tables[name].mark(POSITION) <= last.mark(POSITION)
-        if name != "turns" or not tables["prices"].files()
+        if not any(tables[each].files() for each in _AMENDED_BY.get(name, ()))
     }
 
 
-def _database(closing: ExitStack, memory: str | None = None) -> duckdb.DuckDBPyConnection:
-    spill = closing.enter_context(tempfile.TemporaryDirectory(prefix="tracelake-"))
-    limits = {"temp_directory": spill} | ({"memory_limit": memory} if memory else {})
-    return closing.enter_context(duckdb.connect(config=_SETTINGS | limits))
+class _Database:
+    """Starting one takes longer than most queries, so snapshots share it. Each cursor has its own temporary views."""
+
+    def __init__(self, allowed_files: Sequence[str] | None = None, memory: str | None = None) -> None:
+        closing = ExitStack()
+        self.close = weakref.finalize(self, closing.close)
+        spill = closing.enter_context(tempfile.TemporaryDirectory(prefix="tracelake-"))
+        limits = {"temp_directory": spill} | ({"memory_limit": memory} if memory else {})
+        self.connection = closing.enter_context(duckdb.connect(config=_SETTINGS | limits))
+        # A table's files never change, and most of a small query is reading their footers.
+        self.connection.execute("SET GLOBAL parquet_metadata_cache = true; SET GLOBAL TimeZone = 'UTC'")
+        if allowed_files is not None:
+            self.connection.execute("SET allowed_paths = ?", [[*{*allowed_files, *map(glob.escape, allowed_files)}]])
+            self.connection.execute("SET allowed_configs = ['enable_progress_bar']")
+            self.connection.execute("SET enable_external_access = false; SET lock_configuration = true")
 
 
-@cache
-def _shared_database() -> duckdb.DuckDBPyConnection:
-    """Starting one takes longer than most of our own queries. Each cursor has its own temporary views."""
-    closing = ExitStack()
-    atexit.register(closing.close)
-    database = _database(closing)
-    # A table's files never change, and most of a small query is reading their footers.
-    database.execute("SET GLOBAL parquet_metadata_cache = true")
-    return database
+_shared_database, _last_confined_database = cache(_Database), lru_cache(maxsize=1)(_Database)
 
 
 def _words(query: str) -> set[str]:

@@ -3,9 +3,12 @@
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 from tracelake.lakehouse.query import Snapshot
 from tracelake.lakehouse.schemas import DERIVED
+from tracelake.lakehouse.table import Table
 from tracelake.lakehouse.tables import Tables
 from tracelake.lakehouse.upkeep.dead_letters import unsettled
 from tracelake.lakehouse.watermarks import POSITION, source_of, stored_offsets, watermarks
@@ -63,8 +66,7 @@ def dead_letter_counts(lake: Tables) -> dict[str, int]:
 def omissions(lake: Tables) -> list[str]:
     """What the tables leave out, in words for every reader to pass on."""
     untrusted, lost = _untrusted_signatures(lake), lake.table("lost_blobs")
-    with Snapshot([lost]) as snapshot:
-        [(unread,)] = snapshot.tuples("SELECT count(*) FROM lost_blobs") if lost.files() else [(0,)]
+    [(unread,)] = _counted(lost, "SELECT count(*) FROM lost_blobs") if lost.files() else [(0,)]
     counts = {
         f"trust.toml does not trust {untrusted} signatures, so what they sign is left out.": untrusted,
         f"{unread} episodes are left out until their blobs are back; the table lost_blobs names them.": unread,
@@ -75,6 +77,13 @@ def omissions(lake: Tables) -> list[str]:
 def _untrusted_signatures(lake: Tables) -> int:
     query = "SELECT signer, type, count(*) AS found FROM events WHERE signer IS NOT NULL GROUP BY ALL"
     roles = {kind.type: kind.signed_by for kind in PAYLOAD_TYPES.values()}
-    with lake.stored("events") as snapshot:
-        known = [(signer, role, count) for signer, kind, count in snapshot.tuples(query) if (role := roles.get(kind))]
+    found = _counted(lake.table("events"), query)
+    known = [(signer, role, count) for signer, kind, count in found if (role := roles.get(kind))]
     return sum(count for signer, role, count in known if not lake.home.trust.allows(signer, role))
+
+
+@lru_cache(maxsize=2)
+def _counted(table: Table, query: str) -> list[tuple[Any, ...]]:
+    """Every read asks, and a version of a table never changes."""
+    with Snapshot([table]) as snapshot:
+        return snapshot.tuples(query)

@@ -40,7 +40,7 @@ WHERE observation IS NOT NULL;
 
 -- Each author's last word under each name, and the named scores that other agents' traces came with.
 CREATE VIEW annotations AS
-SELECT episode_id, name, value, text, author, kind, comment, cited_steps, question, judge_version, time
+SELECT episode_id, name, value, text, author, kind, comment, cited_steps, question, judge_version, time, stream_id
 FROM (
     SELECT *, row_number() OVER (PARTITION BY episode_id, name, author, kind ORDER BY time DESC) AS place
     FROM stored_annotations
@@ -56,7 +56,7 @@ SELECT episode_id, c.name,
         WHEN format = 'inspect' AND c.detail = 'P' THEN 0.5
     END,
     if(abs(try_cast(c.detail AS DOUBLE)) < 1e308, NULL, c.detail),
-    coalesce(format, source), 'source', NULL, NULL, NULL, NULL, ended_at
+    coalesce(format, source), 'source', NULL, NULL, NULL, NULL, ended_at, NULL
 FROM (
     SELECT episode_id, format, source, ended_at, {unnest}(checks) AS c FROM stored_episodes
     WHERE source IN ('import', 'recorder', 'otlp')

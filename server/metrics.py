@@ -11,7 +11,7 @@ from tracelake.core.display import harmless
 from tracelake.lakehouse.query import Row, Snapshot
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_Metric = tuple[str, str, tuple[str, ...], Mapping[tuple[str, ...], Any]]
+_Metric = tuple[str, str, tuple[str, ...], Mapping[Any, Any]]
 """A name, its meaning, the names of its labels, and a value for each set of labels."""
 _LAG = {
     "events": "Events in the lake.",

@@ -73,7 +73,7 @@ class MaintenanceSettings(Settings):
     table_hours: int = Field(default=1, ge=1, le=10**6)
     """How long old versions of the tables stay readable."""
     log_hours: int = Field(default=24, ge=1, le=10**6)
-    """How long the embedded log keeps records that the tables have too."""
+    """How long the embedded log keeps records that the tables have. Unless it is set, a log at rest drops them."""
 
 
 class HomeSettings(Settings):

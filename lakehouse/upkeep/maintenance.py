@@ -15,9 +15,13 @@ from tracelake.lakehouse.tables import Tables
 from tracelake.lakehouse.upkeep.vacuum import vacuum
 from tracelake.lakehouse.watermarks import stored_offsets
 from tracelake.stream.home import Home
+from tracelake.stream.log.embedded import EmbeddedLog
 
 _PACE_SECONDS = 15
 _MAINTENANCE_SECONDS = 1800
+_QUIET_SECONDS = 120
+# For `tail`, which reads only the log.
+_RECORDS_KEPT = 200
 
 
 def keep_up(lake: Tables, partitions: Collection[int] | None = None) -> None:
@@ -33,6 +37,11 @@ def keep_up(lake: Tables, partitions: Collection[int] | None = None) -> None:
             if held:
                 marker.touch()
                 _clean_up(lake, everything=False)
+    if _log_is_at_rest(lake.home):
+        with locked(marker, wait=False) as held:
+            if held and (log := lake.home.embedded_log()):
+                with closing(log):
+                    _trim(lake, log, _read_up_to(lake, log) - _RECORDS_KEPT)
 
 
 def maintain(lake: Tables, *, everything: bool) -> None:
@@ -47,12 +56,16 @@ def maintain(lake: Tables, *, everything: bool) -> None:
 
 
 def require_no_run(home: Home, purpose: str) -> None:
+    if run_id := _running(home):
+        raise TracelakeError(f"{purpose} removes files that run {run_id} may be reading; stop it first")
+
+
+def _running(home: Home) -> str | None:
     for lock in home.path.glob("runs/*/lock"):
         with locked(lock, wait=False) as free:
             if not free:
-                raise TracelakeError(
-                    f"{purpose} removes files that run {lock.parent.name} may be reading; stop it first"
-                )
+                return lock.parent.name
+    return None
 
 
 def rounds(lake: Tables, *, shared: bool) -> Iterator[str | None]:
@@ -86,22 +99,43 @@ class ThrottledSync:
             self._due = time.monotonic() + _PACE_SECONDS
 
 
+def _log_is_at_rest(home: Home) -> bool:
+    """Then it need not keep what the tables hold too, at several times their size."""
+    if home.locations.kafka or "log_hours" in home.settings.maintenance.model_fields_set:
+        return False
+    if len(home.log.bounds()[0]) <= 2 * _RECORDS_KEPT:
+        return False
+    # Merely opening the log makes an empty write-ahead file.
+    files = [each.stat() for name in ("log.sqlite", "log.sqlite-wal") if (each := home.path / name).exists()]
+    is_quiet = all(time.time() - each.st_mtime > _QUIET_SECONDS for each in files if each.st_size)
+    # A learner may read its episodes only after a long update.
+    return is_quiet and not _running(home)
+
+
+def _read_up_to(lake: Tables, log: EmbeddedLog) -> int:
+    return stored_offsets(lake.table("events"), log, [0])[0]
+
+
+def _trim(lake: Tables, log: EmbeddedLog, first: int) -> None:
+    if first > log.starts()[0]:
+        # From here on the tables hold the only copy.
+        lake.home.tables.sync()
+        log.trim(first)
+
+
 def _clean_up(lake: Tables, *, everything: bool) -> None:
     settings = lake.home.settings.maintenance
     for name in SCHEMAS:
         vacuum(partial(lake.table, name), settings.table_hours, everything=everything)
     if log := lake.home.embedded_log():
         with closing(log):
-            first = stored_offsets(lake.table("events"), log, [0])[0]
+            first = _read_up_to(lake, log)
             if not everything:
                 # A span's time is its sender's, and one far in the future must not hold the log until then.
                 now, age = datetime.now(UTC), timedelta(hours=settings.log_hours)
                 query = 'SELECT least(min("offset"), ?) AS first FROM events WHERE log = ? AND time BETWEEN ? AND ?'
                 with lake.stored("events") as snapshot:
                     [(first,)] = snapshot.tuples(query, first, log.name, now - age, now + age)
-            if first > log.starts()[0]:
-                # From here on the tables hold the only copy.
-                lake.home.tables.sync()
-                log.trim(first)
+            _trim(lake, log, first)
             if everything:
                 log.rewrite()

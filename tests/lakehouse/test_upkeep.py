@@ -46,6 +46,22 @@ def test_after_all_clean_up_the_tables_are_the_same_and_rebuild_from_events(lake
     assert play(lake).ended.success
 
 
+def test_a_log_at_rest_drops_what_the_tables_hold_unless_a_run_is_going(lake, monkeypatch):
+    def held():
+        upkeep.keep_up(lake)
+        return lake.home.log.bounds()[0]
+
+    monkeypatch.setattr(upkeep, "_RECORDS_KEPT", 2)
+    record(lake.home)
+    assert held() == range(9)
+    for file in lake.home.path.glob("log.sqlite*"):
+        os.utime(file, (time.time() - 130,) * 2)
+    lake.home.run_folder("going").mkdir(parents=True)
+    with locked(lake.home.run_folder("going") / "lock", wait=False):
+        assert held() == range(9)
+    assert (held(), lake.length) == (range(7, 9), 9)
+
+
 def test_clean_up_comes_by_itself_and_spares_what_is_recent_or_unread(lake, monkeypatch):
     def as_if_due():
         os.utime(lake.home.path / "maintenance.lock", (0, 0))
@@ -136,4 +152,4 @@ def test_dead_letters_are_retried_after_an_upgrade_or_given_up(lake, monkeypatch
 def test_a_view_has_the_columns_of_the_table_behind_it(lake):
     with lake.snapshot() as snapshot:
         for name in VIEWS.keys() & SCHEMAS.keys() - {"releases"}:
-            assert snapshot.select(f"FROM {name}")[0] == SCHEMAS[name].names
+            assert snapshot.select(VIEWS[name])[0] == SCHEMAS[name].names
