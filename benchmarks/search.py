@@ -1,7 +1,7 @@
 """`search` on a million events, against DuckDB's ILIKE on bare Parquet.
 
-Ours is `home.search` on a home that is open already, and also the whole command with the start of Python. The peer is an
-open connection to one Parquet file of `messages`, which DuckDB wrote itself; it finds the episodes, and no excerpts.
+Ours is `home.search` on a home that is open already, and also the whole command with the start of Python. The peer is
+an open connection to one Parquet file of `messages`, which DuckDB wrote itself; it finds the episodes, and no excerpts.
 `ratio` is the peer's time over that of `home.search`, for all the texts together.
 """
 
@@ -27,7 +27,8 @@ def medians(home, peer: duckdb.DuckDBPyConnection, text: str, repeats: int) -> d
         "command_ms": lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL),
     }
     runs = [{name: timed(side) for name, side in sides.items()} for _ in range(repeats)]
-    assert (found := runs[0]["tracelake_ms"][1]) == runs[0]["duckdb_ms"][1], f"the answers for {text!r} differ"
+    found = runs[0]["tracelake_ms"][1]
+    assert found == runs[0]["duckdb_ms"][1], f"the answers for {text!r} differ"
     return {"episodes": len(found)} | {name: round(statistics.median(run[name][0] for run in runs)) for name in sides}
 
 
