@@ -47,7 +47,9 @@ def read_annotations(
 
 
 def _csv_rows(file: Path) -> Iterator[tuple[str, object]]:
-    reader, header = csv.reader(io.StringIO(read_text(file), newline=""), strict=True), None
+    text, header = read_text(file), None
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
     try:
         for row in reader:
             place, cells = f"{file}, line {reader.line_num}", [cell.strip() for cell in row]
@@ -57,7 +59,7 @@ def _csv_rows(file: Path) -> Iterator[tuple[str, object]]:
                 header = [cell.lower() for cell in cells]
                 named = [*filter(None, header)]
                 if not {"episode_id", "value"} <= {*named} or len({*named}) < len(named):
-                    raise BadInput(f"{place}: the first row must name episode_id and value, once each, between commas")
+                    raise BadInput(f"{place}: the first row must name the columns episode_id and value, once each")
             elif len(cells) != len(header) or any(cell for name, cell in zip(header, cells, strict=True) if not name):
                 raise BadInput(f"{place}: its cells do not match the columns that the first row names")
             else:

@@ -88,7 +88,8 @@ def test_a_file_of_annotations_is_taken_whole_or_not_at_all(home, tmp_path):
     [(one,), (other,)] = rows(home, "SELECT episode_id FROM episodes LIMIT 2")
     file = tmp_path / "labels.csv"
     for content, cause in {
-        f"episode_id;value\n{one};1": "line 1: the first row",
+        f"episode,value\n{one},1": "line 1: the first row",
+        f"episode_id;value\n{one};0,5": "line 2: value: '0,5' is not a plain number",
         f'episode_id,value\n{one},1\n{other},"0,5"': "line 3: value: '0,5' is not a plain number",
         f"episode_id,value\n{one},1\n{other},0,5": "line 3: its cells",
         f"episode_id,value\n{one},1\n{one},2": "line 3: an earlier row",
