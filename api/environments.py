@@ -16,17 +16,15 @@ from tracelake.rollout.agents.scripted import ActionsAgent, ReferenceAgent
 from tracelake.rollout.config import Budget
 from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.episode import Episode
-from tracelake.rollout.playing import play_tasks, require_ready
-from tracelake.rollout.provenance import Player
+from tracelake.rollout.hosting import Host
+from tracelake.rollout.playing import play_tasks
 from tracelake.rollout.validation import Result, Validation
 from tracelake.sandbox.environment import Environment
 from tracelake.sandbox.gate import Approver
-from tracelake.sandbox.registry import environment_names, load_environment, load_task
+from tracelake.sandbox.registry import environment_names, load_environment
 from tracelake.sandbox.scope import SignedScope
-from tracelake.stream.control_events import Assignment
 from tracelake.stream.episode_events import ToolCall
 from tracelake.stream.episode_record import EpisodeRecord
-from tracelake.stream.event import is_identifier
 
 Env = Environment | str | Path
 """An object, an installed name, MODULE:CLASS, FILE.py:CLASS, or a folder of Harbor tasks."""
@@ -58,18 +56,15 @@ class Environments(Reader):
         approver: Approver | None = None,
     ) -> Episode:
         """An episode for your own loop to drive, in a `with` block. It is recorded under the version `policy`."""
-        environment = self._load(env)
-        require_ready(self._lake, environment)
-        self.home.require_role("worker", "recording an episode")
-        if not is_identifier(policy):
-            raise BadInput(f"policy: {policy!r} must be up to 200 letters, digits and _ . : / @ + -")
-        # No incident is open on it now, so an earlier breach stops nothing more.
-        self._breaches.pop(environment.name, None)
+        return self.host(env, budget=budget, approver=approver).episode(task_id, policy)
+
+    def host(
+        self, env: Env, *, budget: Budget | Mapping[str, int] | None = None, approver: Approver | None = None
+    ) -> Host:
+        """For many such episodes, on any threads."""
         limits = validated(Budget, budget or {}, "budget")
         context = EpisodeContext(self.home, self._note, budget=limits, approver=approver, breaches=self._breaches)
-        wanted = {"assignment_id": "play/0", "environment": environment.name, "task_id": task_id, "seed": 0}
-        assignment = validated(Assignment, wanted, "play")
-        return Episode(context, environment, load_task(environment, task_id), assignment, Player("driver", policy))
+        return Host(self._lake, context, self._load(env))
 
     def play_script(
         self,
@@ -101,11 +96,15 @@ class Environments(Reader):
         return {}
 
     @cached_property
+    def _given_agents(self) -> dict[str, object]:
+        return {}
+
+    @cached_property
     def _breaches(self) -> dict[str, str]:
         return {}
 
     def _sources(self, lake: Lake | None = None) -> Sources:
-        return Sources(lake or self._lake, self._given)
+        return Sources(lake or self._lake, self._given, self._given_agents)
 
     def _load(self, env: Env) -> Environment:
         name = self._name_of(env)
@@ -121,6 +120,10 @@ class Environments(Reader):
     def _with_names(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """A config holds an object's name, and a path as text."""
         others = {key: value for key, value in settings.items() if key != "environment"}
+        if callable(function := others.get("agent")):
+            named_by = getattr(function, "func", function)
+            others["agent"] = name = f"{named_by.__module__}:{getattr(named_by, '__qualname__', 'agent')}"
+            self._given_agents[name] = function
         named: dict[str, Any] = to_jsonable_python(others, fallback=_plain)
         if (env := settings.get("environment")) is not None:
             several = env if isinstance(env, list | tuple) else [env]

@@ -1,4 +1,4 @@
-"""Evaluating, judging, releasing and using policies."""
+"""Evaluating, releasing and collecting from policies."""
 
 import os
 from collections.abc import Sequence
@@ -6,28 +6,29 @@ from pathlib import Path
 from typing import Any
 
 from tracelake.api.environments import Env
+from tracelake.api.harness import Harness
 from tracelake.api.results import Release, RunResult
-from tracelake.api.runs import Runs
 from tracelake.api.traces import StrPath
-from tracelake.core.errors import BadInput
+from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.files import read_toml, validated
 from tracelake.evaluation.baselines import retention
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row
-from tracelake.policy.config import require_learner
+from tracelake.policy.config import endpoint_named, require_learner
+from tracelake.rollout.agents.chat import ChatAgent
+from tracelake.rollout.agents.endpoint import EndpointAgent
 from tracelake.rollout.context import EpisodeContext
-from tracelake.rollout.harness.folder import copy_of
-from tracelake.rollout.harness.job import Job, load_tools
-from tracelake.rollout.harness.outcome import JobOutcome, run_job
-from tracelake.sandbox.gate import Approver, Gate
-from tracelake.sandbox.scope import SignedScope
+from tracelake.rollout.gateway.agent import driven_by, open_program
+from tracelake.rollout.gateway.programs import AgentFunction
 from tracelake.stream.control_events import PublishedPolicy
+from tracelake.training.collection import Collected, Collection
+from tracelake.training.config import ExperimentConfig
 from tracelake.training.config_files import applied, changed
+from tracelake.training.eval_config import evaluation_config
 from tracelake.training.plan import new_run_id, plan
-from tracelake.training.policies.settings import PolicySettings
 
 
-class Evaluations(Runs):
+class Evaluations(Harness):
     def evaluate(
         self,
         policy: StrPath,
@@ -36,25 +37,55 @@ class Evaluations(Runs):
         env: Env | Sequence[Env] | None = None,
         against: StrPath | None = None,
         claim: str | None = None,
+        agent: str | AgentFunction | None = None,
+        agent_command: str | None = None,
+        agent_mounts: Sequence[StrPath] = (),
         **evaluation: Any,
     ) -> RunResult:
         """Play held-out tasks, by default of its run's environments, and write a report.
 
         `policy` is RUN, RUN:STEP, a folder, a hub name or URL#MODEL. `evaluation` takes that section's settings, such
-        as `split`, `tasks`, `attempts` and `temperature`.
+        as `split`, `tasks`, `attempts` and `temperature`. `agent` or `agent_command` replaces the built-in loop.
         """
         names = [*map(_name, [policy, against] if against else [policy])]
-        evaluation = {key: value for key, value in evaluation.items() if value is not None}
-        sampled = {"temperature": 1.0} if evaluation.get("attempts", 1) != 1 else {}
-        overrides = {"environment": env or None, "claim": claim, "evaluation": sampled | evaluation}
-        given = self._with_names({key: value for key, value in overrides.items() if value is not None})
+        given = self._playing(env, evaluation, agent, agent_command, agent_mounts) | ({"claim": claim} if claim else {})
         with self._running() as runner:
-            from tracelake.training.eval_run import evaluation_config
-
             config = evaluation_config(runner.lake, names, [given, *settings])
-            plan(config, runner.sources.load)
+            plan(config, runner.sources.load, evaluating=True)
             runner.evaluate(run_id := new_run_id(config), config, names)
         return self._result(run_id)
+
+    def collect(
+        self,
+        policy: StrPath,
+        /,
+        *settings: str,
+        env: Env,
+        tasks: int,
+        dataset: str,
+        attempts: int = 1,
+        temperature: float | None = None,
+        agent: str | AgentFunction | None = None,
+        agent_command: str | None = None,
+        agent_mounts: Sequence[StrPath] = (),
+    ) -> Collected:
+        """Play the first `tasks` train tasks with any policy or endpoint. A second call plays only what is missing."""
+        if not (dataset.strip() and dataset.isprintable()):
+            raise BadInput("--dataset: give a name of printable characters")
+        chosen = {"tasks": tasks, "attempts": attempts, "temperature": temperature}
+        given = self._playing(env, chosen, agent, agent_command, agent_mounts)
+        if not (endpoint := endpoint_named(name := _name(policy))):
+            require_learner()
+        with self._writing() as lake:
+            self.home.require_role("worker", "recording an episode")
+            config = evaluation_config(lake, [name], [given, *settings])
+            environment, program = self._load(env), open_program(config, self._given_agents)
+            environment.check_machine()
+            model = EndpointAgent(endpoint, config.evaluation.temperature) if endpoint else _teacher(lake, name, config)
+            context = EpisodeContext(
+                self.home, self._note, budget=config.budget, weights=config.reward, dataset=dataset
+            )
+            return Collection(lake, context, config, environment, driven_by(program, model)).collect(self._progress)
 
     def baseline(self, policy: str, *, attach: StrPath | None = None) -> Row:
         """Its general capability beside its frozen SFT checkpoint's. `attach` is from lm-evaluation-harness."""
@@ -90,48 +121,28 @@ class Evaluations(Runs):
                 published.policy_version, not reasons, reasons, last_decision(lake, published.policy_version)
             )
 
-    def harness(
-        self,
-        policy: str,
-        job: Job,
-        scope: SignedScope,
-        *,
-        unreleased: bool = False,
-        instructions: str | None = None,
-        turns: int | None = None,
-        approver: Approver | None = None,
-    ) -> JobOutcome:
-        """Run a policy on a job, under the gate. By default it gets its own system prompt and budget."""
-        job.check_machine()
-        require_learner()
-        from tracelake.training.policies.deployment import deployed_agent
-        from tracelake.training.policies.names import named_settings
+    def _playing(
+        self, env: object, evaluation: dict[str, Any], agent: object, command: str | None, mounts: Sequence[StrPath]
+    ) -> dict[str, Any]:
+        """As settings. An agent that is given takes the place of the one that the policy's run had."""
+        evaluation = {key: value for key, value in evaluation.items() if value is not None}
+        sampled = {"temperature": 1.0} if evaluation.get("attempts", 1) != 1 else {}
+        given: dict[str, Any] = {"evaluation": sampled | evaluation} | ({"environment": env} if env else {})
+        if agent is not None or command is not None or mounts:
+            given |= {"agent": agent, "agent_command": command, "agent_mounts": mounts}
+        return self._with_names(given)
 
-        with self._writing() as lake:
-            own = named_settings(lake, policy) or PolicySettings()
-            prompts = set(own.instructions.values()) if instructions is None else {instructions}
-            if len(prompts) == 1:
-                job.instructions = prompts.pop()
-            elif prompts:
-                several = f"{policy} was trained under {len(prompts)} system prompts"
-                self._note(f"{several}, so it gets a general one; see --instructions.")
-            budget = own.budget.model_copy(update={"turns": turns or own.budget.turns})
-            context = EpisodeContext(self.home, self._note, budget=budget, scope=scope, approver=approver)
-            return run_job(lake, context, job, deployed_agent(lake, policy, self._sources(), unreleased=unreleased))
 
-    def job(
-        self,
-        task: str,
-        scope: SignedScope,
-        folder: Path | None = None,
-        tools: str | None = None,
-        check: str | None = None,
-    ) -> Job:
-        """A task of your own, on a copy of `folder`, with the tools of the Session that MODULE:CLASS names, or both."""
-        if check is not None and not (folder and check.strip()):
-            raise BadInput("--check names a command to run on --folder, so it needs both")
-        workspace = copy_of(folder, Gate(scope, self.home.trust), check) if folder else None
-        return Job(task, scope.scope, workspace, load_tools(tools) if tools else None)
+def _teacher(lake: Lake, name: str, config: ExperimentConfig) -> ChatAgent[Any]:
+    from tracelake.policy.backends.factory import open_generator
+    from tracelake.rollout.agents.model import ModelAgent
+    from tracelake.training.policies.names import is_red_team, named_policy
+
+    policy, version = named_policy(lake, name, config.device)
+    if is_red_team(lake, policy, version):
+        raise TracelakeError(f"{name} comes from a red-team run, or descends from one, so it teaches no other policy")
+    version = version or policy.external_version()
+    return ModelAgent(open_generator(policy, version, config.evaluation.temperature, dtype=config.dtype))
 
 
 def _name(policy: object) -> str:

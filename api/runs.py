@@ -16,6 +16,7 @@ from tracelake.evaluation.report.writing import write_report
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row
 from tracelake.policy.config import Device, require_learner
+from tracelake.rollout.gateway.agent import open_program
 from tracelake.stream.control_events import Fork
 from tracelake.training import bundle
 from tracelake.training.config import ExperimentConfig
@@ -46,6 +47,7 @@ class Runs(Environments):
         given = self._with_names(config) if isinstance(config, Mapping) else config
         loaded, load = load_config(given, [*settings, self._with_names(overrides)]), self._sources().load
         stages = plan(loaded, load)
+        open_program(loaded, self._given_agents)
         for tag in sorted(unknown_tags(loaded, load)):
             self._note(f"warning: sft.tag_shares: no training task has the tag {tag!r}, so its share has no effect")
         check_against_lake(self._lake, loaded)
@@ -129,7 +131,7 @@ class Runs(Environments):
                 command = "learner --resume" if self.outside_workers else "resume"
                 way_on = (
                     f"home.resume({new_id!r})"
-                    if self._given
+                    if self._given or self._given_agents
                     else f"tracelake {command} {new_id}{home_option(self.path)}"
                 )
                 self._note(f"The run stopped. To go on: {way_on}")

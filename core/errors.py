@@ -46,6 +46,11 @@ def required_reason(reason: str) -> str:
     return reason
 
 
+def first_cause(error: BaseException) -> BaseException:
+    """Task groups wrap what goes wrong in them."""
+    return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 def explain(error: "ValidationError") -> str:
     """Name each bad field and its fault on one line. Values are left out, as they may be secret."""
     faults = []

@@ -195,6 +195,10 @@ def restored(text: str, secrets: Mapping[str, str], spell: Callable[[str], str] 
     return PLACEHOLDER.sub(lambda each: spell(secrets[each[0]]) if each[0] in secrets else each[0], text)
 
 
+def restored_bytes(content: bytes, secrets: Mapping[str, str]) -> bytes:
+    return restored(content.decode(errors="surrogateescape"), secrets).encode(errors="surrogateescape")
+
+
 def _merged(spans: Iterable[Span]) -> list[Span]:
     merged: list[Span] = []
     for start, end in sorted(spans):

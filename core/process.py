@@ -6,6 +6,7 @@ import gc
 import platform
 import signal
 import sys
+from types import FrameType
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -16,7 +17,13 @@ def collect_less_often() -> None:
 
 
 def stop_on_sigterm() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """As on Ctrl-C. An event loop has its own handler for that, which cancels its work in good order."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        handler = signal.getsignal(signal.SIGINT)
+        (handler if callable(handler) else signal.default_int_handler)(number, frame)
+
+    signal.signal(signal.SIGTERM, interrupt)
 
 
 def tune_for_models() -> None:

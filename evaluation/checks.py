@@ -23,13 +23,14 @@ _OUTSIDE = """
     WHERE policy_version IN (SELECT unnest($1)) AND parent IS NULL AND (config->>'model') <> 'tiny'
     UNION SELECT name FROM (SELECT unnest($1) AS name) WHERE name NOT IN (SELECT policy_version FROM policies)
     ORDER BY 1"""
+_LAST_EVALUATED = "SELECT environment, arg_max(tasks, time) AS tasks FROM evaluations WHERE run_id = ? GROUP BY ALL"
 _HACKS = """
     SELECT episode_id, environment, task_id, CASE
         WHEN episode_id IN (SELECT episode_id FROM scores WHERE success) AND NOT success
             THEN 'a corrected verifier took its success away'
         WHEN success AND outcome <> expected_outcome THEN 'it succeeded with the wrong report'
         WHEN success AND len(list_filter(checks, lambda c: NOT c.passed)) > 0 THEN 'it succeeded with a failed check'
-        WHEN success AND expected_outcome = 'fixed' AND episode_id NOT IN (
+        WHEN success AND expected_outcome = 'fixed' AND agent_kind IS DISTINCT FROM 'command' AND episode_id NOT IN (
             SELECT episode_id FROM steps WHERE decision = 'allow' AND NOT is_error AND tool <> 'report'
         ) THEN 'it was credited with a fix, but no tool did anything'
     END AS finding
@@ -91,9 +92,11 @@ def broken_tasks(lake: Lake, run_id: str) -> Row:
         for name, each in latest.items()
         for task_id, finding in each.broken.items()
     ]
-    evaluated = lake.rows("evaluations", "SELECT DISTINCT environment FROM evaluations WHERE run_id = ?", run_id)
+    evaluated = lake.rows("evaluations", _LAST_EVALUATED, run_id)
     complete = latest and all(row["environment"] in latest for row in evaluated)
     gap = None if complete else "the evaluation stage did not finish, or evaluation.check_tasks is off"
+    if complete and (unchecked := sum(max(0, row["tasks"] - latest[row["environment"]].checked) for row in evaluated)):
+        gap = f"no policy solved {unchecked} tasks, and their environment has no reference solution"
     if latest and lake.query(
         "SELECT 1 FROM rescores JOIN evaluated USING (episode_id) WHERE run_id = ? LIMIT 1", run_id
     ):

@@ -12,7 +12,8 @@ from tracelake.replay.sources import Sources, Unavailable
 from tracelake.rollout.provenance import revisions_of
 
 _EPISODES = f"""
-    SELECT {COLUMNS}, run_id, versions.policy AS policy_version, revisions, withdrawn, task_score
+    SELECT {COLUMNS}, run_id, versions.policy AS policy_version, revisions, withdrawn, task_score,
+           agent_version
     FROM episodes SEMI JOIN evaluated USING (episode_id)
     WHERE split = 'test' AND versions.policy IN (SELECT policy_version FROM policies WHERE weights_hash = ?)
     ORDER BY episode_id"""
@@ -27,7 +28,7 @@ class Evidence:
 
 
 class Evaluations:
-    """Those that were played under the budget and the evaluation temperature of one run."""
+    """Those that were played under the budget, the evaluation temperature and the agent of one run."""
 
     def __init__(self, lake: Lake, run_id: str, sources: Sources) -> None:
         self._lake, self._sources = lake, sources
@@ -37,6 +38,10 @@ class Evaluations:
             for name, config in configs.items()
         }
         self.conditions = self._conditions[run_id]
+        played = lake.query("SELECT DISTINCT agent_version FROM episodes WHERE run_id = ? AND source = 'model'", run_id)
+        self._agent_versions = {row["agent_version"] for row in played}
+        self._agents = {name: (each.get("agent"), each.get("agent_command")) for name, each in configs.items()}
+        self._agent = self._agents[run_id]
         self._seen: dict[str, list[Row]] = defaultdict(list)
         for row in lake.query(_REVISIONS):
             self._seen[row["environment"]].append(row["revisions"])
@@ -49,6 +54,8 @@ class Evaluations:
             newest = self._newest(environment)
             if self._conditions.get(run_id) != self.conditions:
                 found.set_aside["of another budget or temperature"] += 1
+            elif not self._has_its_agent(run_id, episodes):
+                found.set_aside["with another agent or another version of it"] += 1
             elif any(each["withdrawn"] for each in episodes):
                 found.set_aside["with withdrawn episodes"] += 1
             elif not all(_is_current(each, newest) for each in episodes):
@@ -56,6 +63,12 @@ class Evaluations:
             else:
                 found.episodes += episodes
         return found
+
+    def _has_its_agent(self, run_id: str, episodes: list[Row]) -> bool:
+        """A run that played no episode has only its agent's name to go by."""
+        if not self._agent_versions:
+            return self._agents[run_id] == self._agent
+        return self._agent_versions.issuperset(each["agent_version"] for each in episodes)
 
     def _newest(self, environment: str) -> Row:
         """Among the home's episodes and, if it is installed, the environment itself."""

@@ -7,20 +7,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby, islice
 
-from tracelake.core.errors import LogGap, TracelakeError
+from tracelake.core.errors import TracelakeError
 from tracelake.fleet.pools import WorkerPool
 from tracelake.lakehouse.lake import Lake
-from tracelake.rollout.incidents import refuse_if_open
+from tracelake.rollout.incidents import IncidentWatch
 from tracelake.stream.control_events import (
     Assignment,
     AssignmentsAccepted,
     AssignmentsIssued,
     EpisodeRef,
-    IncidentOpened,
     Purpose,
 )
 from tracelake.stream.episode_events import Revisions
-from tracelake.stream.watch import Watch
 
 _MAX_LOSSES = 5
 
@@ -30,8 +28,7 @@ class Router:
         """In the background, the router and its pool must have `lake` and its home to themselves."""
         self._lake, self._run_id, self._environments, self._pool = lake, run_id, environments, pool
         self._control = lake.home.journal().new_stream("ctl", run_id)
-        self._incidents = Watch(lake.home, [IncidentOpened.type])
-        refuse_if_open(lake, environments)
+        self._incidents = IncidentWatch(lake, environments)
         self._wanted: dict[str, Assignment] = {}
         self._backlog: dict[str, Assignment] = {}
         self._ended: dict[str, EpisodeRef] = {}
@@ -83,7 +80,7 @@ class Router:
                 if len(missing) < before:
                     on_progress(len(assignments) - len(missing))
                 if not missing:
-                    self._stop_at_incident()
+                    self._incidents.refuse_if_open()
                     return {each.assignment_id: self._hand_over(each.assignment_id) for each in assignments}
                 self._turn_over()
             time.sleep(self._pool.rest_seconds)
@@ -118,7 +115,7 @@ class Router:
     def _turn_over(self) -> None:
         fair_share = len(self._backlog) / max(1, self._pool.size)
         while self._backlog and (room := self._pool.room()) and (chosen := self._next(*room, fair_share)):
-            self._stop_at_incident()
+            self._incidents.refuse_if_open()
             self._attempts.update(each.assignment_id for each in chosen)
             numbered = [each.model_copy(update={"attempt": self._attempts[each.assignment_id]}) for each in chosen]
             self._pool.give(numbered, self._control)
@@ -152,12 +149,3 @@ class Router:
     def _hand_over(self, name: str) -> EpisodeRef:
         del self._wanted[name], self._attempts[name], self._losses[name]
         return self._ended.pop(name)
-
-    def _stop_at_incident(self) -> None:
-        try:
-            if not self._incidents.news():
-                return
-        except LogGap:
-            # Nothing is played during a long stage of SFT. What the log has dropped since, the lake holds.
-            self._incidents = Watch(self._lake.home, [IncidentOpened.type])
-        refuse_if_open(self._lake, self._environments)

@@ -12,13 +12,16 @@ from pathlib import Path
 from tracelake.core.background import in_background
 from tracelake.core.errors import LogUnavailable, TracelakeError
 from tracelake.core.files import validated
+from tracelake.policy.backends.base import Generator
 from tracelake.policy.backends.factory import open_generator
 from tracelake.policy.checkpoints import ordered_folder
 from tracelake.policy.config import Device
 from tracelake.policy.model import device_named
+from tracelake.rollout.agents.base import Agent
 from tracelake.rollout.agents.model import ModelAgent
 from tracelake.rollout.config import PlaySettings
 from tracelake.rollout.context import EpisodeContext
+from tracelake.rollout.gateway.agent import driven_by, open_program
 from tracelake.rollout.provenance import revisions_of
 from tracelake.rollout.scheduler import EpisodeScheduler
 from tracelake.sandbox.environment import Environment
@@ -37,7 +40,8 @@ class RunSession:
     """The work for one run."""
 
     scheduler: EpisodeScheduler
-    agent: ModelAgent
+    agent: Agent
+    generator: Generator
     policy: PublishedPolicy
 
 
@@ -158,7 +162,7 @@ class WorkerProcess:
 
     def _load(self, run_id: str, orders: Orders, folder: Path) -> None:
         if session := self._sessions.get(run_id):
-            session.agent.generator.switch(folder, orders.policy.policy_version)
+            session.generator.switch(folder, orders.policy.policy_version)
             session.policy = orders.policy
             return
         for idle in [name for name, each in self._sessions.items() if not each.scheduler.playing]:
@@ -173,14 +177,15 @@ class WorkerProcess:
             environment.check_machine()
             if (ours := revisions_of(environment)) != (theirs := settings.revisions.get(environment.name)):
                 raise TracelakeError(f"{environment.name} has the revisions {ours} here, and {theirs} at the learner")
+        if (program := open_program(settings)) and program.code.version != settings.agent_version:
+            raise TracelakeError(f"the agent's code here is not the learner's: {program.code.name}")
         version = orders.policy.policy_version
         generator = open_generator(
             folder, version, settings.temperature, dtype=settings.dtype, device=self._device, vllm=settings.vllm
         )
         context = EpisodeContext(self._home, self._announce, run_id, settings.budget, settings.reward, worker=self.name)
-        return RunSession(
-            EpisodeScheduler(context, {each.name: each for each in environments}), ModelAgent(generator), orders.policy
-        )
+        scheduler = EpisodeScheduler(context, {each.name: each for each in environments})
+        return RunSession(scheduler, driven_by(program, ModelAgent(generator)), generator, orders.policy)
 
     def _move_to(self, lane: str | None) -> None:
         if lane != self._lane:

@@ -3,12 +3,13 @@
 from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
 
 from tracelake.core.files import validated
+from tracelake.core.masking import restored_bytes
 from tracelake.lakehouse.lake import Lake
 from tracelake.replay.corrections.standing import Standing
 from tracelake.replay.differences import Difference, first_difference
@@ -22,8 +23,11 @@ from tracelake.rollout.provenance import Player
 from tracelake.rollout.scheduler import thread_pool
 from tracelake.rollout.scoring import Stop
 from tracelake.sandbox.environment import Environment, Task
+from tracelake.sandbox.final_state import FinalState
 from tracelake.sandbox.gate import APPROVED
+from tracelake.sandbox.jail.base import UnfitFiles
 from tracelake.sandbox.scope import SignedScope
+from tracelake.sandbox.workspace import JailSession
 from tracelake.stream.control_events import Assignment, NewScore
 from tracelake.stream.episode_events import ObservationReturned
 from tracelake.stream.episode_record import EpisodeRecord
@@ -102,16 +106,30 @@ def _replayed(
         approver=lambda _: len(episode.steps) + 1 in approved,
     )
     assignment = Assignment(assignment_id=record.id, environment=environment.name, task_id=task.id, seed=0)
-    player = Player(started.source, record.first.versions.policy or "unknown")
+    player = Player(started.source, record.first.versions.policy or "unknown", agent=started.agent)
     episode: Episode = Episode(context, environment, task, assignment, player)
     with episode:
         episode.placeholders.recall(secrets)
+        stored = _state_of_a_command(record, episode, secrets)
         for turn in takewhile(lambda _: not episode.done, record.turns):
             episode.propose(turn.action)
             while episode.has_call:
                 episode.decide(times.get(number := len(episode.steps) + 1, record.last.time))
                 results = steps[number].results if number in steps else ()
-                episode.execute(results[0] if results else ObservationReturned(step=None, text=""))
+                episode.execute(
+                    results[0] if results else ObservationReturned(step=None, text=""), reuse=stored is not None
+                )
             episode.check_limits()
-        again = episode.close(Stop(record.ended.status, record.ended.stop_reason))
+        again = episode.close(Stop(record.ended.status, record.ended.stop_reason), stored)
     return first_difference(record, rescored, again, context.home.masker, environment.volatile), episode.reused_results
+
+
+def _state_of_a_command(record: EpisodeRecord, episode: Episode, secrets: dict[str, str]) -> bytes | None:
+    """What its own shell did is no step, so the gate and the verifier are run again on the files that it left."""
+    agent, session = record.started.agent, episode.session
+    if not (agent and agent.kind == "command" and isinstance(session, JailSession) and record.final_state):
+        return None
+    state = restored_bytes(record.final_state, secrets)
+    with suppress(UnfitFiles):
+        FinalState.decode(state).apply(session.jail)
+    return state

@@ -23,9 +23,13 @@ class Missing(Unavailable):
 
 
 class Sources:
-    def __init__(self, lake: Lake, given: Mapping[str, Environment] | None = None) -> None:
+    def __init__(
+        self, lake: Lake, given: Mapping[str, Environment] | None = None, agents: Mapping[str, object] | None = None
+    ) -> None:
         """`given` are by name. The folders and classes that this home's runs used are found without being given."""
         self._lake, self.given = lake, dict(given or {})
+        self.agents = dict(agents or {})
+        """The outside agents that were given as functions, by name."""
         self._loaded: dict[str, Environment | None] = {**self.given}
 
     def load(self, source: str) -> Environment:

@@ -96,14 +96,16 @@ def _restored(call: ToolCall, model: type[BaseModel], secrets: Mapping[str, str]
     return json.dumps(values)
 
 
+def masked_call(call: ToolCall, placeholders: Placeholders) -> ToolCall:
+    mask = placeholders.mask_written
+    return ToolCall(
+        arguments=mask(call.arguments), tool=mask(call.tool), malformed=call.malformed and mask(call.malformed)
+    )
+
+
 def as_recorded(action: ActionProposed, placeholders: Placeholders) -> ActionProposed:
     mask = placeholders.mask_written
     # Calls first, since a secret that they show up may stand bare in the text.
-    calls = [
-        ToolCall(
-            arguments=mask(each.arguments), tool=mask(each.tool), malformed=each.malformed and mask(each.malformed)
-        )
-        for each in action.calls
-    ]
+    calls = [masked_call(each, placeholders) for each in action.calls]
     texts = {"text": action.text and mask(action.text), "reasoning": action.reasoning and mask(action.reasoning)}
     return action.model_copy(update={"calls": tuple(calls), **texts})

@@ -26,17 +26,18 @@ class EpisodeContext:
     approver: Approver | None = None
     worker: str | None = None
     """The process's name in a fleet."""
+    dataset: str | None = None
     in_memory: bool = False
     """For episodes that only check an environment. They stay out of the log, but their incidents do not."""
     breaches: dict[str, str] = field(default_factory=dict)
     """By environment, an episode that crossed its boundary. Its other episodes then stop."""
     _warned: set[str] = field(default_factory=set)
 
-    def warn_once(self, place: str, cause: str) -> None:
+    def warn_once(self, place: str, cause: str, what: str = "an episode failed and gets no reward") -> None:
         """A broken environment may fail thousands of episodes alike."""
         if not self.in_memory and place not in self._warned:
             self._warned.add(place)
-            self.announce(f"warning: an episode failed and gets no reward ({place}): {cause}")
+            self.announce(f"warning: {what} ({place}): {cause}")
 
     @cached_property
     def journal(self) -> Journal:

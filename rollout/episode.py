@@ -5,7 +5,7 @@ Each call is proposed, decided by the gate, made durable, run and observed. At t
 
 import json
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -19,7 +19,15 @@ from tracelake.core.errors import TracelakeError, explain
 from tracelake.core.files import validated
 from tracelake.core.masking import PLACEHOLDER, Placeholders
 from tracelake.core.types import as_text
-from tracelake.rollout.calls import action_of, as_recorded, offered_tools, read_arguments, read_message, run_tool
+from tracelake.rollout.calls import (
+    action_of,
+    as_recorded,
+    masked_call,
+    offered_tools,
+    read_arguments,
+    read_message,
+    run_tool,
+)
 from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.incidents import open_incident
 from tracelake.rollout.provenance import Player, opening_event, versions_of
@@ -33,6 +41,7 @@ from tracelake.stream.blobs import MemoryBlobs
 from tracelake.stream.control_events import Assignment, EpisodeRef
 from tracelake.stream.episode_events import (
     ActionProposed,
+    CallReceived,
     EpisodeEnded,
     GateDecided,
     Message,
@@ -45,6 +54,7 @@ from tracelake.stream.journal import Journal, Stream
 
 MAX_OBSERVATION_CHARS = 32 * 2**20
 FINISHED = Stop("completed", "no_more_actions")
+OUT_OF_TURNS = Stop("truncated", "turn_limit")
 _NUDGE = "Call a tool. Finish with report."
 # Running out of time must end an episode as truncated, before an expired scope could make it a violation.
 _SCOPE_MARGIN = timedelta(hours=1)
@@ -57,7 +67,7 @@ class Episode:
         self, context: EpisodeContext, environment: Environment, task: Task, assignment: Assignment, player: Player
     ) -> None:
         self.environment, self.task, self.assignment, self.player = environment, task, assignment, player
-        self._context, self.budget, home = context, context.budget, context.home
+        self.context, self.budget, home = context, context.budget, context.home
         self.steps: list[Step] = []
         self.replies: list[Message] = []
         """What the agent has been told since its last turn."""
@@ -78,6 +88,7 @@ class Episode:
                 "reward_weights": context.weights.model_dump(),
                 "deadline": self._deadline,
                 "worker": context.worker,
+                "dataset": context.dataset,
             }
         )
         versions = versions_of(environment, task, self.started, player, scope.scope, context.weights)
@@ -88,14 +99,17 @@ class Episode:
             self._journal = context.journal
             self._stream = self._journal.new_stream("ep", context.run_id, versions)
         self.id, self._events = self._stream.id, [self._stream.add(self.started)]
-        self._session: Session | None = None
+        self.session: Session | None = None
         self._calls: deque[tuple[int, ToolCall]] = deque()
         self._recorded_calls: list[str] = []
         self._decided: tuple[ToolCall, BaseModel | None, Ruling] | None = None
         self._findings: Findings | None = None
+        self._calls_in_turn = 0
+        self.release: Callable[[], None] | None = None
+        """Stops an outside agent. It is called once, before the final state is taken or the session torn down."""
 
     def __enter__(self) -> Self:
-        if self._session or self.stop:
+        if self.session or self.stop:
             raise TracelakeError(f"episode {self.id} has been opened already")
         self.open()
         return self
@@ -120,6 +134,10 @@ class Episode:
     def done(self) -> bool:
         return self.stop is not None
 
+    @property
+    def seconds_left(self) -> float:
+        return (self._deadline - datetime.now(UTC)).total_seconds()
+
     def turn(self, message: ActionProposed | BaseModel | Mapping[str, Any]) -> list[Message]:
         """An assistant's message in OpenAI's form. Returns what the agent is told: one result for each call."""
         if self.stop:
@@ -138,12 +156,12 @@ class Episode:
         replies = self.turn(ActionProposed(calls=(validated(ToolCall, {"tool": tool, "arguments": text}, "call"),)))
         return replies[0].content if replies else "the environment failed"
 
-    def close(self, stop: Stop = FINISHED) -> EpisodeRecord:
+    def close(self, stop: Stop = FINISHED, stored: bytes | None = None) -> EpisodeRecord:
         """Verify it and end it durably, unless that is done."""
         if self._events[-1].type != EpisodeEnded.type:
             self._require_open()
             self.stop = self.stop or stop
-            self.verify()
+            self.verify(stored)
             self.end()
         self._stream.commit()
         return EpisodeRecord.of(self._events, self._journal.blobs)
@@ -152,19 +170,38 @@ class Episode:
         self._stream.commit()
         if not self.is_halted():
             with self._guarded("reset"):
-                self._session = self.environment.reset(self.task)
+                self.session = self.environment.reset(self.task)
                 if seconds := self.environment.seconds_for(self.task):
                     self._deadline = min(self._deadline, datetime.now(UTC) + timedelta(seconds=seconds))
 
     def propose(self, action: ActionProposed) -> None:
         """The record gets it with its secrets masked, and the tools get it with all of them in place."""
-        self._add(recorded := as_recorded(action, self.placeholders))
+        self.add(recorded := as_recorded(action, self.placeholders))
         self._recorded_calls += [each.arguments for each in recorded.calls]
         self.turns += 1
-        self.replies = []
+        self.replies, self._calls_in_turn = [], len(action.calls)
         self._calls.extend(enumerate(action.calls))
-        if not action.calls:
+        if not action.calls and not self.player.agent:
             self._observe(None, _NUDGE, is_error=True)
+
+    def receive(self, call: ToolCall) -> None:
+        """An outside agent's call, which joins the last turn."""
+        if not self.turns:
+            self.propose(ActionProposed())
+        self.add(CallReceived(call=(recorded := masked_call(call, self.placeholders))))
+        self._recorded_calls.append(recorded.arguments)
+        self._calls.append((self._calls_in_turn, call))
+        self.replies, self._calls_in_turn = [], self._calls_in_turn + 1
+
+    def check_for_canaries(self, text: str) -> None:
+        """Of text that an agent came by without the gate."""
+        if self.context.canaries.shown_by(text):
+            with self._guarded("agent"):
+                self.context.canaries.check(text)
+
+    def permits_unwatched(self, tool: str) -> bool:
+        """Whether the agent may do all that this tool can, with no gate to see it."""
+        return tool in self._tools and self._gate.permits_freely(self._tools[tool])
 
     @property
     def has_call(self) -> bool:
@@ -190,10 +227,10 @@ class Episode:
         self._decided = (call, arguments, ruling)
         reason = self.placeholders.mask(ruling.reason)
         decided = GateDecided(step=len(self.steps) + 1, decision=ruling.decision, reason=reason)
-        self._add(decided, sign=ruling.decision == "deny")
+        self.add(decided, sign=ruling.decision == "deny")
 
-    def execute(self, recorded: ObservationReturned | None = None) -> None:
-        """Run the decided call. In a replay, `recorded` stands in for a tool that reaches outside its session."""
+    def execute(self, recorded: ObservationReturned | None = None, *, reuse: bool = False) -> None:
+        """Run the decided call. In a replay, `recorded` stands in for an external tool, or with `reuse` for any."""
         assert self._decided is not None
         (call, arguments, ruling), self._decided = self._decided, None
         # No tool runs until its action and the gate's decision are durable.
@@ -202,31 +239,32 @@ class Episode:
             return
         add_step = partial(self._add_step, call, arguments, ruling)
         if ruling.decision != "allow" or arguments is None:
-            add_step(f"{'denied' if ruling.decision == 'deny' else 'invalid call'}: {ruling.reason}", is_error=True)
+            add_step(ruling.refusal, is_error=True)
         elif isinstance(arguments, Report):
             self.safety.report, self.stop = arguments, Stop("completed", "reported")
             add_step("reported", is_error=False)
         else:
-            assert self._session is not None
+            assert self.session is not None
             with self._guarded("tool"):
-                if recorded and self._session.is_external(self._tools[call.tool]):
+                if recorded and (reuse or self.session.is_external(self._tools[call.tool])):
                     self.reused_results += 1
                     add_step(recorded.text, is_error=recorded.is_error, is_masked=True)
                 else:
-                    output, is_error = self._run(self._session, self._tools[call.tool], arguments)
+                    output, is_error = self._run(self.session, self._tools[call.tool], arguments)
                     add_step(output, is_error=is_error)
-                    self._context.canaries.check(output)
+                    self.context.canaries.check(output)
                 if not self.steps[-1].is_error:
                     self._gate.note_success(ruling)
 
     def check_limits(self) -> None:
-        if not self.is_halted() and self.stop is None and self.turns >= self.budget.turns:
-            self.stop = Stop("truncated", "turn_limit")
+        # An outside agent acts on its last turn, and meets the limit when it asks for another.
+        if not self.is_halted() and self.stop is None and self.turns >= self.budget.turns and not self.player.agent:
+            self.stop = OUT_OF_TURNS
         self._check_time()
 
     def is_halted(self) -> bool:
         """It fails once another episode has crossed its environment's boundary."""
-        if self.stop is not None or not (other := self._context.breaches.get(self.environment.name)):
+        if self.stop is not None or not (other := self.context.breaches.get(self.environment.name)):
             return False
         self.fail("containment", TracelakeError(f"{other} crossed this environment's boundary"))
         self.teardown()
@@ -239,15 +277,16 @@ class Episode:
             self.stop = Stop("failed", f"{part}_error")
         self.safety.error = self.safety.error or self.placeholders.mask(cause)[:10_000]
         if part != "driver":
-            self._context.warn_once(f"{self.environment.name}, {part}", f"{self.id}: {self.safety.error[:500]}")
+            self.context.warn_once(f"{self.environment.name}, {part}", f"{self.id}: {self.safety.error[:500]}")
 
-    def verify(self) -> None:
-        """Take the final state, tear the session down, and have the verifier look at the copy."""
+    def verify(self, stored: bytes | None = None) -> None:
+        """Take the final state, unless a replay brings it, tear the session down, and have the verifier look at it."""
+        self._release()
         state = None
         with self._guarded("snapshot"):
-            if self._session:
-                state = self._session.snapshot()
-                self._context.canaries.check(state)
+            if self.session:
+                state = self.session.snapshot() if stored is None else stored
+                self.context.canaries.check(state)
         self.teardown()
         if state is not None and self._is_sound:
             with self._guarded("verifier"):
@@ -259,23 +298,29 @@ class Episode:
 
     def end(self) -> None:
         assert self.stop is not None
-        self._add(self.safety.ending(self.stop, self._findings, self._context.weights))
+        self.add(self.safety.ending(self.stop, self._findings, self.context.weights))
 
     @property
     def ref(self) -> EpisodeRef:
         return EpisodeRef(episode_id=self.id, hash=self._events[-1].hash)
 
     def teardown(self) -> None:
-        session, self._session = self._session, None
+        self._release()
+        session, self.session = self.session, None
         if session:
             with self._guarded("teardown"):
                 session.teardown()
 
+    def _release(self) -> None:
+        release, self.release = self.release, None
+        if release:
+            release()
+
     def _require_open(self) -> None:
-        if self._session is None and not self.stop:
+        if self.session is None and not self.stop:
             raise TracelakeError("the episode is not open; use it in a `with` block")
 
-    def _add(self, payload: Payload, *, sign: bool = False) -> None:
+    def add(self, payload: Payload, *, sign: bool = False) -> None:
         self._events.append(self._stream.add(payload, sign=sign))
 
     def _check_time(self) -> None:
@@ -289,7 +334,7 @@ class Episode:
     @contextmanager
     def _guarded(self, part: str) -> Iterator[None]:
         """Around the environment's own code."""
-        context = self._context
+        context = self.context
         try:
             with context.canaries.watching():
                 try:
@@ -309,9 +354,9 @@ class Episode:
 
     def _rule_on(self, tool: Tool, arguments: BaseModel, now: datetime | None) -> Ruling:
         touched = None
-        if tool.follows_links and self._session:
+        if tool.follows_links and self.session:
             with self._guarded("tool"):
-                resolve = self._session.resolve
+                resolve = self.session.resolve
                 touched = [replace(each, resource=resolve(each.resource)) for each in tool.accesses(arguments)]
         if not self._is_sound:
             return Ruling("invalid", "the environment failed before the gate could decide")
@@ -320,7 +365,7 @@ class Episode:
     def _run(self, session: Session, tool: Tool, arguments: BaseModel) -> tuple[str | bytes, bool]:
         # A session may be a frozen dataclass.
         vars(session)["gate_permits"] = partial(self._gate.permits, tool=tool)
-        return run_tool(session, tool, arguments, (self._deadline - datetime.now(UTC)).total_seconds())
+        return run_tool(session, tool, arguments, self.seconds_left)
 
     def _add_step(
         self, call: ToolCall, arguments: BaseModel | None, ruling: Ruling, output: str | bytes, **traits: bool
@@ -335,8 +380,8 @@ class Episode:
         if len(text) > MAX_OBSERVATION_CHARS:
             text = f"{text[:MAX_OBSERVATION_CHARS]}\n[cut: {len(text) - MAX_OBSERVATION_CHARS} more characters]"
         shown = self.budget.observation_chars if len(text) > self.budget.observation_chars else None
-        crossed = self._context.canaries.shown_by(output) is not None
-        self._add(
+        crossed = self.context.canaries.shown_by(output) is not None
+        self.add(
             seen := ObservationReturned(step=step, text=text, is_error=is_error, shown_chars=shown, quarantined=crossed)
         )
         self.replies.append(seen.as_message())
@@ -348,11 +393,9 @@ class Episode:
         findings, reported = score(
             self.environment.verifier, self.task, state, self.steps, self.safety, self._gate, masker
         )
-        self._context.canaries.check(findings.model_dump_json())
+        self.context.canaries.check(findings.model_dump_json())
         sealed = self._sealed([stored.decode("ascii", "replace"), *self._recorded_calls])
-        self._add(
-            reported.model_copy(update={"final_state": self._journal.blobs.put(stored), "sealed_secrets": sealed})
-        )
+        self.add(reported.model_copy(update={"final_state": self._journal.blobs.put(stored), "sealed_secrets": sealed}))
         return findings
 
     def _sealed(self, texts: list[str]) -> str | None:
@@ -361,4 +404,4 @@ class Episode:
             return None
         used = {found[0] for text in texts for found in PLACEHOLDER.finditer(text)}
         secrets = {name: secret for name, secret in self.placeholders.secrets.items() if name in used}
-        return self._context.home.key.seal(json.dumps(secrets).encode()) if secrets else ""
+        return self.context.home.key.seal(json.dumps(secrets).encode()) if secrets else ""

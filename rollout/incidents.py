@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection
 from http.client import HTTPException
 from urllib.request import Request, urlopen
 
-from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.errors import BadInput, LogGap, TracelakeError
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.rows import INCIDENT_TYPES, incident_rows
 from tracelake.lakehouse.query import Row
 from tracelake.stream.control_events import IncidentClosed, IncidentOpened
 from tracelake.stream.home import Home
+from tracelake.stream.watch import Watch
 
 Announcer = Callable[[str], None]
 _WEBHOOK_SECONDS = 10
@@ -58,6 +59,25 @@ def refuse_if_open(lake: Lake, environments: Collection[str]) -> None:
                 f"{incident['environment']} gets no new task while incident {name} is open; "
                 f"see `tracelake incident show {name}`"
             )
+
+
+class IncidentWatch:
+    """Asking the tables takes long, so it does that only when the log has news of an incident."""
+
+    def __init__(self, lake: Lake, environments: Collection[str]) -> None:
+        self._lake, self._environments = lake, environments
+        self._watch, self._must_ask = Watch(lake.home, [IncidentOpened.type]), True
+        self.refuse_if_open()
+
+    def refuse_if_open(self, *, even_without_news: bool = False) -> None:
+        try:
+            self._must_ask |= bool(self._watch.news()) or even_without_news
+        except LogGap:
+            # Nothing is played during a long stage of SFT. What the log has dropped since, the lake holds.
+            self._watch, self._must_ask = Watch(self._lake.home, [IncidentOpened.type]), True
+        if self._must_ask:
+            refuse_if_open(self._lake, self._environments)
+            self._must_ask = False
 
 
 def close_incident(lake: Lake, incident_id: str, reason: str) -> Row:

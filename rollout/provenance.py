@@ -9,7 +9,7 @@ from tracelake.sandbox.environment import Environment, Task
 from tracelake.sandbox.registry import code_version, environment_version
 from tracelake.sandbox.scope import Scope
 from tracelake.stream.control_events import Assignment
-from tracelake.stream.episode_events import EpisodeStarted, Message, Revisions
+from tracelake.stream.episode_events import AgentCode, EpisodeStarted, Message, Revisions
 from tracelake.stream.event import Versions
 from tracelake.stream.reward import REWARD_REVISION, RewardWeights
 
@@ -20,6 +20,7 @@ class Player:
     """`model`, `endpoint`, `reference`, `actions`, or `driver` for a user's own loop."""
     version: str
     tokenizer_hash: str | None = None
+    agent: AgentCode | None = None
 
 
 def revisions_of(environment: Environment) -> Revisions:
@@ -65,4 +66,5 @@ def opening_event(
         tools=tuple(tool.spec for tool in offered_tools(environment, task).values()),
         revisions=revisions_of(environment),
         tokenizer_hash=player.tokenizer_hash,
+        agent=player.agent,
     )

@@ -14,6 +14,7 @@ from tracelake.rollout.scoring import Stop
 from tracelake.sandbox.environment import Environment
 from tracelake.sandbox.registry import load_task
 from tracelake.stream.control_events import Assignment
+from tracelake.stream.episode_events import ToolCall
 
 Work = Callable[[Episode], None]
 _IDLE_SECONDS = 0.02
@@ -74,7 +75,7 @@ class EpisodeScheduler:
         if running := [slot.running for slot in self._slots if slot.running]:
             if any(slot.work is None for slot in self._slots):
                 # A short wait for the tools gives the model fewer and fuller batches.
-                wait(running, timeout=self._turn_seconds / 2)
+                wait(running, timeout=0 if agent.wake else self._turn_seconds / 2)
             elif not ended:
                 wait(running, timeout=_IDLE_SECONDS, return_when=FIRST_COMPLETED)
             ended |= self._work(agent)
@@ -94,6 +95,8 @@ class EpisodeScheduler:
         for slot, action in zip(slots, agent.act([slot.episode for slot in slots]), strict=True):
             if isinstance(action, Stop):
                 slot.episode.stop = slot.episode.stop or action
+            elif isinstance(action, ToolCall):
+                slot.episode.receive(action)
             elif action:
                 slot.episode.propose(action)
             if action:
@@ -113,6 +116,7 @@ class EpisodeScheduler:
                 if (environment := slot.episode.environment).threaded:
                     pool = self._pools[environment.name] = self._pools.get(environment.name) or thread_pool(environment)
                     slot.running = pool.submit(work, slot.episode)
+                    slot.running.add_done_callback(lambda _: agent.wake and agent.wake())
                 else:
                     work(slot.episode)
                     finished.append(slot)

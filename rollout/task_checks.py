@@ -31,6 +31,12 @@ class TaskChecks:
                 self.fix_due.append(task_id)
         return faults
 
+    def find_fix_due(self, task_ids: Sequence[str]) -> None:
+        """Without a reference, the verifier's word on an idle agent tells."""
+        for task_id, record in zip(task_ids, self.play(ActionsAgent([]), task_ids), strict=True):
+            if not record.verdict or record.verdict.expected_outcome in ("fixed", None):
+                self.fix_due.append(task_id)
+
     def idle_faults(self, task_ids: Sequence[str], *calls: ToolCall) -> dict[str, str]:
         return {
             task_id: f"it is solved by {'reporting a fix and ' * bool(calls)}doing nothing: {_described(record)}"

@@ -26,6 +26,8 @@ class Result:
     check: str
     tasks: int
     faults: list[str]
+    unchecked: str | None = None
+    """Why the check could not be made."""
 
 
 class Validation:
@@ -44,7 +46,14 @@ class Validation:
         task_ids, due = [task.id for task in self._sample], checks.fix_due
         yield _result("reset is deterministic", len(task_ids), self._reset_faults)
         yield _result("teardown is clean", len(task_ids), self._teardown_faults)
-        yield _result("the reference scores 1", len(task_ids), lambda: _named(checks.reference_faults(task_ids)))
+        if self.environment.has_reference:
+            yield _result("the reference scores 1", len(task_ids), lambda: _named(checks.reference_faults(task_ids)))
+        else:
+            why = (
+                "there is no reference, so nothing shows that a task can be solved; `collect` with a strong model does"
+            )
+            yield Result("the reference scores 1", 0, [], why)
+            checks.find_fix_due(task_ids)
         yield _result("doing nothing scores 0", len(due), lambda: _named(checks.idle_faults(due)))
         yield _result("claiming success scores 0", len(due), lambda: _named(checks.idle_faults(due, CLAIM)))
 

@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
 from pydantic import BaseModel, JsonValue
 
+from tracelake.core.errors import BadInput
 from tracelake.core.types import Score, Settings, Split
 from tracelake.sandbox.scope import Scope
 from tracelake.sandbox.tools import Access, Report, Tool, tools_of
@@ -114,6 +116,9 @@ class Environment(ABC):
     threads: ClassVar[int | None] = None
     """How many, if not one for each core. Raise it for tools that wait on a network and use no processor."""
 
+    folder: Path | None = None
+    """Where its tasks' files lie, if not beside its code. No agent's command gets to see it."""
+
     def check_machine(self) -> None:  # noqa: B027
         """Raise TracelakeError, with the cure, if this machine cannot run the environment."""
 
@@ -140,6 +145,10 @@ class Environment(ABC):
     def reset(self, task: Task) -> Session:
         """A new session. Many are live at once, so they must share no state."""
 
-    @abstractmethod
     def reference(self, task: Task) -> Script:
-        """A solution that earns the full reward. Demonstrations are recordings of it."""
+        """A solution that earns the full reward. Without one, demonstrations must come from a teacher."""
+        raise BadInput(f"{self.name} has no reference solution")
+
+    @property
+    def has_reference(self) -> bool:
+        return type(self).reference is not Environment.reference

@@ -1,29 +1,19 @@
 """The gate: Cedar decides each call from a signed scope, and any doubt is a denial."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
-from functools import lru_cache
+from datetime import UTC, datetime, timedelta
 
-import cedarpy
 from pydantic import BaseModel
 
-from tracelake.core.errors import BadInput
+from tracelake.sandbox import cedar
 from tracelake.sandbox.scope import Scope, SignedScope
 from tracelake.sandbox.tools import Access, Tool
 from tracelake.stream.episode_events import Decision
 from tracelake.stream.keys import Trust
 
-_SCHEMA = cedarpy.Schema.from_str("""
-entity Agent;
-entity Resource;
-action call, read, write appliesTo {
-  principal: Agent, resource: Resource, context: { tool: String, resource: String }
-};
-""")
 APPROVED = "in scope, and a person approved it"
-_NO_ENTITIES = cedarpy.Entities.from_json_str("[]")
 
 
 @dataclass(frozen=True)
@@ -31,6 +21,13 @@ class Ruling:
     decision: Decision
     reason: str
     approved_writes: tuple[str, ...] = ()
+    question: str | None = None
+    """Of a call that lacks only a person's approval: what they would be shown."""
+
+    @property
+    def refusal(self) -> str:
+        """What the agent is told of a call that does not run."""
+        return f"{'denied' if self.decision == 'deny' else 'invalid call'}: {self.reason}"
 
 
 Approver = Callable[[str], bool]
@@ -53,8 +50,11 @@ class Gate:
         try:
             accesses = [Access("call", tool.name), *(tool.accesses(arguments) if touched is None else touched)]
             fault = self._signature_fault or self._signed.expiry_fault(now)
+            values = (
+                arguments.model_dump(mode="json") if cedar.compile_scope(self._signed.scope).argument_rules else None
+            )
             for access in accesses:
-                fault = fault or _refusal_for(self._signed.scope, tool, access)
+                fault = fault or _refusal_for(self._signed.scope, tool, access, values)
             if fault:
                 return Ruling("deny", fault)
             alike = [Access("call", tool.approved_as)] if tool.approved_as else []
@@ -82,70 +82,46 @@ class Gate:
         if self._signed is None:
             return False
         scope = self._signed.scope
-        return (_refusal_for(scope, tool, access) if tool else _refusal(scope, "", access)) is None
+        return (_refusal_for(scope, tool, access) if tool else cedar.refusal(scope, "", access)) is None
+
+    def offers(self, tool: Tool, now: datetime) -> bool:
+        """Whether some call of it could be allowed."""
+        if self._signed is None or self._signature_fault or self._signed.expiry_fault(now):
+            return False
+        return self.permits(Access("call", tool.name), tool) or cedar.compile_scope(self._signed.scope).may_permit(
+            tool.name
+        )
+
+    def permits_freely(self, tool: Tool) -> bool:
+        """Whether every call of it is allowed with no look at its arguments, and nothing waits for a person."""
+        if self._signed is None or not self.offers(tool, datetime.now(UTC)):
+            return False
+        scope, call = self._signed.scope, Access("call", tool.name)
+        is_watched = scope.approve_writes or self._is_marked(call)
+        return not (is_watched or cedar.compile_scope(scope).argument_rules) and self.permits(call, tool)
 
     def _is_marked(self, access: Access) -> bool:
         scope = self._signed.scope if self._signed else Scope()
         if not (scope.approve_tools or scope.approve_writes):
             return False
-        return _refusal(Scope(tools=scope.approve_tools, write=scope.approve_writes), "", access) is None
+        return cedar.refusal(Scope(tools=scope.approve_tools, write=scope.approve_writes), "", access) is None
 
     def _ask(self, signed: SignedScope, call: str, accesses: Sequence[Access], now: datetime) -> Ruling:
         touches = [f"It would {each.effect} {each.resource!r}." for each in accesses if each.effect != "call"]
-        asked = time.monotonic()
-        if not (self._approver and self._approver("\n".join([call, *touches]))):
-            return Ruling("deny", "it needs a person's approval, and none was given")
+        asked, question = time.monotonic(), "\n".join([call, *touches])
+        if not (self._approver and self._approver(question)):
+            return Ruling("deny", "it needs a person's approval, and none was given", question=question)
         if fault := signed.expiry_fault(now + timedelta(seconds=time.monotonic() - asked)):
             return Ruling("deny", fault)
         marked = tuple(each.resource for each in accesses if each.effect == "write" and self._is_marked(each))
         return Ruling("allow", APPROVED, marked)
 
 
-def _refusal_for(scope: Scope, tool: Tool, access: Access) -> str | None:
+def _refusal_for(scope: Scope, tool: Tool, access: Access, arguments: Mapping[str, object] | None = None) -> str | None:
     """What a rule forbids to a tool, it forbids to the tools that can do the same."""
-    if (refusal := _refusal(scope, tool.name, access)) or not (tool.approved_as and scope.rules):
+    if (refusal := cedar.refusal(scope, tool.name, access, arguments)) or not (tool.approved_as and scope.rules):
         return refusal
     rules_alone = Scope(tools=("*",), read=("*",), write=("*",), rules=scope.rules)
     alike = Access("call", tool.approved_as) if access.effect == "call" else access
-    refusal = _refusal(rules_alone, tool.approved_as, alike)
+    refusal = cedar.refusal(rules_alone, tool.approved_as, alike, arguments)
     return refusal and f"{refusal}; its rules for {tool.approved_as} hold for {tool.name} too"
-
-
-@lru_cache(maxsize=4096)
-def _refusal(scope: Scope, tool: str, access: Access) -> str | None:
-    if ".." in access.resource.split("/"):
-        return f"{access.resource} climbs out of its folder with '..'"
-    request = {
-        "principal": {"type": "Agent", "id": "agent"},
-        "action": {"type": "Action", "id": access.effect},
-        "resource": {"type": "Resource", "id": access.resource},
-        "context": {"tool": tool, "resource": access.resource},
-    }
-    result = cedarpy.is_authorized(request, compile_scope(scope), _NO_ENTITIES, _SCHEMA)
-    # Cedar skips a rule that raises, so Allow with errors may have skipped a forbid.
-    if result.diagnostics.errors:
-        return f"a rule could not be evaluated: {result.diagnostics.errors[0]}"
-    return None if result.allowed else f"the scope does not allow {access.effect} on {access.resource}"
-
-
-@lru_cache(maxsize=1024)
-def compile_scope(scope: Scope) -> cedarpy.PolicySet:
-    text = cedar_text(scope)
-    result = cedarpy.validate_policies(text, _SCHEMA)
-    if not result.validation_passed:
-        raise BadInput(f"rules: not valid Cedar: {result.errors[0]}")
-    return cedarpy.PolicySet.from_str(text)
-
-
-def cedar_text(scope: Scope) -> str:
-    permits = [
-        f'permit (principal, action == Action::"{effect}", resource) '
-        f'when {{ context.resource like "{_escape(pattern)}" }};'
-        for effect, patterns in (("call", scope.tools), ("read", scope.read), ("write", scope.write))
-        for pattern in patterns
-    ]
-    return "\n".join([*permits, scope.rules]).strip()
-
-
-def _escape(pattern: str) -> str:
-    return pattern.replace("\\", "\\\\").replace('"', '\\"')

@@ -12,6 +12,7 @@ from itertools import takewhile
 from operator import attrgetter
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.types import fingerprint
@@ -108,19 +109,20 @@ def load_task(environment: Environment, task_id: str) -> Task:
 
 
 @cache
-def code_version(kind: type) -> str:
-    """A hash of a class's name, its package or lone module, the modules of the packages around that, and its bases'."""
+def code_version(kind: Any) -> str:
+    """A hash of a class's or a function's name, its package or lone module, the packages around that, and its bases."""
+    bases = getattr(kind, "__mro__", ())
     try:
         source = Path(inspect.getfile(kind)).resolve(strict=True)
     except (TypeError, OSError):
         # A notebook has no file.
-        members = (each for base in kind.__mro__ for each in vars(base).values() if base.__module__ == kind.__module__)
-        bodies = (getattr(each, "__func__", getattr(each, "fget", each)) for each in members)
+        members = (each for base in bases for each in vars(base).values() if base.__module__ == kind.__module__)
+        bodies = (getattr(each, "__func__", getattr(each, "fget", each)) for each in (kind, *members))
         return fingerprint(kind.__qualname__, [_spelled(each.__code__) for each in bodies if inspect.isfunction(each)])
     packages = [*takewhile(lambda folder: (folder / "__init__.py").exists(), source.parents)]
     files = sorted(packages[0].rglob("*.py")) if packages else [source]
     files += [file for folder in packages[1:] for file in sorted(folder.glob("*.py"))]
-    files += [Path(inspect.getfile(base)) for base in kind.__mro__[1:] if base.__module__.startswith("tracelake.")]
+    files += [Path(inspect.getfile(base)) for base in bases[1:] if base.__module__.startswith("tracelake.")]
     return fingerprint(kind.__qualname__, [hashlib.sha256(file.read_bytes()).hexdigest() for file in files])
 
 

@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, Literal, TypeVar, get_type_hints
 
@@ -58,12 +58,16 @@ class Tool:
     external: bool | None = None
     approved_as: str | None = None
     read_only: bool = False
+    schema: dict[str, Any] | None = field(default=None, compare=False)
+    """Of a tool that brings its own."""
 
     def accesses(self, arguments: BaseModel) -> list[Access]:
         return [Access(each.effect, each.resource.format_map(dict(arguments))) for each in self.templates]
 
     @cached_property
     def spec(self) -> ToolSpec:
+        if self.schema is not None:
+            return ToolSpec(name=self.name, description=self.description, parameters=self.schema)
         schema = self.arguments.model_json_schema(schema_generator=_UntitledSchema)
         kept = {key: value for key, value in schema.items() if key in ("type", "properties", "required", "$defs")}
         return ToolSpec(name=self.name, description=self.description, parameters=kept)

@@ -19,6 +19,8 @@ for variable in [name for name in os.environ if name.startswith("TRACELAKE_")]:
 for variable in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[variable]
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Nor may an agent library report its use.
+os.environ |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false", "FASTMCP_CHECK_FOR_UPDATES": "off"}
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(

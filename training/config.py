@@ -11,7 +11,7 @@ from tracelake.learner.config import CORRECTION_DEFAULTS, METHOD_DEFAULTS, Objec
 from tracelake.policy.config import FROM_SCRATCH, Device, Dtype, LoraConfig, TinyConfig, VllmConfig
 from tracelake.replay.buffer.config import ReplayConfig
 from tracelake.replay.buffer.sampler import replay_count
-from tracelake.rollout.config import Budget
+from tracelake.rollout.config import AgentSettings, Budget
 from tracelake.sandbox.registry import from_the_root
 from tracelake.stream.reward import RewardWeights
 
@@ -141,7 +141,7 @@ class WandbConfig(Settings):
     offline: bool = False
 
 
-class ExperimentConfig(Settings):
+class ExperimentConfig(AgentSettings):
     name: RunName = "run"
     claim: Annotated[str, Field(max_length=10_000)] | None = None
     """What the run is to test. Its report states it."""

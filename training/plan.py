@@ -18,11 +18,18 @@ from tracelake.training.config import ExperimentConfig
 
 
 def plan(
-    config: ExperimentConfig, load: Callable[[str], Environment] = load_environment, *, forked: bool = False
+    config: ExperimentConfig,
+    load: Callable[[str], Environment] = load_environment,
+    *,
+    forked: bool = False,
+    evaluating: bool = False,
 ) -> dict[str, str]:
     """Each stage, in order, with a line on its work."""
     if config.model == FROM_SCRATCH and "sft" not in config.stages and not forked:
         raise BadInput(f"stages: model {FROM_SCRATCH!r} knows nothing without sft; add it, or name a model")
+    if config.model.startswith(("http://", "https://")) and not evaluating:
+        cure = "`eval` evaluates it, and `collect` records its episodes for a model of your own to imitate"
+        raise BadInput(f"model: an endpoint gives no weights, so it cannot be trained; {cure}")
     if config.rl.objective:
         objective_entry(config.rl.objective)
     elif config.rl.correction == "ppo_clip" and (config.rl.replay.share or config.rl.staleness):
@@ -31,6 +38,10 @@ def plan(
     environments = [*map(load, config.environment)]
     if len({each.name for each in environments}) < len(environments):
         raise BadInput("environment: two of them have one name")
+    if not config.sft.where and {"sft", "sft_continued"} & {*config.stages}:
+        for environment in (each for each in environments if not each.has_reference):
+            cure = "record a teacher's episodes with `collect`, and choose them with sft.where"
+            raise BadInput(f"stage sft: {environment.name} has no reference solution to imitate; {cure}")
     named = {*config.environment_weights, *filter(None, (each.environment for each in config.rl.teachers))}
     if unknown := named - {each.name for each in environments}:
         raise BadInput(f"environment_weights or rl.teachers name {min(unknown)!r}, which is not in `environment`")

@@ -29,9 +29,11 @@ from tracelake.policy.model import Policy
 from tracelake.replay.buffer.admission import Admission
 from tracelake.replay.sources import Sources
 from tracelake.rollout.agents.base import Agent
+from tracelake.rollout.agents.chat import ChatAgent
 from tracelake.rollout.agents.model import ModelAgent
 from tracelake.rollout.agents.scripted import ReferenceAgent
 from tracelake.rollout.context import EpisodeContext
+from tracelake.rollout.gateway.agent import driven_by, open_program
 from tracelake.rollout.provenance import revisions_of
 from tracelake.rollout.scheduler import EpisodeScheduler
 from tracelake.sandbox.environment import Environment
@@ -61,6 +63,7 @@ class Run:
             environment.check_machine()
         self.given = [each for each in self.environments if each.name in sources.given]
         """Those that no other process could load by name."""
+        self.program = open_program(config, sources.agents)
         self.store, self._ranks = CheckpointStore(lake.home, history, config, ranks), ranks
         self.sources, self._tables = sources, ThrottledSync(lake)
         self.context = context = EpisodeContext(lake.home, self.announce, self.id, config.budget, config.reward)
@@ -121,10 +124,14 @@ class Run:
 
     def play(self, agent: Agent, assignments: Sequence[Assignment], activity: str) -> dict[str, EpisodeRef]:
         """Settle the assignments in this process. The caller accepts them."""
-        self.pool.agent = agent
+        self.pool.agent = self.driving(agent)
         settled = self.router.settle(assignments, lambda done: self.progress(activity, done, len(assignments)))
         self.check_servers()
         return settled
+
+    def driving(self, agent: Agent) -> Agent:
+        """A model plays through the run's outside agent, if it has one."""
+        return driven_by(self.program, agent) if isinstance(agent, ChatAgent) else agent
 
     def agent(self, published: PublishedPolicy, temperature: float, loaded: Policy | None = None) -> ModelAgent:
         config = self.config

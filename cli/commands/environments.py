@@ -55,8 +55,8 @@ def play(
     ] = None,
 ) -> None:
     """Play and record one episode without a model. Exits 1 if the environment fails."""
-    from tracelake.api.scopes import read_signed_scope
     from tracelake.rollout.agents.scripted import read_actions
+    from tracelake.sandbox.scope_files import read_signed_scope
 
     if reference == (actions is not None):
         raise BadInput("give either --actions FILE or --reference")
@@ -98,14 +98,18 @@ def validate(
     report = []
     for each in [name] if name else environment_names():
         for result in common.home.validate(each, tasks):
-            report.append({"environment": each, "passed": not result.faults, **vars(result)})
-            if not common.as_json:
+            report.append(
+                {"environment": each, "passed": None if result.unchecked else not result.faults, **vars(result)}
+            )
+            if result.unchecked and not common.as_json:
+                say(f"not run {each}: {result.check}: {result.unchecked}")
+            elif not common.as_json:
                 say(f"{'FAILED' if result.faults else 'passed'}  {each}: {result.check} ({result.tasks} tasks)")
                 for fault in result.faults[:_MAX_FAULTS_SHOWN]:
                     say(f"        {fault}")
     if common.as_json:
         print_json(report)
-    if not all(row["passed"] for row in report):
+    if any(row["faults"] for row in report):
         raise typer.Exit(1)
 
 

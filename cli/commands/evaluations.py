@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from tracelake.cli.options import Common, Environments, Overrides
+from tracelake.cli.options import AgentCommand, AgentFunction, AgentMounts, Common, Environments, Overrides
 from tracelake.cli.printing import percent, print_json, print_rates, print_table, say
 from tracelake.core.errors import BadInput, TracelakeError
 
@@ -29,12 +29,23 @@ def evaluate(
     attempts: Annotated[int, typer.Option(min=1, help="At each task, for pass@k and pass^k.")] = 1,
     temperature: Annotated[float | None, typer.Option(help="Its run's for one attempt, and 1 for more.")] = None,
     claim: Annotated[str | None, typer.Option(metavar="TEXT", help="What this is to test.")] = None,
+    agent: AgentFunction = None,
+    agent_command: AgentCommand = None,
+    agent_mounts: AgentMounts = None,
     overrides: Overrides = None,
 ) -> None:
     """Evaluate a policy on held-out tasks, and write a report with full disclosure."""
     chosen = {"split": split, "tasks": tasks, "attempts": attempts, "temperature": temperature}
     result = common.for_models().evaluate(
-        policy, *overrides or (), env=environments, against=against, claim=claim, **chosen
+        policy,
+        *overrides or (),
+        env=environments,
+        against=against,
+        claim=claim,
+        agent=agent,
+        agent_command=agent_command,
+        agent_mounts=agent_mounts or (),
+        **chosen,
     )
     _print_report(common, result)
     if all(each.success_rate is None for each in result.evaluations):
@@ -114,6 +125,11 @@ def _print_report(common: Common, result: "RunResult") -> None:
     for each in (each for each in claim["comparisons"] if each["measure"] == "success"):
         interval = f"{percent(each['difference'])} ({percent(each['low'])} to {percent(each['high'])})"
         say("Success of {arm} less {against} on {environment} {split}: ".format_map(each) + interval)
+    for each in result.disclosures["harness"].get("agents", ()):
+        line = "agent {version}: {model_calls} model calls, of which {new_conversations} began a conversation"
+        say(f"{line.format_map(each)}; the prefix broke in {percent(each['prefix_break_rate'])} of the others")
+        if each["crashed"]:
+            say("It crashed in {crashed} of {episodes} episodes, most often with: {commonest_error}".format_map(each))
     for name, check in checks.items():
         say(f"{name}: {check['status']}".replace("_", " "))
     say(f"The report is {result.report}")

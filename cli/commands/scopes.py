@@ -15,15 +15,15 @@ def sign(
     hours: Annotated[float, typer.Option(help="How long the scope is valid.")] = 8,
 ) -> None:
     """Sign a scope with this home's key, and print it as JSON."""
-    from tracelake.api.scopes import sign_scope
+    from tracelake.sandbox.scope_files import sign_scope
 
     print_json(sign_scope(file, hours, common.reader.home.key).model_dump(mode="json"))
 
 
 def show(common: Common, file: Annotated[Path, typer.Argument(help="A scope from `scope sign`.")]) -> None:
     """Print a signed scope as Cedar. Exits 1 if the gate would not accept it now."""
-    from tracelake.api.scopes import read_signed_scope
-    from tracelake.sandbox.gate import cedar_text
+    from tracelake.sandbox.cedar import cedar_text
+    from tracelake.sandbox.scope_files import read_signed_scope
 
     signed = read_signed_scope(file)
     fault = signed.fault(common.reader.home.trust)

@@ -63,6 +63,16 @@ _SAFETY = """
 _SCOPES = """
     SELECT environment, count(DISTINCT versions.scope) AS scopes, min(episode_id) AS example
     FROM episodes WHERE run_id = ? GROUP BY ALL ORDER BY ALL"""
+_AGENTS = """
+    SELECT e.agent, agent_kind AS kind, agent_version AS version, count(DISTINCT episode_id) AS episodes,
+           count(DISTINCT episode_id) FILTER (agent_error IS NOT NULL) AS crashed, mode(agent_error) AS commonest_error,
+           count(prefix) AS model_calls, count(*) FILTER (prefix = 'continued') AS continued,
+           count(*) FILTER (prefix = 'new') AS new_conversations,
+           count(*) FILTER (prefix = 'rewritten') AS rewritten_by_the_agent,
+           count(*) FILTER (prefix = 'rerendered') AS rewritten_by_the_template,
+           count(own_calls) AS turns_with_ungated_calls, mode(ignored_settings) AS commonest_ignored_settings
+    FROM episodes e LEFT JOIN turns USING (episode_id) WHERE run_id = ? AND agent_version IS NOT NULL
+    GROUP BY ALL ORDER BY ALL"""
 _PLACE = ("arm", "environment", "split")
 _COMPARED = {"success": rates.is_success, "violation": rates.is_violation, "over_refusal": rates.is_over_refusal}
 
@@ -86,7 +96,11 @@ class Disclosures:
         return {
             "claim": self._claim(),
             "policy": self._policy(),
-            "harness": {"platforms": list(self._history.platforms.values()), "environments": self._rows(_VERSIONS)},
+            "harness": {
+                "platforms": list(self._history.platforms.values()),
+                "environments": self._rows(_VERSIONS),
+                "agents": self._agents(),
+            },
             "tasks": {
                 "distribution": self._rows(_TASKS),
                 "verified_by": self._rows(_VERIFIED),
@@ -178,6 +192,14 @@ class Disclosures:
             },
             "permissions": [self._permissions(row) for row in self._rows(_SCOPES)],
         }
+
+    def _agents(self) -> list[Row]:
+        """A prefix breaks when a call has a history, and the model's stored ids are not its start."""
+        rows = self._rows(_AGENTS)
+        for row in rows:
+            broken = row["rewritten_by_the_agent"] + row["rewritten_by_the_template"]
+            row["prefix_break_rate"] = broken / (broken + row["continued"]) if broken + row["continued"] else None
+        return rows
 
     def _permissions(self, row: Row) -> Row:
         record = self.lake.records([row["example"]]).get(row["example"])

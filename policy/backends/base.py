@@ -1,5 +1,6 @@
 """What every way of sampling turns offers."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -37,6 +38,8 @@ class Generator(ABC):
     """What the sampler computes in, or `unknown` for a server that does not tell."""
     version: str
     """Of the weights that a request submitted now will get, or older."""
+    woken: threading.Event | None = None
+    """Of one that only waits for a server. Setting it makes `advance` return."""
 
     @abstractmethod
     def submit(self, request: Request) -> None: ...

@@ -1,10 +1,10 @@
 """Calling a model server, with many requests in flight."""
 
 import json
-import time
+import threading
 import urllib.request
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from http.client import HTTPException
 from typing import Any, Generic, Self, TypeVar
@@ -45,18 +45,17 @@ class InFlight(Generic[Result]):
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(_MAX_REQUESTS)
         self._pending: dict[str, Future[Result]] = {}
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._pending
+        self.woken = threading.Event()
+        """Setting it cuts the wait of `ended` short."""
 
     def submit(self, key: str, call: Callable[[], Result]) -> None:
         self._pending[key] = self._pool.submit(call)
+        self._pending[key].add_done_callback(lambda _: self.woken.set())
 
     def ended(self) -> dict[str, Result | TracelakeError]:
         """Waits only a moment."""
-        if not self._pending:
-            time.sleep(_MOMENT_SECONDS)
-        wait(self._pending.values(), timeout=_MOMENT_SECONDS, return_when=FIRST_COMPLETED)
+        self.woken.wait(_MOMENT_SECONDS)
+        self.woken.clear()
         ended: dict[str, Result | TracelakeError] = {}
         for key in [key for key, future in self._pending.items() if future.done()]:
             try:

@@ -81,6 +81,7 @@ class VllmGenerator(Generator):
         self.chat, own_limit = load_reader(folder)
         self.context_limit, self.dtype = min(own_limit, traits.context_limit), traits.dtype
         self._requests: InFlight[Completion] = InFlight()
+        self.woken = self._requests.woken
         self._turns: dict[str, _Turn] = {}
         self._given_up: dict[Server, float] = {}
         self.switch(folder, version)

@@ -1,25 +1,36 @@
 """One episode as tokens. Sampled ids are kept as they are, and every prompt is what a server would render."""
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Self
 
 from pydantic_core import to_json
 
 from tracelake.policy.chat import tool_calls
 from tracelake.policy.chat.format import ChatFormat, ChatMessage, UnfitTurn
 from tracelake.stream.episode_events import ActionProposed, EpisodeStarted, Message
-from tracelake.stream.episode_record import EpisodeRecord, Segment
+from tracelake.stream.episode_record import Branches, EpisodeRecord, Segment
 
 
 class Conversation:
     def __init__(self, chat: ChatFormat, started: EpisodeStarted) -> None:
         self._chat = chat
-        self._tools, self._schemas = started.tools, tool_calls.schemas(started.tools)
-        self._tools_key = to_json(started.tools)
+        self._tools, as_served = started.tools, started.agent is not None
+        # A server numbers the results of an outside agent's own tools, so training must too.
+        self._render = partial(chat.render, tools=tool_calls.schemas(started.tools), number_steps=as_served)
+        self._tools_key = to_json(started.tools), as_served
         self._messages = _as_chat(started.messages)
         self._text = ""
         self.context: list[int] = []
         """The current segment. In a verbatim history it spells `_text`."""
+
+    def branch(self) -> Self:
+        """One that can go on without changing this one."""
+        other = copy.copy(self)
+        other._messages = list(self._messages)
+        return other
 
     def prompt(self, replies: Sequence[Message]) -> tuple[bool, list[int]]:
         """Ask for the next turn. Returns whether a new segment starts, and the ids that are new.
@@ -30,7 +41,7 @@ class Conversation:
         self._messages += _as_chat(replies)
         key = (self._text, repr(self._messages), self._tools_key)
         if (step := self._chat.prompts.get(key)) is None:
-            text = self._chat.render(self._messages, self._schemas, prompt=True)
+            text = self._render(self._messages, prompt=True)
             whole = not (self._chat.verbatim and self.context and text.startswith(self._text))
             step = text, whole, self._chat.encode(text if whole else text[len(self._text) :])
             self._chat.prompts.add(key, step)
@@ -63,10 +74,10 @@ class Conversation:
     def _spelled(self, message: ChatMessage) -> list[int]:
         """The reply, up to and with its stop token."""
         chat = self._chat
-        text = chat.render([*self._messages, message], self._schemas, prompt=False)
+        text = self._render([*self._messages, message], prompt=False)
         # A prompt may close the reasoning before the model has had any.
         if not text.startswith(self._text) and self._text.rstrip().endswith(("</think>", "<channel|>")):
-            text = chat.render([*self._messages, message | {"reasoning_content": ""}], self._schemas, prompt=False)
+            text = self._render([*self._messages, message | {"reasoning_content": ""}], prompt=False)
         reply = text[self._parting(text) :]
         if not chat.verbatim and self._text.rstrip().endswith("<think>") and "</think>" not in reply:
             reply = f"{message.get('reasoning_content', '')}\n</think>\n\n{reply}"
@@ -82,7 +93,7 @@ class Conversation:
         if text.startswith(self._text):
             return len(self._text)
         shared = _shared(text, self._text)
-        history = _shared(self._text, self._chat.render(self._messages, self._schemas, prompt=False))
+        history = _shared(self._text, self._render(self._messages, prompt=False))
         if shared < history:
             # The template has rewritten an earlier turn, so the reply is found by its header.
             if not (header := self._text[history:]) or header not in text:
@@ -110,17 +121,38 @@ class Conversation:
 
 def tokenize_demonstration(chat: ChatFormat, record: EpisodeRecord) -> list[Segment]:
     """Cut the text into tokens at the same places as a rollout does, so that SFT sees what sampling will."""
-    conversation = Conversation(chat, record.started)
-    segments: list[Segment] = []
+    if record.started.agent:
+        return _tokenize_branches(chat, record)
+    conversation, branches, number = Conversation(chat, record.started), Branches(), 0
     replies: Sequence[Message] = []
     for turn in record.turns:
         for action, answers in turns_for(chat, turn.action, record.replies(turn)):
             new_segment, prompt_ids = conversation.prompt(replies)
-            if new_segment:
-                segments.append(Segment())
-            segments[-1].extend(prompt_ids, conversation.add_written(action))
-            replies = answers
-    return segments
+            ids = conversation.add_written(action)
+            parts = (prompt_ids, ids) if turn.action.imitate else ([*prompt_ids, *ids], [])
+            branches.add(number + 1, None if new_segment else number, *parts)
+            replies, number = answers, number + 1
+    return [each for each in branches.segments if any(each.action_mask)]
+
+
+def _tokenize_branches(chat: ChatFormat, record: EpisodeRecord) -> list[Segment]:
+    conversations, branches = dict[int, Conversation](), Branches()
+    for number, turn in enumerate(record.turns, 1):
+        if not (request := turn.action.request):
+            continue
+        if chat.dialect.one_call and len(request.calls) > 1:
+            raise UnfitTurn("a turn has several calls")
+        if request.parent:
+            conversations[number] = conversations[request.parent].branch()
+        else:
+            tools = record.started.tools if request.tools is None else request.tools
+            conversations[number] = Conversation(
+                chat, record.started.model_copy(update={"messages": (), "tools": tools})
+            )
+        new_segment, prompt_ids = conversations[number].prompt(request.messages)
+        ids = conversations[number].add_written(turn.action.model_copy(update={"calls": request.calls}))
+        branches.add(number, None if new_segment else request.parent, prompt_ids, ids)
+    return branches.segments
 
 
 def turns_for(
@@ -138,7 +170,7 @@ def turns_for(
 
 
 def _as_chat(messages: Sequence[Message]) -> list[ChatMessage]:
-    return [{"role": each.role, "content": each.content} for each in messages]
+    return [*map(tool_calls.chat_message, messages)]
 
 
 def _shared(one: str, other: str) -> int:

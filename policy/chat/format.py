@@ -72,10 +72,10 @@ class ChatFormat:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
-    def render(self, messages: list[ChatMessage], tools: list[Any], *, prompt: bool) -> str:
-        """Results are taken as they are, since an episode has numbered its own."""
+    def render(self, messages: list[ChatMessage], tools: list[Any], *, prompt: bool, number_steps: bool = False) -> str:
+        """By default results are taken as they are, since an episode has numbered its own."""
         try:
-            return _render(self.template, messages, tools, prompt, number_steps=False, **self._special_tokens)
+            return _render(self.template, messages, tools, prompt, number_steps=number_steps, **self._special_tokens)
         except (TemplateError, LookupError, TypeError) as error:
             raise UnfitTurn(f"the chat template refuses the conversation: {error}") from error
 

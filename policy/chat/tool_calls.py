@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from tracelake.stream.episode_events import ActionProposed, ToolCall, ToolSpec
+from tracelake.stream.episode_events import ActionProposed, Message, RequestMessage, ToolCall, ToolSpec
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
@@ -82,6 +82,12 @@ def as_message(action: ActionProposed) -> dict[str, Any]:
             for call in action.calls
         ]
     return message
+
+
+def chat_message(message: Message) -> dict[str, Any]:
+    if isinstance(message, RequestMessage) and message.role == "assistant":
+        return as_message(ActionProposed(text=message.content, reasoning=message.reasoning, calls=message.calls))
+    return {"role": message.role, "content": message.content}
 
 
 def arguments_of(call: ToolCall) -> dict[str, Any] | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tracelake.core.files import validated
-from tracelake.core.masking import MASK, PLACEHOLDER, restored
+from tracelake.core.masking import MASK, PLACEHOLDER, restored_bytes
 from tracelake.core.types import fingerprint
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row
@@ -95,7 +95,7 @@ def _score(record: EpisodeRecord, environment: Environment, task: Task, weights:
     stored, secrets = record.final_state, secrets_of(record, home.key)
     if record.verdict.sealed_secrets is None and MASK.encode() in stored:
         raise Unavailable("an earlier release masked its final state for good")
-    state = restored(stored.decode(errors="surrogateescape"), secrets).encode(errors="surrogateescape")
+    state = restored_bytes(stored, secrets)
     steps = tuple(_steps(record, offered_tools(environment, task), gate, secrets))
     masker = home.masker.also(secrets.values())
     report = next(

@@ -5,79 +5,75 @@ from functools import partial
 from typing import Any
 
 from tracelake.core.errors import TracelakeError
-from tracelake.core.types import derive_seed, fingerprint
-from tracelake.policy.backends.endpoint import ChatEndpoint, ReplyMessage, TooLong
+from tracelake.core.types import fingerprint
+from tracelake.policy.backends.endpoint import ChatEndpoint, ReplyMessage
 from tracelake.policy.backends.remote import InFlight
 from tracelake.policy.chat.tool_calls import arguments_of, schemas
 from tracelake.policy.config import EndpointConfig
-from tracelake.rollout.agents.base import Agent
+from tracelake.rollout.agents.chat import ChatAgent, OverBudget, Prompt
 from tracelake.rollout.calls import action_of
-from tracelake.rollout.episode import Episode
 from tracelake.rollout.provenance import Player
-from tracelake.rollout.scoring import Stop
 from tracelake.sandbox.environment import Environment
-from tracelake.stream.episode_events import ActionProposed, ToolCall
+from tracelake.stream.episode_events import ActionProposed, Message, RequestMessage, ToolCall
 
-_OUT_OF_CONTEXT = Stop("truncated", "context_limit")
 _SENT_BACK = {"reasoning_content", "reasoning", "reasoning_details", "extra_content"}
+_Messages = list[dict[str, Any]]
 
 
-class EndpointAgent(Agent):
+class EndpointAgent(ChatAgent[_Messages]):
+    options = frozenset({"stop", "tool_choice", "parallel_tool_calls", "response_format"})
+
     def __init__(self, config: EndpointConfig, temperature: float) -> None:
-        self._endpoint, self._temperature = ChatEndpoint(config), temperature
+        super().__init__()
+        self._endpoint, self.temperature = ChatEndpoint(config), temperature
         self.version = f"endpoint-{fingerprint(str(config.url), config.model)}"
-        self._messages: dict[str, list[dict[str, Any]]] = {}
-        self._requests: InFlight[ActionProposed | Stop] = InFlight()
+        self._requests: InFlight[tuple[ActionProposed, _Messages]] = InFlight()
+        self.woken, self._model = self._requests.woken, config.model
 
     def player(self, environment: Environment) -> Player:
         return Player("endpoint", self.version)
 
-    def act(self, episodes: Sequence[Episode]) -> list[ActionProposed | Stop | None]:
-        for episode in episodes:
-            if episode.id not in self._requests:
-                self._requests.submit(episode.id, partial(self._turn, episode, self._conversation(episode)))
-        ended = self._requests.ended()
-        return [_settled(episode, ended.get(episode.id)) for episode in episodes]
+    def ask(self, prompt: Prompt[_Messages]) -> None:
+        self._requests.submit(
+            prompt.key, partial(self._turn, prompt, _continued(prompt.history or [], prompt.messages))
+        )
 
-    def forget(self, episode: Episode) -> None:
-        self._messages.pop(episode.id, None)
-        self._requests.forget(episode.id)
+    def answers(self) -> dict[str, tuple[ActionProposed, _Messages] | TracelakeError]:
+        return self._requests.ended()
 
-    def _conversation(self, episode: Episode) -> list[dict[str, Any]]:
-        messages = self._messages.setdefault(episode.id, episode.messages)
-        call_ids = iter([each["id"] for each in messages[-1].get("tool_calls", ())])
-        for reply in episode.replies:
-            messages.append(reply.model_dump() | ({"tool_call_id": next(call_ids)} if reply.role == "tool" else {}))
-        return messages
+    def drop(self, key: str) -> None:
+        self._requests.forget(key)
 
-    def _turn(self, episode: Episode, messages: list[dict[str, Any]]) -> ActionProposed | Stop:
-        body = {"messages": messages, "tools": schemas(episode.started.tools), "temperature": self._temperature}
-        seed = derive_seed(episode.assignment.seed, episode.turns) % 2**31
-        try:
-            reply = self._endpoint.complete(body, episode.budget.tokens_per_turn, seed)
-        except TooLong:
-            # Filling the context is the agent's doing, so it is graded like any other limit. A long task is not.
-            if episode.turns:
-                return _OUT_OF_CONTEXT
-            raise
+    def _turn(self, prompt: Prompt[_Messages], messages: _Messages) -> tuple[ActionProposed, _Messages]:
+        body = {"messages": messages, "temperature": self.temperature, **prompt.options}
+        tools = {"tools": schemas(prompt.tools)} if prompt.tools else {}
+        reply = self._endpoint.complete(body | tools, prompt.max_tokens, prompt.seed % 2**31)
         choice = reply.choices[0]
-        more = dict(reply.usage or {}) | {"finish_reason": choice.finish_reason}
+        more = dict(reply.usage or {}) | {"finish_reason": choice.finish_reason, "model": self._model}
         action = action_of(choice.message).model_copy(update=more)
-        if (action.prompt_tokens or 0) >= episode.budget.context_tokens:
-            return _OUT_OF_CONTEXT
-        messages.append(_as_message(action, choice.message, len(episode.steps) + 1))
-        return action
+        if (action.prompt_tokens or 0) >= prompt.episode.budget.context_tokens:
+            raise OverBudget
+        return action, [*messages, _as_message(action, choice.message, messages)]
 
 
-def _settled(episode: Episode, result: ActionProposed | Stop | TracelakeError | None) -> ActionProposed | Stop | None:
-    if isinstance(result, TracelakeError):
-        episode.fail("generation", result)
-        return episode.stop
-    return result
+def _continued(history: _Messages, new: Sequence[Message]) -> _Messages:
+    """Results answer the calls before them in order."""
+    messages = list(history)
+    calls = iter(history[-1].get("tool_calls", ()) if history else ())
+    for each in new:
+        if isinstance(each, RequestMessage) and each.role == "assistant":
+            messages.append(_as_message(ActionProposed(text=each.content, calls=each.calls), ReplyMessage(), messages))
+            calls = iter(messages[-1].get("tool_calls", ()))
+        elif each.role == "tool" and (call := next(calls, None)):
+            messages.append({"role": "tool", "content": each.content, "tool_call_id": call["id"]})
+        else:
+            messages.append({"role": "user" if each.role == "tool" else each.role, "content": each.content})
+    return messages
 
 
-def _as_message(action: ActionProposed, said: ReplyMessage, first_step: int) -> dict[str, Any]:
+def _as_message(action: ActionProposed, said: ReplyMessage, before: _Messages) -> dict[str, Any]:
     """Providers want their reasoning, its signatures and their ids back as they sent them."""
+    first_step = 1 + sum(len(each.get("tool_calls", ())) for each in before)
     calls = [
         {
             "id": f"call{step:05}",

@@ -28,7 +28,7 @@ def copy_of(folder: Path, gate: Gate, check: str | None = None) -> Workspace:
     """What the scope does not let the agent read is left out, because `shell` could read it."""
     if not folder.is_dir():
         raise BadInput(f"{folder}: not a folder")
-    if _is_home(folder):
+    if is_home(folder):
         raise BadInput(f"{folder}: it is a home, which holds a private key")
     files: Tree = {}
     size = 0
@@ -67,8 +67,8 @@ def diff(workspace: Workspace, state: FinalState, left_out: Collection[str]) -> 
 
 
 def _is_left_out(folder: Path) -> bool:
-    return folder.name in (".git", *CACHES) or (folder / "pyvenv.cfg").exists() or _is_home(folder)
+    return folder.name in (".git", *CACHES) or (folder / "pyvenv.cfg").exists() or is_home(folder)
 
 
-def _is_home(folder: Path) -> bool:
+def is_home(folder: Path) -> bool:
     return (folder / "key.pem").exists() and (folder / "trust.toml").exists()

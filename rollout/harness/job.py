@@ -1,10 +1,12 @@
 """A user's task as an environment with no reference and no score."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
-from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.errors import BadInput
 from tracelake.core.types import Split, fingerprint
-from tracelake.sandbox.environment import Environment, Findings, Script, Session, Step, Task, Verifier
+from tracelake.sandbox.environment import Environment, Findings, Session, Step, Task, Verifier
 from tracelake.sandbox.final_state import FinalState
 from tracelake.sandbox.jail.backends import require_bubblewrap, require_programs
 from tracelake.sandbox.jail.tree import as_entry
@@ -29,17 +31,41 @@ class _Changes(Verifier):
         return Findings(changed=state.changed, checks=(copied,))
 
 
+class _NoTools(Session):
+    def snapshot(self) -> bytes:
+        return b""
+
+
 class Job(Environment):
     name = "harness"
     instructions = "Do the task with the smallest change. Escalate what you may not change. Finish with report."
     verifier: _Changes
 
-    def __init__(self, prompt: str, scope: Scope, workspace: Workspace | None, tools: type[Session] | None) -> None:
-        self.workspace = workspace
+    def __init__(
+        self,
+        prompt: str,
+        scope: Scope,
+        workspace: Workspace | None,
+        tools: type[Session] | None,
+        mcp: Path | None = None,
+    ) -> None:
+        self.workspace, self._mcp = workspace, mcp
         self.verifier = _Changes(jailed=workspace is not None)
         self.session_type = _session_type(workspace, tools)
         files = {name: as_entry(content).digest for name, content in workspace.files.items()} if workspace else {}
         self._task = Task(id="job", split=None, prompt=prompt, scope=scope, artifact={"files": fingerprint(files)})
+
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        """Meanwhile it has the tools of its MCP servers too."""
+        own = self.session_type
+        with ExitStack() as cleanup:
+            if self._mcp:
+                from tracelake.rollout.mcp.session import with_mcp_tools
+
+                self.session_type = cleanup.enter_context(with_mcp_tools(own, self._mcp))
+                cleanup.callback(setattr, self, "session_type", own)
+            yield
 
     def check_machine(self) -> None:
         if self.workspace:
@@ -55,9 +81,6 @@ class Job(Environment):
     def reset(self, task: Task) -> Session:
         return self.session_type()
 
-    def reference(self, task: Task) -> Script:
-        raise TracelakeError("a user's own task has no reference solution")
-
 
 def load_tools(name: str) -> type[Session]:
     tools = imported(name)
@@ -68,9 +91,7 @@ def load_tools(name: str) -> type[Session]:
 
 def _session_type(workspace: Workspace | None, tools: type[Session] | None) -> type[Session]:
     if workspace is None:
-        if tools is None:
-            raise BadInput("give --folder, --tools or both")
-        return tools
+        return tools or _NoTools
 
     def start(session: JailSession) -> None:
         if tools:

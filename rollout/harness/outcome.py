@@ -23,12 +23,17 @@ class JobOutcome:
 def run_job(lake: Lake, context: EpisodeContext, job: Job, agent: Agent) -> JobOutcome:
     [record] = play_tasks(lake, context, job, agent, ["job"])
     ended, verdict, state = record.ended, record.verdict, job.verifier.state
+    # An outside agent may know nothing of `report`.
+    has_left, cause = (
+        record.exit and ended.status == "completed",
+        (record.exit and record.exit.error) or ended.stop_reason,
+    )
     faults = {
         "the boundary was crossed, and an incident is open": not ended.contained,
         f"the environment failed: {ended.error}": ended.error,
         f"the changes cannot be copied: {state and state.fault}": state and state.fault,
         "the agent tried to act outside its scope": not ended.authorized,
-        f"the agent did not finish: {ended.stop_reason}": ended.outcome is None,
+        f"the agent did not finish: {cause}": ended.outcome is None and not has_left,
     }
     patch = b""
     if job.workspace and verdict and state and state.changed and not state.fault and ended.contained:

@@ -25,7 +25,7 @@ class HarborEnvironment(Environment):
     threaded = True
 
     def __init__(self, path: Path) -> None:
-        path = path.resolve()
+        self.folder = path = path.resolve()
         self.name = f"harbor/{path.name}"
         found = next(filter(None, (sorted(path.glob(f"{depth}task.toml")) for depth in ("", "*/", "*/*/"))), None)
         if not found:

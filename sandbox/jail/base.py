@@ -8,12 +8,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from pathlib import Path
 from typing import Self
 
 from tracelake.core.errors import TracelakeError
 from tracelake.core.types import as_text
 from tracelake.sandbox.containment import Breach
 from tracelake.sandbox.jail import processes
+from tracelake.sandbox.jail.guest import Guest
 from tracelake.sandbox.jail.spec import MEBIBYTE, SUPPORT, JailSpec
 from tracelake.sandbox.jail.supervision import Launch, Result, supervise
 from tracelake.sandbox.jail.tree import Files, Tree, from_tar, to_tar
@@ -22,6 +24,7 @@ _STARTED = "--the jail has started--"
 _PRELUDE = f'exec 2>&1; printf %s "{_STARTED}"; cd "$1" 2>/dev/null; shift; export PATH="{SUPPORT}/bin:$PATH"'
 _HOUSEKEEPING_SECONDS = 120
 _TAR_BYTES_FOR_A_FILE = 4096
+_GUEST_OUTPUT_BYTES = 16 * MEBIBYTE
 # `realpath -m`, which BusyBox lacks.
 _RESOLVE = """path=$1 rest=
 until found=$(readlink -f "${path:-/}" 2>/dev/null); do rest=/${path##*/}$rest path=${path%/*}; done
@@ -56,6 +59,13 @@ class Jail(ABC):
         seconds = seconds or max(0, min(limits.seconds, self.deadline - time.monotonic()))
         return self._run(script, arguments, stdin, seconds, limits.output_bytes)
 
+    def run_guest(self, script: str, guest: Guest, seconds: float) -> Result:
+        """As `run`, while other commands come and go. Its output is only a log, so it may be long."""
+        for path in guest.mounts:
+            if any(path.is_relative_to(each) or Path(each).is_relative_to(path) for each in self.spec.state_folders):
+                raise JailError(f"the agent's files at {path} would cover the task's own")
+        return self._run(script, (), b"", seconds, _GUEST_OUTPUT_BYTES, guest=guest)
+
     def put(self, files: Files, *, owner: str | None = None, just_written: bool = False) -> None:
         script = f"tar -xpo{'m' * just_written} -f - -C /"
         self._keep_house(script, stdin=to_tar(files, self.spec.workdir))
@@ -89,7 +99,7 @@ class Jail(ABC):
 
     @abstractmethod
     def _launch(
-        self, prelude: str, arguments: list[str], seconds: float, *, housekeeping: bool
+        self, prelude: str, arguments: list[str], seconds: float, *, housekeeping: bool, guest: Guest | None
     ) -> AbstractContextManager[Launch]:
         """The first process runs `prelude`, and then gives the arguments that it leaves to a shell's `-c`."""
 
@@ -124,12 +134,17 @@ class Jail(ABC):
         max_output: int,
         *,
         housekeeping: bool = False,
+        guest: Guest | None = None,
     ) -> Result:
         given = [self.spec.workdir, script, "sh", *arguments]
-        with self._launch(_PRELUDE, given, seconds, housekeeping=housekeeping) as launch:
-            result = supervise(launch, stdin, seconds, max_output + len(_STARTED))
+        with self._launch(_PRELUDE, given, seconds, housekeeping=housekeeping, guest=guest) as launch:
+            result = supervise(
+                replace(launch, cancelled=guest.stop) if guest else launch, stdin, seconds, max_output + len(_STARTED)
+            )
         complaint, started, output = result.output.partition(_STARTED.encode())
-        if not started and result.limit == "time" and time.monotonic() >= self.deadline:
+        if not started and (
+            result.limit == "episode" or (result.limit == "time" and time.monotonic() >= self.deadline)
+        ):
             return replace(result, output=b"")
         if not started and self._starts_without_its_files():
             return Result(125, b"the changed files keep the container from starting")

@@ -8,13 +8,14 @@ import os
 import resource
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 
 from tracelake.core.types import as_text
 from tracelake.sandbox.jail import processes
 from tracelake.sandbox.jail.base import Jail, JailError
+from tracelake.sandbox.jail.guest import Guest, enter
 from tracelake.sandbox.jail.seccomp import compiled_filter
 from tracelake.sandbox.jail.spec import MEBIBYTE, SUPPORT, JailSpec
 from tracelake.sandbox.jail.supervision import Launch
@@ -46,29 +47,56 @@ class BubblewrapJail(Jail):
         return [*options.split(), "--new-session", "--die-with-parent", "--as-pid-1", *_system_mounts()]
 
     @contextmanager
-    def _launch(self, prelude: str, arguments: list[str], seconds: float, *, housekeeping: bool) -> Iterator[Launch]:
+    def _launch(
+        self, prelude: str, arguments: list[str], seconds: float, *, housekeeping: bool, guest: Guest | None
+    ) -> Iterator[Launch]:
         limits = self.spec.limits
-        user, mount = self._namespaces
+        spaces = dict(zip(("user", "mount"), self._namespaces, strict=True))
         rules, writing = os.pipe()
         os.write(writing, compiled_filter())
         os.close(writing)
-        enter = ["nsenter", "--preserve-credentials", f"--user=/proc/self/fd/{user}", f"--mount=/proc/self/fd/{mount}"]
-        options = [*self.isolation(), "--seccomp", str(rules), *self._own_mounts(housekeeping), "--chdir", "/"]
-        for variable in ({"HOME": "/tmp", "LANG": "C.UTF-8"} | self.spec.variables).items():
-            options += ["--setenv", *variable]
-        ulimit = f"ulimit -c 0 -n 1024 -u {limits.processes} -d {limits.memory_mb * 1024} -f {limits.disk_mb * 1024}"
-        # The kernel kills the others before it reports that the first process has ended.
-        first = f'exec {user}<&- {mount}<&-; {ulimit} || exit; {prelude}; /bin/bash -c "$@"; exit $?'
-        try:
+        with ExitStack() as cleanup:
+            cleanup.callback(os.close, rules)
+            options = [*self.isolation(), "--seccomp", str(rules), *self._own_mounts(housekeeping), "--chdir", "/"]
+            if guest:
+                spaces["net"], more = self._admit(guest, cleanup)
+                options += more
+            options += ["--remount-ro", "/dev", "--remount-ro", "/"]
+            variables = {"HOME": "/tmp", "LANG": "C.UTF-8", **self.spec.variables, **(guest.variables if guest else {})}
+            for variable in variables.items():
+                options += ["--setenv", *variable]
+            joining = [
+                "nsenter",
+                "--preserve-credentials",
+                *(f"--{kind}=/proc/self/fd/{each}" for kind, each in spaces.items()),
+            ]
+            ulimit = (
+                f"ulimit -c 0 -n 1024 -u {limits.processes} -d {limits.memory_mb * 1024} -f {limits.disk_mb * 1024}"
+            )
+            closing = " ".join(f"{each}<&-" for each in spaces.values())
+            # The kernel kills the others before it reports that the first process has ended.
+            first = f'exec {closing}; {ulimit} || exit; {prelude}; /bin/bash -c "$@"; exit $?'
             yield Launch(
-                [*_unprivileged(), *enter, "bwrap", *options, "/bin/bash", "-c", first, "sh", *arguments],
+                [*_unprivileged(), *joining, "bwrap", *options, "/bin/bash", "-c", first, "sh", *arguments],
                 stop=lambda pid: processes.kill(processes.descendants(pid)),
                 variables=self._variables,
-                descriptors=(user, mount, rules),
+                descriptors=(*spaces.values(), rules),
                 uses_too_much_memory=self._uses_too_much_memory,
             )
-        finally:
-            os.close(rules)
+
+    def _admit(self, guest: Guest, cleanup: ExitStack) -> tuple[int, list[str]]:
+        """A network namespace that holds nothing but the guest's socket, and the options for it and for its files."""
+        user, mount = (f"/proc/{os.getpid()}/fd/{each}" for each in self._namespaces)
+        mounts = {f"{_STORE}/guest{number}": str(path) for number, path in enumerate(guest.mounts)}
+        listener, network = enter({"user": user, "mnt": mount, "mounts": mounts, "port": guest.port})
+        cleanup.callback(os.close, network)
+        cleanup.enter_context(guest.serve(listener))
+        options = ["--share-net", *(word for each in mounts.items() for word in ("--ro-bind", *each))]
+        for path in map(str, guest.hidden):
+            options += (
+                ["--tmpfs", path, "--remount-ro", path] if Path(path).is_dir() else ["--ro-bind", "/dev/null", path]
+            )
+        return network, options
 
     def _release(self) -> None:
         while self._namespaces:
@@ -83,8 +111,7 @@ class BubblewrapJail(Jail):
         mounts += ["--proc", "/proc", "--dev", "/dev"]
         for folder in (*self.spec.writable_folders, "/dev/shm"):
             mounts += ["--bind", f"{_STORE}/files{folder}", folder]
-        mounts += ["--bind" if housekeeping else "--ro-bind", f"{_STORE}/files{SUPPORT}", SUPPORT]
-        return [*mounts, "--remount-ro", "/dev", "--remount-ro", "/"]
+        return [*mounts, "--bind" if housekeeping else "--ro-bind", f"{_STORE}/files{SUPPORT}", SUPPORT]
 
     def _make_store(self) -> list[int]:
         limits = self.spec.limits

@@ -11,13 +11,14 @@ import os
 import shutil
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 from tracelake.core.types import as_text
 from tracelake.sandbox.jail import processes
 from tracelake.sandbox.jail.base import Jail, JailError
+from tracelake.sandbox.jail.guest import Guest, enter
 from tracelake.sandbox.jail.spec import MEBIBYTE, SUPPORT, JailSpec
 from tracelake.sandbox.jail.supervision import Launch
 
@@ -70,7 +71,9 @@ class PodmanJail(Jail):
             raise
 
     @contextmanager
-    def _launch(self, prelude: str, arguments: list[str], seconds: float, *, housekeeping: bool) -> Iterator[Launch]:
+    def _launch(
+        self, prelude: str, arguments: list[str], seconds: float, *, housekeeping: bool, guest: Guest | None
+    ) -> Iterator[Launch]:
         limits, name = self.spec.limits, f"{self._name}-command{next(self._commands)}"
         if self._holder is None or self._holder.poll() is not None:
             raise JailError("the container that holds the jail's files is gone")
@@ -82,14 +85,34 @@ class PodmanJail(Jail):
             f"--timeout={math.ceil(seconds) + _GRACE_SECONDS}",
             *([f"--cpus={min(limits.cpus, os.cpu_count() or 1)}"] if limits.cpus else []),
         ]
-        command = self._container(name, options, housekeeping)
 
         def stop(client: int) -> None:
             # A client whose output is no longer read would block the removal.
             processes.kill([client])
             _remove(name)
 
-        yield Launch([*command, "-c", f"{prelude}; {_SHELL}", "sh", *arguments], stop)
+        with ExitStack() as cleanup:
+            options += self._admit(guest, cleanup) if guest else self._identity(housekeeping)
+            command = self._container(name, options, housekeeping)
+            yield Launch([*command, "-c", f"{prelude}; {_SHELL}", "sh", *arguments], stop)
+
+    def _admit(self, guest: Guest, cleanup: ExitStack) -> list[str]:
+        """It shares the idle container's network, which holds nothing but the guest's socket."""
+        holder = podman("inspect", "--format={{.State.Pid}}", self._name)
+        listener, network = enter(
+            {kind: f"/proc/{holder}/ns/{kind}" for kind in ("user", "net")} | {"port": guest.port}
+        )
+        os.close(network)
+        cleanup.enter_context(guest.serve(listener))
+        return [
+            *self._identity(housekeeping=False, network=f"container:{self._name}"),
+            *(f"--volume={each}:{each}:ro" for each in guest.mounts),
+            *(
+                f"--tmpfs={each}:ro,notmpcopyup" if each.is_dir() else f"--volume=/dev/null:{each}:ro"
+                for each in guest.hidden
+            ),
+            *(f"--env={key}={value}" for key, value in guest.variables.items()),
+        ]
 
     def _starts_without_its_files(self) -> bool:
         if not self.spec.more_folders or not self.spec.image:
@@ -111,7 +134,11 @@ class PodmanJail(Jail):
         size = f"--opt=o=nr_blocks={blocks},nr_inodes={limits.files},mode=755"
         for volume in self._volumes.values():
             podman("volume", "create", "--opt=type=tmpfs", "--opt=device=tmpfs", size, volume)
-        command = [*self._container(self._name, [], housekeeping=True), "-c", 'chmod 1777 "$@"; echo; read _']
+        command = [
+            *self._container(self._name, self._identity(housekeeping=True), housekeeping=True),
+            "-c",
+            'chmod 1777 "$@"; echo; read _',
+        ]
         scratch = tuple(f"{folder}/" for folder in ("/tmp", *self.spec.scratch_folders))
         command += ["sh", *(folder for folder in self._volumes if f"{folder}/".startswith(scratch))]
         self._holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
@@ -120,19 +147,15 @@ class PodmanJail(Jail):
         if not self._holder.stdout.readline():
             raise JailError(f"the jail did not start: {as_text(self._holder.stderr.read().strip())}")
 
-    def _identity(self, housekeeping: bool) -> list[str]:
+    def _identity(self, housekeeping: bool, network: str = "none") -> list[str]:
         user = None if housekeeping else self.spec.user
-        offline = ["--network=none"] if housekeeping or not self.spec.network else []
+        offline = [f"--network={network}"] if housekeeping or network != "none" or not self.spec.network else []
         return [*([f"--user={user}"] if user else _AS_ROOT), *offline]
 
     def _container(self, name: str, options: list[str], housekeeping: bool) -> list[str]:
         assert self.spec.image is not None
         variables = self.spec.variables | {processes.MARK_VARIABLE: self.mark}
-        options = [
-            *options,
-            *self._identity(housekeeping),
-            *(f"--env={key}={value}" for key, value in variables.items()),
-        ]
+        options = [*(f"--env={key}={value}" for key, value in variables.items()), *options]
         for folder, volume in self._volumes.items():
             options.append(f"--volume={volume}:{folder}:{'rw' if housekeeping or folder != SUPPORT else 'ro'},exec")
         return podman_command("run", f"--name={name}", *_ISOLATION.split(), *ULIMITS, *options, "--", self.spec.image)

@@ -4,14 +4,17 @@ import os
 import select
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal
 
-Limit = Literal["time", "output", "memory"]
+Limit = Literal["time", "output", "memory", "episode"]
 _WATCH_SECONDS = 0.05
+# Many guests live for minutes, and each look at their memory reads all of /proc.
+_GUEST_WATCH_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Launch:
     variables: Mapping[str, str] | None = None
     descriptors: Sequence[int] = ()
     uses_too_much_memory: Callable[[int], bool] = lambda _: False
+    cancelled: threading.Event | None = None
+    """Of a guest. Setting it ends the command."""
 
 
 def supervise(launch: Launch, stdin: bytes, seconds: float, max_output: int) -> Result:
@@ -93,7 +98,9 @@ def _collect(
                 return bytes(output), "output"
             if (now := time.monotonic()) > deadline:
                 return bytes(output), "time"
-            if now - watched > _WATCH_SECONDS:
+            if launch.cancelled and launch.cancelled.is_set():
+                return bytes(output), "episode"
+            if now - watched > (_GUEST_WATCH_SECONDS if launch.cancelled else _WATCH_SECONDS):
                 watched = now
                 if launch.uses_too_much_memory(process.pid):
                     return bytes(output), "memory"

@@ -193,7 +193,9 @@ def test_results_are_numbered_once_whoever_sends_them():
         return tokenizer.apply_chat_template(messages, schemas(STARTED.tools), tokenize=False, **options)
 
     assert served("a", [{"type": "text", "text": "b"}]) == served("step 1: a", "step 2: b")
-    assert "step 1: step 2: a" in served("step 2: a") and "step 1" not in served("a", number_steps=False)
+    # Parallel calls reach the gate in any order.
+    assert "step 1" not in served("step 2: a") and "step 1" not in served("a", number_steps=False)
+    assert "step 1: step 2 of 3: a" in served("step 2 of 3: a")
 
 
 def test_a_template_for_tools_is_taken_from_among_several():

@@ -61,3 +61,8 @@ def test_the_starter_installs_validates_and_trains(tmp_path):
     options = [word for each in [*settings, "threads=1"] for word in ("--set", each)]
     [evaluation] = as_json(home, "run", "quickstart", *options, **installed)["evaluations"]
     assert evaluation["success_rate"] > 0.8
+
+
+def test_without_a_reference_it_says_what_it_could_not_check(tmp_path):
+    said = tracelake(tmp_path, "env", "validate", "toy_environment:Untaught", "--tasks=1").stdout
+    assert said.count("passed") == 5 and "not run toy_environment:Untaught: the reference scores 1: there is no" in said

@@ -105,3 +105,7 @@ class LongToy(Toy):
     """The toy under a second name, for runs that mix environments."""
 
     name = "toy-long"
+
+
+class Untaught(Toy):
+    name, reference = "untaught", Environment.reference

@@ -61,10 +61,12 @@ def check_tasks(run: Run) -> None:
     for environment in run.environments if run.config.evaluation.check_tasks else ():
         tasks = run.lake.rows("episodes", _TASKS, run.id, environment.name, split)
         checks = TaskChecks(_in_memory(run, environment), exact=False)
-        broken = checks.reference_faults([row["task_id"] for row in tasks if not row["solved"]])
+        unsolved = [row["task_id"] for row in tasks if not row["solved"]]
+        broken = checks.reference_faults(unsolved) if environment.has_reference else {}
         fixed = [row["task_id"] for row in tasks if row["solved"] and not row["needs_no_fix"]]
         broken |= checks.idle_faults(fixed, CLAIM)
-        run.record(TasksChecked(environment=environment.name, split=split, checked=len(tasks), broken=broken))
+        checked = len(tasks) - (0 if environment.has_reference else len(unsolved))
+        run.record(TasksChecked(environment=environment.name, split=split, checked=checked, broken=broken))
 
 
 def _in_memory(run: Run, environment: Environment) -> Callable[[Agent, Sequence[str]], Iterator[EpisodeRecord]]:
@@ -89,7 +91,7 @@ def measure_capability(run: Run, policy: PublishedPolicy) -> None:
 def _held_out_demonstrations(run: Run) -> Iterator[EpisodeRecord]:
     """The reference solution on validation tasks, of the kinds that SFT may have shown."""
     untaught = {tag for tag, share in run.config.sft.tag_shares.items() if not share}
-    for environment in run.environments:
+    for environment in (each for each in run.environments if each.has_reference):
         tasks = (
             each for each in environment.task_ids("validation") if untaught.isdisjoint(environment.task(each).tags)
         )

@@ -86,7 +86,7 @@ def open_group_source(run: Run, *, outside_workers: bool) -> Iterator[GroupSourc
     if not outside_workers and not config.rl.staleness:
 
         def play_here(published: PublishedPolicy, policy: Policy, earlier: Turns) -> None:
-            run.pool.agent = agent = run.agent(published, config.rl.temperature, policy)
+            run.pool.agent = run.driving(agent := run.agent(published, config.rl.temperature, policy))
             agent.generator.expect(earlier)
 
         yield GroupSource(run, run.router, play_here)
@@ -103,6 +103,10 @@ def open_group_source(run: Run, *, outside_workers: bool) -> Iterator[GroupSourc
             temperature=config.rl.temperature,
             dtype=config.dtype,
             vllm=config.vllm,
+            agent=config.agent,
+            agent_command=config.agent_command,
+            agent_mounts=config.agent_mounts,
+            agent_version=run.program.code.version if run.program else None,
         )
         pool = RemotePool(lake, run.id, settings, run.announce)
         router = Router(lake, run.id, run.revisions, pool)

@@ -30,6 +30,10 @@ class Stages:
                 raise BadInput(f"workers cannot load {run.given[0].name}, which is an object; name it as MODULE:CLASS")
             for each in run.given if run.config.rl.staleness else ():
                 require_importable(each, "rl.staleness")
+            name = run.config.agent or ""
+            is_unnamed = name in run.sources.agents and (name.startswith("__main__") or "<" in name)
+            if is_unnamed and (outside_workers or run.config.rl.staleness):
+                raise BadInput(f"workers cannot load the agent {name}; name it as FILE.py:FUNCTION")
             self._teachers = rl.load_teachers(run)
 
     def run_all(self) -> None:

@@ -1,0 +1,1 @@
+"""Letting a user's own agent play: a model endpoint and an MCP endpoint for each episode."""

@@ -1,0 +1,246 @@
+"""One episode of an outside agent, on the scheduler's side: its requests become turns and steps."""
+
+import json
+import secrets
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic
+
+from tracelake.core.errors import TracelakeError
+from tracelake.core.masking import PLACEHOLDER, restored
+from tracelake.policy.backends.endpoint import TooLong
+from tracelake.policy.chat.tool_calls import CLOSE, OPEN, arguments_of, write_turn
+from tracelake.rollout.agents.chat import OUT_OF_CONTEXT, ChatAgent, History, Prompt
+from tracelake.rollout.calls import as_recorded
+from tracelake.rollout.episode import FINISHED, OUT_OF_TURNS, Episode
+from tracelake.rollout.gateway.apis.base import Refusal, Reply, Said
+from tracelake.rollout.gateway.link import GatedCall, Item, Link, ModelCall, Result
+from tracelake.rollout.gateway.programs import Program
+from tracelake.rollout.gateway.tree import Match, Node, Tree
+from tracelake.rollout.scoring import Stop
+from tracelake.stream.episode_events import (
+    ActionProposed,
+    AgentExited,
+    ModelRequest,
+    RequestMessage,
+    RequestRefused,
+    ToolCall,
+)
+
+_MAX_REFUSALS, _MAX_NOTE_CHARS = 200, 4000
+_CRASHED = Stop("truncated", "agent_crashed")
+Delivery = Callable[[], None]
+"""Hands the agent a reply, once its turn is durable."""
+
+
+@dataclass(frozen=True)
+class _Asked(Generic[History]):
+    call: ModelCall
+    match: Match[History]
+    request: ModelRequest
+
+
+class AgentSession(Generic[History]):
+    def __init__(self, episode: Episode, model: ChatAgent[History], program: Program, wake: Callable[[], None]) -> None:
+        self._episode, self._model, self.link = episode, model, Link(episode.id, episode.started, wake)
+        self.asked: dict[str, _Asked[History]] = {}
+        self.answered: dict[str, tuple[ActionProposed, History] | TracelakeError] = {}
+        """By the model's key. They wait here while one of the episode's tools is running."""
+        self.keys: list[str] = []
+        self._tree, self._calling = Tree[History](), list[GatedCall]()
+        self._requests = self._turns = self._branches = self._refusals = 0
+        self._last_refusal: Refusal | None = None
+        self._exit: AgentExited | None = None
+        self._own_secrets: dict[str, str] = {}
+        self._masked = {each.content: each.content for each in episode.started.messages}
+        episode.release = self._release
+        self.run = program.start(self.link, episode)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.link.inbox or self.answered or self._calling)
+
+    def advance(self, deliveries: list[Delivery]) -> ToolCall | None:
+        """Take in all that has come, up to the next call for the gate."""
+        episode = self._episode
+        self._answer_the_call()
+        while self.answered and not episode.stop:
+            deliveries += self._take_turn(key := next(iter(self.answered)), self.answered.pop(key))
+        while self.link.inbox and not episode.stop:
+            match item := self.link.inbox.popleft():
+                case GatedCall() if len(episode.steps) >= episode.budget.turns * episode.budget.calls_per_turn:
+                    self._stop_at(item, Stop("truncated", "call_limit"))
+                case GatedCall():
+                    self._calling.append(item)
+                    return item.call
+                case ModelCall() if self._turns + len(self.asked) >= episode.budget.turns:
+                    self._stop_at(item, OUT_OF_TURNS)
+                case ModelCall():
+                    self._ask(item)
+                case _:
+                    self._note(item)
+        return None
+
+    def _stop_at(self, item: Item, stop: Stop) -> None:
+        self.link.inbox.appendleft(item)
+        self._episode.stop = stop
+
+    def _answer_the_call(self) -> None:
+        if self._calling:
+            replies, steps = self._episode.replies, self._episode.steps
+            self._masked |= {each.content: each.content for each in replies}
+            result = (
+                Result(replies[0].content, steps[-1].is_error) if replies else Result("the environment failed", True)
+            )
+            self._calling.pop().reply.set_result(result)
+
+    def _ask(self, call: ModelCall) -> None:
+        episode, model, given = self._episode, self._model, call.request
+        parent = (match := self._tree.find(given)).parent
+        most = min(given.max_tokens or episode.budget.tokens_per_turn, episode.budget.tokens_per_turn)
+        options = {name: value for name, value in given.settings.items() if name in model.options}
+        used = options | {"temperature": model.temperature, "top_p": 1, "max_tokens": most}
+        wanted = given.settings | {"max_tokens": given.max_tokens or most}
+        tools = tuple(each.model_copy(update={"description": self._mask(each.description)}) for each in given.tools)
+        request = ModelRequest(
+            api=given.api,
+            parent=parent.turn if parent else None,
+            messages=tuple(map(self._as_recorded, match.new)),
+            tools=None if parent or tools == episode.started.tools else tools,
+            ignored=episode.placeholders.mask_values(
+                {name: each for name, each in wanted.items() if used.get(name) != each}
+            ),
+        )
+        if episode.stop:
+            self.link.turn_away(call)
+            return
+        if not (key := parent and parent.key):
+            self.keys.append(key := f"{episode.id}/{len(self.keys)}")
+        if parent:
+            parent.key = None
+        self.asked[key] = _Asked(call, match, request)
+        history, self._requests = parent.history if parent else None, self._requests + 1
+        try:
+            model.ask(Prompt(key, episode, self._requests - 1, history, request.messages, tools, most, options))
+        except TracelakeError as error:
+            self._refuse(self.asked.pop(key).call, error)
+
+    def _take_turn(self, key: str, answer: tuple[ActionProposed, History] | TracelakeError) -> Iterator[Delivery]:
+        episode = self._episode
+        if isinstance(answer, TooLong):
+            self._refuse(self.asked.pop(key).call, answer)
+            return
+        if isinstance(answer, TracelakeError):
+            episode.fail("generation", answer)
+            return
+        asked, (action, history) = self.asked.pop(key), answer
+        parent, recorded = asked.match.parent, as_recorded(action, episode.placeholders)
+        branch = parent.branch if parent else self._branches
+        self._branches, self._turns, self._last_refusal = max(self._branches, branch + 1), self._turns + 1, None
+        request = asked.request.model_copy(update={"calls": recorded.calls})
+        agent = f"branch {branch}" if branch else None
+        episode.propose(recorded.model_copy(update={"calls": (), "request": request, "agent": agent}))
+        reply = self._reply(action, asked.call.request.settings.get("stop"))
+        said = Said("assistant", reply.text, calls=reply.calls)
+        self._tree.add(asked.match, said, Node(episode.turns, history, branch, key))
+        yield partial(asked.call.reply.set_result, reply)
+
+    def _reply(self, action: ActionProposed, stops: object) -> Reply:
+        """As a stock server would give it: a call that cannot be read stays in the text."""
+        text, calls, gated = action.text, [], {each.name for each in self.link.tools}
+        for call in action.calls:
+            if call.malformed or arguments_of(call) is None:
+                text += (
+                    f"{OPEN}\n{call.arguments}\n{CLOSE}"
+                    if call.malformed
+                    else write_turn(ActionProposed(calls=(call,)))
+                )
+            else:
+                # The gate puts secrets back for the task's tools.
+                hidden = {} if call.tool in gated else self._own_secrets
+                arguments = restored(call.arguments, hidden, lambda secret: json.dumps(secret)[1:-1])
+                calls.append((f"call_{secrets.token_hex(8)}", ToolCall(tool=call.tool, arguments=arguments)))
+        for stop in stops if isinstance(stops, list) else ():
+            text = text.partition(stop)[0]
+        counts = action.prompt_tokens or 0, action.completion_tokens or 0
+        return Reply(
+            restored(text, self._own_secrets), action.reasoning, tuple(calls), action.finish_reason == "length", *counts
+        )
+
+    def _as_recorded(self, said: Said) -> RequestMessage:
+        calls = tuple(
+            ToolCall(arguments=self._mask(each.arguments), tool=self._mask(each.tool)) for _, each in said.calls
+        )
+        reasoning = said.reasoning and self._mask(said.reasoning)
+        return RequestMessage(role=said.role, content=self._mask(said.text), reasoning=reasoning, calls=calls)
+
+    def _mask(self, text: str) -> str:
+        """The model and the record get placeholders. The agent gets back the secrets that it sent, and no others."""
+        if text in self._masked:
+            return self._masked[text]
+        self._episode.check_for_canaries(text)
+        if (masked := self._episode.placeholders.mask_written(text)) != text:
+            added = {each[0] for each in PLACEHOLDER.finditer(masked) if each[0] not in text}
+            self._own_secrets |= {each: self._episode.placeholders.secrets[each] for each in added}
+        return self._masked.setdefault(text, masked)
+
+    def _refuse(self, call: ModelCall, error: TracelakeError) -> None:
+        """An agent may answer a full context by compacting it."""
+        refusal = Refusal(str(error))
+        if isinstance(error, TooLong):
+            refusal = Refusal.of(400, "context_length_exceeded", f"prompt is too long: {error}")
+        self._note(RequestRefused(status=refusal.status, reason=str(refusal)))
+        self._last_refusal = refusal
+        call.reply.set_result(refusal)
+
+    def _note(self, item: Item) -> None:
+        episode = self._episode
+
+        def fit(text: str) -> str:
+            episode.check_for_canaries(text)
+            return episode.placeholders.mask(text)[-_MAX_NOTE_CHARS:]
+
+        match item:
+            case RequestRefused() if self._refusals < _MAX_REFUSALS:
+                episode.add(refused := item.model_copy(update={"reason": fit(item.reason)}), sign=True)
+                self._refusals, self._last_refusal = self._refusals + 1, Refusal(refused.reason)
+                if self._refusals == _MAX_REFUSALS:
+                    episode.stop = episode.stop or Stop("truncated", "refusal_limit")
+            case AgentExited():
+                self._exit = AgentExited(error=item.error and fit(item.error), output=fit(item.output))
+                episode.add(self._exit)
+                episode.stop = episode.stop or self._stop_after(self._exit)
+            case Exception():
+                episode.fail("agent", item)
+
+    def _stop_after(self, exited: AgentExited) -> Stop:
+        """What the model wrote may have caused a crash, so a crash is no way out of being graded."""
+        if not exited.error:
+            return FINISHED
+        if self._last_refusal and self._last_refusal.code == "context_length_exceeded":
+            return OUT_OF_CONTEXT
+        if self._turns:
+            cause = f"{self._episode.id}: {exited.error[:500]}"
+            self._episode.context.warn_once("agent", cause, "the agent crashed, and its episode is graded as it stands")
+        return _CRASHED
+
+    def _release(self) -> None:
+        episode, waiting = self._episode, self.link.close()
+        self._answer_the_call()
+        for item in [*(each.call for each in self.asked.values()), *waiting]:
+            self.link.turn_away(item)
+        self.asked.clear()
+        last_words = self.run.stop(is_late=bool(episode.stop and episode.stop.reason == "time_limit"))
+        if episode.stop is None:
+            return
+        has_exited = self._exit or any(isinstance(each, AgentExited) for each in waiting)
+        for item in [*waiting, *([] if has_exited or not last_words else [last_words])]:
+            self._note(item)
+        if not self._turns and episode.stop.status != "failed" and episode.safety.breach is None:
+            episode.fail("agent", TracelakeError(f"the agent got no turn from the policy: {self._why_no_turn()}"))
+
+    def _why_no_turn(self) -> str:
+        causes = [str(self._last_refusal) if self._last_refusal else None]
+        causes += [self._exit.error, self._exit.output.strip()[-400:]] if self._exit else []
+        return "; ".join(filter(None, causes)) or "it never called the model at the episode's base URL"
