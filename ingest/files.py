@@ -4,10 +4,11 @@ import copy
 import io
 import os
 import re
+import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
@@ -15,65 +16,97 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 import pyarrow as pa
 
 from tracelake.core.errors import BadInput
+from tracelake.ingest.byte_streams import CODECS, Counted, check_expansion, expanded
+from tracelake.ingest.dialects.envelopes import is_message
+from tracelake.ingest.formats import parquet_rows, sessions
 from tracelake.ingest.formats.inspect_log import with_sample
 from tracelake.ingest.formats.shapes import Malformed, dig
 from tracelake.ingest.json_stream import MAX_RECORD_BYTES, Cursor, TooLong, parse
 
 Found = tuple[str, Any]
 """A place, and the record there or the Malformed that says why there is none."""
-SUFFIXES = ".json", ".jsonl", ".ndjson", ".traj", ".eval"
+SUFFIXES = ".json", ".jsonl", ".ndjson", ".traj", ".eval", ".parquet"
+STDIN = Path("-")
+_COMPRESSED = ".gz", ".zst", ".zstd"
+_ZIP, _PARQUET = b"PK\x03\x04", b"PAR1"
+_BLANK = b" \t\r\n\xef\xbb\xbf"
 _ZIP_ZSTD = 93
-_MAX_EXPANSION = 2000
 _SAMPLE = re.compile(r"samples/.*_epoch_\d+(\.json|/sample\.json)", re.DOTALL)
 _GLANCE_BYTES = 2**24
 
 
-def trace_files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
+def trace_files(paths: Sequence[Path], passed_over: Callable[[Path], None]) -> Iterator[tuple[Path, bool]]:
     """Each with whether it was named itself. In a folder, hidden names and other suffixes are passed over."""
     for path in paths:
-        if not (path.is_dir() or path.is_file()):
+        if path != STDIN and not (path.is_dir() or path.is_file() or path.is_fifo()):
             raise BadInput(f"{path}: {'not a file or a folder' if path.exists() else 'no such file or folder'}")
     for path in paths:
-        if path.is_file():
+        if path == STDIN or not path.is_dir():
             yield path, True
             continue
         for folder, inner, names in os.walk(path, onerror=_unreadable):
             inner[:] = sorted(name for name in inner if not name.startswith("."))
-            files = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
-            yield from ((file, False) for file in files if file.suffix.lower() in SUFFIXES and file.is_file())
+            for file in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
+                if _suffix(file) in (*SUFFIXES, *_COMPRESSED) and file.is_file():
+                    yield file, False
+                else:
+                    passed_over(file)
 
 
 def records_in(path: Path) -> Iterator[Found]:
     try:
-        with path.open("rb") as file:
-            start = file.read(4)
-            file.seek(0)
-            if start == b"PK\x03\x04":
-                yield from _archive_records(file, path.stat().st_size)
+        with nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb") as source:
+            file, start = source, source.read(4)
+            if codec := next((name for mark, name in CODECS.items() if start.startswith(mark)), None):
+                file = expanded(source, start, codec)
+                start = file.read(4)
+            if start in (_ZIP, _PARQUET):
+                yield from (_archive_records if start == _ZIP else parquet_rows.rows_in)(*_seekable(file, start))
             elif start.startswith((b"\xff\xfe", b"\xfe\xff")):
                 yield "", Malformed("UTF-16 text; save the file as UTF-8")
             else:
-                yield from _line_records(file) if _has_lines(file, path) else _document_records(file)
-    except OSError as error:
-        yield "", Malformed(error.strerror or str(error))
+                yield from _text_records(file, start, _suffix(path))
+    except Malformed as error:
+        yield "", error
+    except (OSError, pa.ArrowException) as error:
+        yield "", Malformed(getattr(error, "strerror", None) or f"damaged: {error}")
 
 
-def is_message(value: object) -> bool:
-    return isinstance(value, dict) and ("role" in value or "from" in value) and "messages" not in value
+def _suffix(path: Path) -> str:
+    """Of a compressed file, that of its content, if its name gives one."""
+    suffix = path.suffix.lower()
+    return (Path(path.stem).suffix.lower() or suffix) if suffix in _COMPRESSED else suffix
 
 
 def _unreadable(error: OSError) -> None:
     raise BadInput(f"{error.filename}: {error.strerror}")
 
 
-def _has_lines(file: BinaryIO, path: Path) -> bool:
+def _seekable(file: BinaryIO, start: bytes) -> tuple[BinaryIO, int]:
+    """With its size. An archive and a Parquet file are read from their end."""
+    if not file.seekable():
+        if len(content := start + file.read(MAX_RECORD_BYTES)) > MAX_RECORD_BYTES:
+            raise TooLong
+        file = io.BytesIO(content)
+    return file, file.seek(0, os.SEEK_END)
+
+
+def _text_records(file: BinaryIO, start: bytes, suffix: str) -> Iterator[Found]:
+    head, lines = bytearray(), list[bytes]()
+    file = Counted(file, start).buffered()
+    while len(lines) < 3 and len(head) < 3 * _GLANCE_BYTES and (line := file.readline(_GLANCE_BYTES)):
+        head += line
+        lines += filter(None, [line.strip(_BLANK)])
+    whole = Counted(file, bytes(head))
+    read = _line_records if _has_lines(lines or [b""], suffix) else _document_records
+    return sessions.gathered(read(whole.buffered()), lambda: whole.count)
+
+
+def _has_lines(first_lines: list[bytes], suffix: str) -> bool:
     """Files of JSON lines are often named .json, and the reverse happens too."""
-    lines = (line.strip(b" \t\r\n\xef\xbb\xbf") for line in iter(partial(file.readline, _GLANCE_BYTES), b""))
-    first, *others = [*islice(filter(None, lines), 3)] or [b""]
-    file.seek(0)
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
-        return first not in (b"{", b"[")
-    return first.startswith(b"{") and sum(each[:1] + each[-1:] == b"{}" for each in (first, *others)) >= 2
+    if suffix in (".jsonl", ".ndjson"):
+        return first_lines[0] not in (b"{", b"[")
+    return first_lines[0].startswith(b"{") and sum(each[:1] + each[-1:] == b"{}" for each in first_lines) >= 2
 
 
 def _line_records(file: BinaryIO) -> Iterator[Found]:
@@ -84,7 +117,7 @@ def _line_records(file: BinaryIO) -> Iterator[Found]:
                 while line and not line.endswith(b"\n"):
                     line = file.readline(_GLANCE_BYTES)
                 raise TooLong
-            if line.strip(b" \t\r\n\xef\xbb\xbf"):
+            if line.strip(_BLANK):
                 yield from ((f"line {number}", each) for each in _split(parse(line)))
         except Malformed as error:
             yield f"line {number}", error
@@ -95,6 +128,8 @@ def _split(value: Any) -> Sequence[Any]:
         return value
     if isinstance(samples := dig(value, "samples"), list) and "eval" in value:
         return [with_sample(value["eval"], each) for each in samples]
+    if isinstance(simulations := dig(value, "simulations"), list) and "tasks" in value:
+        return simulations
     return [value]
 
 
@@ -150,8 +185,7 @@ def _archive_records(file: BinaryIO, size: int) -> Iterator[Found]:
     try:
         with ZipFile(file) as archive:
             members = {each.filename: each for each in archive.infolist()}
-            if sum(each.file_size for each in members.values()) > max(MAX_RECORD_BYTES, _MAX_EXPANSION * size):
-                raise Malformed(f"it would expand more than the limit of {_MAX_EXPANSION} times")
+            check_expansion(sum(each.file_size for each in members.values()), size)
             if not (header := members.get("header.json") or members.get("_journal/start.json")):
                 raise Malformed("a ZIP file with no header.json is no Inspect log")
             spec = dig(_member(archive, header), "eval")

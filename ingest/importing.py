@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +14,26 @@ from pydantic import ValidationError
 from tracelake.core.errors import explain
 from tracelake.core.files import locked
 from tracelake.core.types import Split, as_text
-from tracelake.ingest.files import records_in, trace_files
+from tracelake.ingest.files import STDIN, records_in, trace_files
 from tracelake.ingest.formats import inspect_log, provenance
-from tracelake.ingest.formats.recognition import OTLP, READERS, format_of
+from tracelake.ingest.formats.recognition import OTLP, format_of, transcript_from
 from tracelake.ingest.formats.shapes import Malformed
 from tracelake.ingest.ledger import Known, Ledger
 from tracelake.ingest.messages import spelled
-from tracelake.ingest.otel.attributes import is_tool
-from tracelake.ingest.otel.otlp import json_spans
+from tracelake.ingest.otel.logs import OtherLog
+from tracelake.ingest.otel.otlp import json_logs, json_spans
 from tracelake.ingest.otel.spans import Purged, SpanSealer
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.erasure import purged_episodes
 from tracelake.stream.control_events import EpisodesLabelled, EpisodesWithdrawn
-from tracelake.stream.episode_events import SourceKept
+from tracelake.stream.episode_events import READER, SourceKept
 
 _RECORDS_AT_ONCE, _BYTES_AT_ONCE = 12_000, 32 * 2**20
 _MAX_LISTED = 100
 _CAME_WITHDRAWN = "It was withdrawn in the home that exported it."
 _UNKNOWN = (
-    "not a trace in any format that is known: ATIF, OpenAI chat, OTLP, Inspect, SWE-agent, mini-SWE-agent, ShareGPT"
+    "not a trace in any format that is known: chat messages, ATIF, OTLP, Inspect, SWE-agent, mini-SWE-agent, ShareGPT, "
+    "Claude Code, Codex, tau-bench"
 )
 
 
@@ -48,6 +50,13 @@ class Imported:
     kept_their_labels: int = 0
     skipped_files: int = 0
     """Files in a folder that hold JSON, but no trace."""
+    other_files: Counter[str] = field(default_factory=Counter)
+    """By suffix, the files in a folder that were not opened."""
+    other_logs: int = 0
+    """OTLP log records that hold no message of a traced call."""
+    episodes_with_unread: int = 0
+    unread: Counter[str] = field(default_factory=Counter)
+    """In those, the parts that may hold a call or text and were not understood."""
     bad_records: int = 0
     errors: list[str] = field(default_factory=list)
     """The first few."""
@@ -64,9 +73,12 @@ def import_paths(
     # Two imports at once would each take the same record for new.
     with locked(lake.home.path / "import.lock", wait=True), closing(Ledger(lake)) as ledger:
         importer = _Importer(lake, ledger, note, dataset, split)
-        for file, is_named in trace_files(paths):
+        for file, is_named in trace_files(
+            paths, lambda file: importer.report.other_files.update([file.suffix or "none"])
+        ):
             importer.add_file(file, is_named)
         importer.flush()
+        importer.note_unread_spans()
     return importer.report
 
 
@@ -74,21 +86,23 @@ class _Importer:
     def __init__(
         self, lake: Lake, ledger: Ledger, note: Callable[[str], None], dataset: str | None, split: Split | None
     ) -> None:
-        self._home, self._ledger, self._note = lake.home, ledger, note
+        self._lake, self._home, self._ledger, self._note = lake, lake.home, ledger, note
         self._dataset, self._split = dataset, split
         self._journal, self._sealer = lake.home.journal(), SpanSealer(lake.home, purged_episodes(lake))
         self._records: list[tuple[str, bytes]] = []
         self._bytes = 0
         self._to_label: list[str] = []
         self._to_withdraw: list[str] = []
+        self._traces: dict[str, str] = {}
+        """Those that got new spans, with where the first was."""
         self.report = Imported()
 
     def add_file(self, file: Path, is_named: bool) -> None:
         report, recognised = self.report, False
         report.files += 1
-        faults_before, unknown = report.bad_records, []
+        faults_before, unknown, name = report.bad_records, [], "standard input" if file == STDIN else str(file)
         for place, record in records_in(file):
-            origin = str(as_text(f"{file}, {place}" if place else str(file)))
+            origin = str(as_text(f"{name}, {place}" if place else name))
             if isinstance(record, Malformed):
                 self._fault(origin, record)
             elif form := format_of(record, file.name):
@@ -104,7 +118,7 @@ class _Importer:
                 break
         if not recognised and report.bad_records == faults_before:
             report.skipped_files += 1
-            self._note(f"{file}: skipped, as it holds no trace")
+            self._note(f"{name}: skipped, as it holds no trace")
 
     def flush(self) -> None:
         if self._to_withdraw:
@@ -116,6 +130,14 @@ class _Importer:
                 EpisodesLabelled(episode_ids=tuple(self._to_label), dataset=self._dataset, split=self._split)
             )
         self._records, self._bytes, self._to_label, self._to_withdraw = [], 0, [], []
+
+    def note_unread_spans(self) -> None:
+        """What a trace's spans amount to is known only once they are all in, and so are its calls."""
+        if self._traces:
+            query = "SELECT episode_id, steps, unread FROM episodes WHERE episode_id IN (SELECT unnest(?))"
+            for row in self._lake.rows("episodes", query, list(self._traces)):
+                self.report.tool_calls += row["steps"] - self._ledger.steps_before(row["episode_id"])
+                self._count_unread(self._traces[row["episode_id"]], row["unread"] or ())
 
     def _add_record(self, record: Any, form: str, origin: str) -> None:
         try:
@@ -139,13 +161,13 @@ class _Importer:
             if known := self._ledger.find(name):
                 self._met_again(name, known)
                 return
-        transcript = READERS[form]({"messages": masked} if isinstance(masked, list) else masked)
+        transcript = transcript_from(masked, form)
         # A task that was held out stays so, whatever the import is told.
         own_split = transcript.start.get("split")
         split = own_split if own_split in ("validation", "test") else self._split or own_split
         dataset = self._dataset or transcript.start.get("dataset")
         facts = {"source": "import", "format": form, "source_file": self._home.masker.mask(origin), "source_hash": key}
-        started, ending = transcript.started(dataset=dataset, split=split, **facts), transcript.ending()
+        ending, started = transcript.ending(), transcript.started(dataset=dataset, split=split, reader=READER, **facts)
         stream = self._journal.new_stream("ep", None)
         for payload in (started, SourceKept(record=spelled(masked)), *transcript.middle, *ending):
             stream.add(payload)
@@ -153,14 +175,18 @@ class _Importer:
         self._to_withdraw += [stream.id] if exported.get("withdrawn") else []
         self._count_new(form)
         self.report.tool_calls += transcript.steps
+        self._count_unread(origin, started.unread)
         self._queue(self._journal.hand_over())
 
     def _add_spans(self, request: Any, origin: str) -> None:
-        for number, fields in enumerate(json_spans(request), 1):
+        for number, fields in enumerate(chain(json_spans(request), json_logs(request)), 1):
             try:
                 if isinstance(fields, Malformed):
                     raise fields
                 sealed = self._sealer.seal(fields)
+            except OtherLog:
+                self.report.other_logs += 1
+                continue
             except Purged as trace:
                 self.report.already_there += self._ledger.count(str(trace)) == 1
                 continue
@@ -174,7 +200,7 @@ class _Importer:
                     self._count_new(OTLP)
                     self._to_label += [sealed.episode_id] if self._dataset or self._split else []
             if self._ledger.is_new_span(sealed.event.stream_id):
-                self.report.tool_calls += is_tool(sealed.span)
+                self._traces.setdefault(sealed.episode_id, origin)
                 self._queue([sealed.record()])
 
     def _met_again(self, key: str, known: Known) -> None:
@@ -192,6 +218,13 @@ class _Importer:
     def _count_new(self, form: str) -> None:
         self.report.episodes += 1
         self.report.formats[form] += 1
+
+    def _count_unread(self, origin: str, unread: Sequence[str]) -> None:
+        if unread:
+            self.report.episodes_with_unread += 1
+            self.report.unread.update(unread)
+            if self.report.episodes_with_unread <= _MAX_LISTED:
+                self._note(f"warning: {origin}: not understood: {'; '.join(dict.fromkeys(unread))}")
 
     def _queue(self, records: list[tuple[str, bytes]]) -> None:
         self._records += records

@@ -20,12 +20,13 @@ class Ledger:
         self._lake, self._has_spans = lake, False
         self._database = sqlite3.connect("")
         self._database.executescript(
-            """CREATE TABLE episodes (key TEXT PRIMARY KEY, episode_id, dataset, split, is_foreign) WITHOUT ROWID;
+            """CREATE TABLE episodes (key TEXT PRIMARY KEY, episode_id, dataset, split, is_foreign, steps)
+                   WITHOUT ROWID;
                CREATE TABLE counts (key TEXT PRIMARY KEY, count) WITHOUT ROWID;"""
         )
         query = f"""SELECT unnest([source_hash, episode_id]) AS key, episode_id, dataset, split,
-                        source IN {FOREIGN_SOURCES} FROM episodes"""
-        self._load("INSERT OR IGNORE INTO episodes VALUES (?, ?, ?, ?, ?)", query)
+                        source IN {FOREIGN_SOURCES}, steps FROM episodes"""
+        self._load("INSERT OR IGNORE INTO episodes VALUES (?, ?, ?, ?, ?, ?)", query)
 
     def close(self) -> None:
         self._database.close()
@@ -37,7 +38,13 @@ class Ledger:
         return Known(*found) if found else None
 
     def add(self, key: str, known: Known) -> None:
-        self._database.execute("INSERT OR REPLACE INTO episodes VALUES (?, ?, ?, ?, ?)", [key, *known])
+        self._database.execute(
+            "INSERT OR REPLACE INTO episodes VALUES (?, ?, ?, ?, ?, ?)", [key, *known, self.steps_before(key)]
+        )
+
+    def steps_before(self, key: str) -> int:
+        """As many as the episode had when the import began."""
+        return int(self._database.execute("SELECT total(steps) FROM episodes WHERE key = ?", [key]).fetchone()[0])
 
     def count(self, key: str) -> int:
         """How often it has been counted, this time included."""

@@ -1,19 +1,19 @@
-"""Reading the pieces that most agents' traces share: content in parts, tool definitions and scores.
+"""Reading the pieces that most agents' traces share: text, numbers, tool definitions and scores.
 
 Nothing here refuses a value, however odd, since the source is kept beside whatever is made of it.
 """
 
 import json
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic_core import from_json
 
 from tracelake.stream.episode_events import ToolSpec
 
-_REASONING = "reasoning", "thinking"
-_CALLS = "tool_call", "tool_use"
+_SCHEMAS = "parameters", "input_schema", "inputSchema", "parameters_json_schema"
 
 
 def spelled(value: object) -> str:
@@ -30,33 +30,28 @@ def finite(value: object) -> float | None:
     return None
 
 
-def read_content(content: object) -> tuple[str, str]:
-    """The text and the reasoning. A part that is neither, such as an image, leaves its kind in brackets."""
-    if not isinstance(content, list):
-        return spelled(content), ""
-    texts, reasons = [], []
-    for part in content:
-        if not isinstance(part, dict) or not ("type" in part or "text" in part):
-            texts.append(spelled(part))
-        elif (kind := part.get("type")) in _REASONING:
-            names = ("summary",) if part.get("redacted") else (*_REASONING, "content", "text", "summary")
-            reasons.append(_first_text(part, *names) or "")
-        elif kind not in _CALLS:
-            text = _first_text(part, "text", "refusal", "response", "result", *(("content",) * (kind != "blob")))
-            texts.append(f"[{spelled(kind)}]" if text is None else text)
-    return "\n".join(texts), "\n".join(filter(None, reasons))
-
-
 def tool_specs(definitions: object) -> tuple[ToolSpec, ...]:
     specs = []
-    for each in definitions if isinstance(definitions, list) else ():
-        tool = each.get("function", each) if isinstance(each, dict) else None
-        if isinstance(tool, dict) and tool.get("name"):
-            with suppress(ValidationError):
-                parameters = tool.get("parameters") or tool.get("input_schema") or {}
-                description = spelled(tool.get("description"))
-                specs.append(ToolSpec(name=spelled(tool["name"]), description=description, parameters=parameters))
+    for tool in _definitions(definitions):
+        schema: Any = next((tool[name] for name in _SCHEMAS if tool.get(name)), {})
+        with suppress(ValueError):
+            schema = from_json(schema) if isinstance(schema, str) else schema
+            # Bedrock has it one level down.
+            parameters = schema["json"] if isinstance(schema, dict) and schema.keys() == {"json"} else schema
+            description = spelled(tool.get("description"))
+            specs.append(ToolSpec(name=spelled(tool["name"]), description=description, parameters=parameters))
     return tuple(specs)
+
+
+def _definitions(listed: object) -> Iterator[dict[str, Any]]:
+    for each in listed if isinstance(listed, list) else ():
+        if isinstance(each, str):
+            with suppress(ValueError):
+                each = from_json(each)
+        if isinstance(each, dict):
+            yield from _definitions(each.get("function_declarations") or each.get("functionDeclarations"))
+            if isinstance(tool := each.get("function") or each.get("toolSpec") or each, dict) and tool.get("name"):
+                yield tool
 
 
 def scored(score: float | None) -> dict[str, Any]:
@@ -64,7 +59,3 @@ def scored(score: float | None) -> dict[str, Any]:
     if score is None or not 0 <= score <= 1:
         return {"reward": score}
     return {"reward": score, "task_score": score, "success": score == 1}
-
-
-def _first_text(part: dict[str, Any], *names: str) -> str | None:
-    return next((read_content(part[name])[0] for name in names if part.get(name) is not None), None)

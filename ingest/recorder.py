@@ -12,16 +12,17 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, Unpack
 
 from pydantic import BaseModel
 
 from tracelake.core.errors import LogUnavailable, TracelakeError
 from tracelake.core.types import Split, as_text
-from tracelake.ingest.formats.openai_chat import add_message, calls_of
-from tracelake.ingest.formats.shapes import label
+from tracelake.ingest.dialects.conversation import Said, read_conversation
+from tracelake.ingest.dialects.envelopes import messages_in
+from tracelake.ingest.dialects.parts import call_of
+from tracelake.ingest.formats.shapes import an_object, label
 from tracelake.ingest.messages import scored, spelled, tool_specs
 from tracelake.ingest.transcript import Call, Transcript
 from tracelake.stream.home import Home
@@ -30,6 +31,15 @@ from tracelake.stream.log.commits import SharedCommits
 Durable = TypeVar("Durable")
 Ending = Literal["completed", "truncated", "failed"]
 _Change = Callable[[Transcript], None]
+
+
+class TurnFacts(TypedDict, total=False):
+    model: str
+    seconds: float
+    cached_tokens: int
+    reasoning_tokens: int
+    cost: float
+    imitate: bool
 
 
 class Recorder:
@@ -79,12 +89,17 @@ class Recorder:
         tools: Sequence[Mapping[str, Any]] = (),
         tags: Sequence[str] = (),
         metadata: Mapping[str, Any] | None = None,
+        user: str | None = None,
+        session: str | None = None,
     ) -> "EpisodeScope":
         """For `with` or `async with`. `prompt` is the user's text or the first messages, and `tools` are OpenAI's."""
         clean, transcript = self._clean, Transcript()
-        for each in [{"role": "user", "content": clean(prompt)}] if isinstance(prompt, str) else clean(prompt):
-            add_message(transcript, each)
-        named = clean({"task_id": label(task_id), "environment": environment, "model": model, "tags": tags})
+        for said in _conversation(
+            [{"role": "user", "content": clean(prompt)}] if isinstance(prompt, str) else clean(prompt)
+        ):
+            transcript.add(said)
+        named = {"task_id": label(task_id), "environment": environment, "model": model, "tags": tags}
+        named = clean(named | {"user": label(user), "session": label(session)})
         more = {"tools": tool_specs(clean(tools)), "metadata": spelled(clean(metadata)) or None}
         transcript.start = {"source": "recorder"} | self._labels | named | more
         return EpisodeScope(_EpisodeWriter(self, transcript))
@@ -110,6 +125,11 @@ class Recorder:
         except (RecursionError, ValueError):
             # It holds itself, or is nested too deeply.
             return self.home.masker.mask(reprlib.repr(value))
+
+
+def _conversation(given: object) -> list[Said]:
+    listed: Sequence[object] = given if isinstance(given, list) else messages_in(given) or [given]
+    return read_conversation(an_object(each, "a message") for each in listed)
 
 
 def _nothing(_: Transcript) -> None:
@@ -165,7 +185,7 @@ class _EpisodeWriter:
             if change:
                 change(transcript)
             if ending and not self._has_ended:
-                transcript.end = ending
+                transcript.end = ending | {"unread": transcript.unread}
                 transcript.middle += transcript.ending()
                 self._has_ended = True
             while transcript.middle:
@@ -186,8 +206,14 @@ class _Episode(ABC, Generic[Durable]):
         self._writer, self.id = writer, writer.id
 
     def add(self, message: object) -> Durable:
-        """A message in OpenAI's chat form, of any role: a dict, or the object that an SDK returns."""
-        return self._record(partial(add_message, message=self._writer.clean(message)))
+        """A message in any dialect, a list of them, or a model's whole response: as dicts, or an SDK's objects."""
+        conversation = _conversation(self._writer.clean(message))
+
+        def change(transcript: Transcript) -> None:
+            for said in conversation:
+                transcript.add(said)
+
+        return self._record(change)
 
     def turn(
         self,
@@ -197,20 +223,27 @@ class _Episode(ABC, Generic[Durable]):
         reasoning: str | None = None,
         prompt_tokens: int | None = None,
         completion_tokens: int | None = None,
+        **facts: Unpack[TurnFacts],
     ) -> Durable:
         """What the agent said, and the calls that it asks for. Record it before they run."""
         clean = self._writer.clean
         made = [
-            Call(*map(clean, each)) if isinstance(each, tuple | list) else calls_of({"tool_calls": [clean(each)]})[0]
+            Call(*map(clean, each)) if isinstance(each, tuple | list) else call_of(an_object(clean(each), "a call"))
             for each in calls
         ]
-        counts = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
+        if unknown := facts.keys() - TurnFacts.__optional_keys__:
+            raise TypeError(f"turn() takes no argument {min(unknown)}")
+        counts = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens} | (
+            clean(facts) if facts else {}
+        )
         return self._record(lambda transcript: transcript.turn(clean(text or ""), made, clean(reasoning), **counts))
 
-    def result(self, output: object, call_id: str | None = None, *, is_error: bool = False) -> Durable:
+    def result(
+        self, output: object, call_id: str | None = None, *, is_error: bool = False, seconds: float | None = None
+    ) -> Durable:
         """With no id, it answers the last turn's first call that has no result yet."""
         text = spelled(self._writer.clean(output))
-        return self._record(lambda transcript: transcript.result(text, call_id, is_error=is_error))
+        return self._record(lambda transcript: transcript.result(text, call_id, is_error=is_error, seconds=seconds))
 
     def step(self, tool: str, arguments: object, output: object, *, text: str = "", is_error: bool = False) -> Durable:
         """A turn with one call, and its result, in one commit."""

@@ -54,13 +54,16 @@ class Lake(Tables):
         with self.snapshot("events") as snapshot:
             return self.reader.streams(snapshot, names)
 
-    def records(self, episode_ids: Collection[str], as_of: Mapping[str, str] | None = None) -> dict[str, EpisodeRecord]:
+    def records(
+        self, episode_ids: Collection[str], as_of: Mapping[str, str] | None = None, *, read_again: bool = False
+    ) -> dict[str, EpisodeRecord]:
         """As `EventReader.records`. An episode that has ended never changes, so the log is read only for the others."""
         with self.stored("events") as snapshot:
-            found = self.reader.records(snapshot, [each for each in episode_ids if not each.startswith(TRACE_PREFIX)])
+            chains = [each for each in episode_ids if not each.startswith(TRACE_PREFIX)]
+            found = self.reader.records(snapshot, chains, as_of, read_again=read_again)
         if missing := set(episode_ids) - found.keys():
             with self.snapshot("events") as snapshot:
-                found |= self.reader.records(snapshot, missing, as_of)
+                found |= self.reader.records(snapshot, missing, as_of, read_again=read_again)
         return found
 
     def each_record(self, episode_ids: Sequence[str]) -> Iterator[tuple[str, EpisodeRecord | None]]:

@@ -23,8 +23,8 @@ EPISODE_OF = f"if(starts_with(stream_id, '{TRACE_PREFIX}'), split_part(stream_id
 """`episode_of`, in SQL over `events`."""
 Stream = list[tuple[int, Event]]
 """A stream's events, or a trace's spans, with their positions, in the lake's order."""
-Assembler = Callable[[str, Sequence[Event], Blobs], EpisodeRecord]
-"""Makes an episode of a trace's spans."""
+Assembler = Callable[[str, Sequence[Event], Blobs, bool], EpisodeRecord]
+"""Makes an episode of a chain or a trace's spans: with today's readers or, if told to, as a run was given it."""
 _REMEMBERED_BYTES, _BYTES_BESIDE_PAYLOAD = 80 * 2**20, 2500
 
 
@@ -69,7 +69,7 @@ class EventReader:
                 streams[name].append((position, found))
         return dict(streams)
 
-    def record_of(self, name: str, stream: Stream) -> tuple[int, EpisodeRecord] | None:
+    def record_of(self, name: str, stream: Stream, as_used: bool = False) -> tuple[int, EpisodeRecord] | None:
         """The episode, if it is whole and trusted, with the position of whichever of its events arrived last.
 
         Raises LostBlob, since that may come back.
@@ -78,10 +78,14 @@ class EventReader:
         try:
             if name.startswith(TRACE_PREFIX):
                 spans = [(position, event) for position, event in stream if is_trusted(event, trust)]
-                return (spans[-1][0], self.assemble(name, [event for _, event in spans], blobs)) if spans else None
+                return (
+                    (spans[-1][0], self.assemble(name, [event for _, event in spans], blobs, as_used))
+                    if spans
+                    else None
+                )
             if chain := signed_chain([event for _, event in stream], trust):
                 arrival = {event.hash: position for position, event in reversed(stream)}
-                return max(arrival[event.hash] for event in chain), EpisodeRecord.of(chain, blobs)
+                return max(arrival[event.hash] for event in chain), self.assemble(name, chain, blobs, as_used)
         except LostBlob:
             raise
         except MalformedEvent:
@@ -90,11 +94,17 @@ class EventReader:
         return None
 
     def records(
-        self, snapshot: Snapshot, episode_ids: Collection[str], as_of: Mapping[str, str] | None = None
+        self,
+        snapshot: Snapshot,
+        episode_ids: Collection[str],
+        as_of: Mapping[str, str] | None = None,
+        *,
+        read_again: bool = False,
     ) -> dict[str, EpisodeRecord]:
         """Those of the episodes whose chains are whole and trusted now, whatever a derived table says.
 
-        Spans may come late. `as_of` gives a trace as it was when it had the hash that it names.
+        Spans may come late. `as_of` gives a trace as it was when it had the hash that it names. Readers improve, so it
+        also gives another agent's episode as a run that names that hash was given it, unless it is to be `read_again`.
         """
         records = {}
         for name, stream in self.streams(snapshot, episode_ids).items():
@@ -102,7 +112,7 @@ class EventReader:
                 ends = (place for place, (_, event) in enumerate(stream, 1) if event.hash == as_of.get(name))
                 stream = stream[: next(ends, None)]
             with suppress(LostBlob):
-                if found := self.record_of(name, stream):
+                if found := self.record_of(name, stream, bool(as_of) and not read_again):
                     records[name] = found[1]
         return records
 

@@ -1,7 +1,7 @@
 """Putting the routes together, and serving them."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from importlib.metadata import version
 from pathlib import Path
 from types import FrameType
@@ -14,6 +14,7 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from tracelake.core.errors import BadInput, NotFound, TracelakeError
+from tracelake.ingest.rereading import read_episode
 from tracelake.replay.sources import Sources
 from tracelake.server import json_routes, pages
 from tracelake.server.background_materializer import BackgroundMaterializer, ServedLake
@@ -24,23 +25,42 @@ from tracelake.server.rendering import page
 from tracelake.server.state import AppState
 from tracelake.stream.home import Home
 
+OTLP_HTTP_PORT, OTLP_GRPC_PORT = 4318, 4317
+
 
 def serve(
-    home: Home, host: str, port: int, query_seconds: float, note: Callable[[str], None], ready: Callable[[str], None]
+    home: Home,
+    host: str,
+    port: int,
+    query_seconds: float,
+    note: Callable[[str], None],
+    ready: Callable[[str, str | None], None],
+    grpc_port: int | None = None,
 ) -> None:
-    """Until it is interrupted. `ready` gets the address once connections are taken."""
+    """Until it is interrupted. `ready` gets the addresses for HTTP and gRPC once connections are taken."""
     token = token_for(host)
     home.require_role("worker", "the OTLP receiver")
     lake = ServedLake(home, BackgroundMaterializer(home, note))
-    with listening(host, port) as listener, closing(Feed(lake)) as feed:
+    lake.reader.assemble = read_episode
+    with listening(host, port) as listener, closing(Feed(lake)) as feed, ExitStack() as stack:
         state = AppState(lake, lake.materializer, feed, Sources(lake), token, query_seconds)
-        config = guarded(_app(state), token)
+        config, grpc_address = guarded(_app(state), token), None
         state.materializer.start()
-        try:
-            ready(url_of(host, listener))
-            _Server(config, feed).run([listener])
-        finally:
-            state.materializer.stop()
+        stack.callback(state.materializer.stop)
+        if grpc_port is not None or port == OTLP_HTTP_PORT:
+            from tracelake.server.otlp_grpc import serving_grpc
+
+            try:
+                grpc_address = stack.enter_context(
+                    serving_grpc(state, host, OTLP_GRPC_PORT if grpc_port is None else grpc_port)
+                )
+            except BadInput as error:
+                # A collector on this machine may have the usual port.
+                if grpc_port is not None:
+                    raise
+                note(f"warning: {error}")
+        ready(url_of(host, listener), grpc_address)
+        _Server(config, feed).run([listener])
 
 
 class _Server(uvicorn.Server):

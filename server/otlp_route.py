@@ -8,8 +8,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from starlette.requests import ClientDisconnect
 
 from tracelake.core.errors import TracelakeError
-from tracelake.ingest.otel.receiver import JSON, MAX_BODY_BYTES, PROTOBUF, TooLarge, receive
-from tracelake.lakehouse.lake import Lake
+from tracelake.ingest.otel.receiver import JSON, MAX_BODY_BYTES, PROTOBUF, Signal, TooLarge, receive
 from tracelake.lakehouse.materializer.erasure import purged_episodes
 from tracelake.lakehouse.watermarks import PURGE_SEEN
 from tracelake.server.state import AppState, State
@@ -22,23 +21,45 @@ class _Busy(Exception):
     pass
 
 
+class Intake:
+    """For one request at a time."""
+
+    def __init__(self) -> None:
+        self._purged: tuple[int, set[str]] = 0, set()
+
+    def store(self, state: AppState, body: bytes, kind: str, signal: Signal, *, gzipped: bool) -> bytes:
+        lake = state.lake
+        if (last_purge := lake.table("events").mark(PURGE_SEEN)) != self._purged[0]:
+            self._purged = last_purge, purged_episodes(lake)
+        reply = receive(lake.home, body, kind, gzipped=gzipped, purged=self._purged[1], signal=signal)
+        state.materializer.expect()
+        return reply
+
+
 class OtlpRoute:
     """Requests are decoded one at a time, and those that wait for their turn may hold only so much memory."""
 
     def __init__(self) -> None:
-        self._turn, self._waiting_bytes = asyncio.Lock(), 0
-        self._purged: tuple[int, set[str]] = 0, set()
+        self._turn, self._waiting_bytes, self._intake = asyncio.Lock(), 0, Intake()
         self.router = APIRouter()
         self.router.post("/v1/traces")(self.export_traces)
+        self.router.post("/v1/logs")(self.export_logs)
 
     async def export_traces(self, request: Request, state: State) -> Response:
         """OpenTelemetry spans, as protobuf or JSON, plain or gzip. 200 means that they are durable."""
+        return await self._export(request, state, "traces")
+
+    async def export_logs(self, request: Request, state: State) -> Response:
+        """The messages of a model's call, as OpenTelemetry log records that name its span. Others are rejected."""
+        return await self._export(request, state, "logs")
+
+    async def _export(self, request: Request, state: AppState, signal: Signal) -> Response:
         kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         encoding = request.headers.get("content-encoding", "identity").lower()
         if kind not in (PROTOBUF, JSON) or encoding not in ("identity", "gzip"):
             return _failure(JSON, 415, f"send {PROTOBUF} or {JSON}, plain or with gzip")
         try:
-            return Response(await self._take(request, state, kind, encoding == "gzip"), media_type=kind)
+            return Response(await self._take(request, state, kind, signal, encoding == "gzip"), media_type=kind)
         except TooLarge as error:
             return _failure(kind, 413, str(error))
         except (TimeoutError, ClientDisconnect):
@@ -50,7 +71,7 @@ class OtlpRoute:
         except (TracelakeError, OSError) as error:
             return _failure(kind, 503, str(error))
 
-    async def _take(self, request: Request, state: AppState, kind: str, gzipped: bool) -> bytes:
+    async def _take(self, request: Request, state: AppState, kind: str, signal: Signal, gzipped: bool) -> bytes:
         body = bytearray()
         try:
             async with asyncio.timeout(_UPLOAD_SECONDS):
@@ -62,16 +83,9 @@ class OtlpRoute:
                     if self._waiting_bytes > MAX_WAITING_BYTES:
                         raise _Busy
             async with self._turn:
-                reply = await asyncio.to_thread(self._receive, state.lake, bytes(body), kind, gzipped)
-            state.materializer.expect()
-            return reply
+                return await asyncio.to_thread(self._intake.store, state, bytes(body), kind, signal, gzipped=gzipped)
         finally:
             self._waiting_bytes -= len(body)
-
-    def _receive(self, lake: Lake, body: bytes, kind: str, gzipped: bool) -> bytes:
-        if (last_purge := lake.table("events").mark(PURGE_SEEN)) != self._purged[0]:
-            self._purged = last_purge, purged_episodes(lake)
-        return receive(lake.home, body, kind, gzipped=gzipped, purged=self._purged[1])
 
 
 def _failure(kind: str, status: int, message: str) -> Response:

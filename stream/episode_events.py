@@ -16,6 +16,8 @@ Status = Literal["completed", "truncated", "failed", "abandoned"]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 FOREIGN_SOURCES = ("import", "recorder", "otlp")
 """Episodes of other people's agents. No gate saw their calls, and no verifier of ours gave their scores."""
+READER = 2
+"""The revision of the readers of traces. Raise it, and `schemas.REVISION`, when they read anything differently."""
 TRACE_PREFIX = "tr-"
 """Of an episode that is assembled from spans. Each span's stream is named by that episode's id, a dot, and more."""
 
@@ -104,6 +106,8 @@ class EpisodeStarted(Payload):
     session: Text | None = _optional()
     unread: tuple[Text, ...] = Field(default=(), exclude_if=not_)
     """The parts of its source that may hold a call or text, and were not understood."""
+    reader: Count | None = _optional()
+    """The `READER` that imported it."""
 
 
 class SourceKept(Payload):
@@ -138,7 +142,7 @@ class SpanReceived(Payload):
     events: tuple[SpanEvent, ...]
     resource: dict[str, Any]
     other: dict[str, Any]
-    """Its kind, scope and links."""
+    """Its kind, scope and links; or `log`, the number of a log record of that span; or a `reading` of the trace."""
 
 
 class ToolCall(Stored):
@@ -335,3 +339,5 @@ class EpisodeEnded(Payload):
     error: Text | None = None
     time: AwareDatetime | None = None
     """When it ended, if that was before it was recorded."""
+    unread: tuple[Text, ...] = Field(default=(), exclude_if=not_)
+    """All of them, if a recorder met more than its start could name."""

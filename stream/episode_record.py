@@ -150,6 +150,8 @@ class EpisodeRecord:
                     verdict = reported
                 case _:
                     raise MalformedEvent(f"{event.type} is out of place at seq {event.seq}")
+        if ended.unread:
+            started = started.model_copy(update={"unread": ended.unread})
         return cls(chain[0].stream_id, chain[0], chain[-1], started, turns, verdict, ended, blobs, refusals, exited)
 
     @property

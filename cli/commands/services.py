@@ -17,16 +17,22 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="OTLP's own by default; 0 picks a free one.")] = 4318,
     host: Host = "127.0.0.1",
     query_seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="The time limit for SQL.")] = 20,
+    grpc_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="For OTLP over gRPC. With the default --port, it is 4317.")
+    ] = None,
 ) -> None:
     """Serve the dashboard, the JSON API, the live event stream and the OTLP receiver."""
     from tracelake.server import app
 
-    def ready(url: str) -> None:
-        common.answer({"url": url}, f"The dashboard is at {url}, and OTLP goes to {url}/v1/traces. Ctrl-C stops it.")
+    def ready(url: str, grpc: str | None) -> None:
+        otlp = f"{url}/v1/traces" + (f", or over gRPC to {grpc}" if grpc else "")
+        common.answer(
+            {"url": url, "grpc": grpc}, f"The dashboard is at {url}, and OTLP goes to {otlp}. Ctrl-C stops it."
+        )
 
     stop_on_sigterm()
     with suppress(KeyboardInterrupt):
-        app.serve(common.home.home, host, port, query_seconds, note, ready)
+        app.serve(common.home.home, host, port, query_seconds, note, ready, grpc_port)
 
 
 def materialize(

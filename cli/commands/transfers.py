@@ -17,22 +17,32 @@ _FORMATS = (
 
 def import_traces(
     common: Common,
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files, or folders to search.")],
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Files, folders to search, or - for standard input.")
+    ],
     dataset: Annotated[str | None, typer.Option(metavar="NAME", help="A name to find them by.")] = None,
     split: Annotated[Split | None, typer.Option(help="Only `train` can ever be trained on.")] = None,
 ) -> None:
-    """Import ATIF, OpenAI chat, OTLP, Inspect, SWE-agent, mini-SWE-agent and ShareGPT. Exits 2 on a bad record."""
+    """Import chat messages, OTLP, ATIF, Inspect, ShareGPT and the traces of coding agents. Exits 2 on a bad record."""
     report = common.home.import_traces(paths, dataset=dataset, split=split)
     if common.as_json:
         print_json(vars(report))
     else:
         formats = ", ".join(f"{count} {name}" for name, count in report.formats.most_common())
         say(f"{report.episodes} new episodes with {report.tool_calls} tool calls, from {report.files} files.")
+        unread = "; ".join(f"{name} ({count})" for name, count in report.unread.most_common(10))
+        others = ", ".join(f"{suffix} ({count})" for suffix, count in report.other_files.most_common(10))
         for count, line in (
             (report.episodes, f"By format: {formats}."),
             (report.already_there, f"{report.already_there} were there already."),
             (report.labelled, f"{report.labelled} of those got a label that they lacked."),
             (report.kept_their_labels, f"{report.kept_their_labels} of those keep the other label that they have."),
+            (
+                unread,
+                f"{report.episodes_with_unread} episodes stay out of SFT, as these were not understood: {unread}.",
+            ),
+            (report.other_logs, f"{report.other_logs} log records were left out, as they are no messages of a span."),
+            (others, f"Files with these suffixes were not opened: {others}."),
         ):
             if count:
                 say(line)

@@ -2,15 +2,16 @@
 
 from pydantic_core import from_json
 
+from tracelake.ingest.dialects.conversation import read_message
+from tracelake.ingest.dialects.parts import Unread, text_of
+from tracelake.ingest.dialects.usage import read_usage
 from tracelake.ingest.formats import provenance
 from tracelake.ingest.formats.openai_chat import call_id, tool_definitions
-from tracelake.ingest.formats.shapes import Malformed, Object, an_object, dig, label, moment, objects, token_counts
-from tracelake.ingest.messages import finite, read_content, scored, spelled, tool_specs
+from tracelake.ingest.formats.shapes import Malformed, Object, an_object, dig, label, moment, objects
+from tracelake.ingest.messages import finite, scored, spelled, tool_specs
 from tracelake.ingest.transcript import Call, Transcript
 from tracelake.stream.episode_events import ToolCall
 from tracelake.stream.episode_record import EpisodeRecord, Step, Turn
-
-_COPIED = "(copied context)"
 
 
 def read(record: Object) -> Transcript:
@@ -22,12 +23,12 @@ def read(record: Object) -> Transcript:
         "model": label(dig(record, "agent", "model_name")),
         "tools": tool_specs(dig(record, "agent", "tool_definitions")),
         "metadata": spelled({name: value for name, value in named.items() if value}),
-        "time": moment(steps[0].get("timestamp")),
+        "session": label(record.get("session_id")),
     }
     _add_trajectory(transcript, record, None)
     rewards = map(finite, (dig(record, "extra", "reward"), dig(record, "final_metrics", "extra", "reward")))
     transcript.end |= scored(next((each for each in rewards if each is not None), None))
-    transcript.end["time"] = moment(steps[-1].get("timestamp"))
+    transcript.lasted(each.get("timestamp") for each in steps)
     provenance.take_up(record, transcript)
     return transcript
 
@@ -55,16 +56,20 @@ def _add_trajectory(transcript: Transcript, trajectory: Object, agent: str | Non
 
 
 def _add_step(transcript: Transcript, step: Object, results: list[Object]) -> None:
-    text, calls = read_content(step.get("message"))[0], [*map(_call, objects(step.get("tool_calls"), "tool_calls"))]
+    said = read_message({"role": "user", "content": step.get("message")})
+    text, calls = said.text, [*map(_call, objects(step.get("tool_calls"), "tool_calls"))]
+    transcript.unread += [each.name for each in said.parts if isinstance(each, Unread)]
     if step.get("source") == "agent" or calls:
-        transcript.agent = transcript.agent or (_COPIED if step.get("is_copied_context") else None)
-        transcript.turn(text, calls, label(step.get("reasoning_content")), **token_counts(step.get("metrics")))
+        facts = read_usage(dig(step, "metrics", "extra")) | read_usage(step.get("metrics"))
+        facts |= {"model": label(step.get("model_name")), "started_at": moment(step.get("timestamp"))}
+        facts["imitate"] = not step.get("is_copied_context") and dig(step, "extra", "imitate") is not False
+        transcript.turn(text, calls, label(step.get("reasoning_content")) or said.reasoning, **facts)
     elif step.get("source") in ("system", "user"):
         transcript.message(step["source"], text)
     else:
         raise Malformed(f"step {spelled(step.get('step_id'))[:20]}: source is not system, user or agent")
     for result in (each for each in results if each.get("content") is not None or _failed(each)):
-        content = read_content(result.get("content") or dig(result, "extra", "error"))[0]
+        content = text_of(result.get("content") or dig(result, "extra", "error"))
         source, failed = label(result.get("source_call_id")), _failed(result)
         if calls:
             # One result for several calls is what the last of them left on the screen.
@@ -110,6 +115,7 @@ def _agent_step(turn: Turn, steps: list[Step], own_calls: list[ToolCall], ids: l
     """`ids` are those of the turn's whole prompt and its completion."""
     action = turn.action
     metrics = _present(prompt_tokens=action.prompt_tokens, completion_tokens=action.completion_tokens)
+    metrics |= _present(cached_tokens=action.cached_tokens, cost_usd=action.cost)
     if tokens := action.tokens:
         prompt = ids[: len(ids) - len(tokens.completion_ids)]
         metrics |= {"prompt_token_ids": prompt, "completion_token_ids": tokens.completion_ids}
@@ -119,14 +125,18 @@ def _agent_step(turn: Turn, steps: list[Step], own_calls: list[ToolCall], ids: l
         for step in steps
         for each in step.results
     ]
+    extra = _present(sub_agent=action.agent, own_calls=[each.model_dump() for each in own_calls] or None)
+    extra |= {} if action.imitate else {"imitate": False}
     return _present(
         source="agent",
+        timestamp=action.started_at and action.started_at.isoformat(),
+        model_name=action.model,
         message=action.text,
         reasoning_content=action.reasoning,
         tool_calls=[*map(_tool_call, steps)] or None,
         observation={"results": results} if results else None,
         metrics=metrics or None,
-        extra=_present(sub_agent=action.agent, own_calls=[each.model_dump() for each in own_calls] or None) or None,
+        extra=extra or None,
     )
 
 

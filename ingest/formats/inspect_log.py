@@ -2,9 +2,12 @@
 
 from typing import Any
 
-from tracelake.ingest.formats.shapes import Malformed, Object, an_object, dig, label, moment, objects, token_counts
-from tracelake.ingest.messages import finite, read_content, scored, spelled, tool_specs
-from tracelake.ingest.transcript import Call, Transcript
+from tracelake.ingest.dialects.conversation import finish_reason, read_message
+from tracelake.ingest.dialects.usage import read_usage
+from tracelake.ingest.formats.provenance import tags_of
+from tracelake.ingest.formats.shapes import Malformed, Object, an_object, dig, label, moment, objects, timing
+from tracelake.ingest.messages import finite, scored, spelled, tool_specs
+from tracelake.ingest.transcript import Transcript
 from tracelake.stream.episode_events import Check
 
 _LETTERS = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
@@ -32,26 +35,36 @@ def read(record: Object) -> Transcript:
     if "id" not in sample:
         raise Malformed("the sample has no id")
     resolve = _Attachments(an_object(sample.get("attachments"), "attachments"))
-    calls = [each for each in objects(sample.get("events"), "events") if each.get("event") == "model"]
-    usage = {
-        label(dig(choice, "message", "id")): dig(each, "output", "usage") for each in calls for choice in _choices(each)
-    }
+    events = objects(sample.get("events") or dig(sample, "transcript", "events"), "events")
+    calls = [each for each in events if each.get("event") == "model"]
+    facts = {label(dig(choice, "message", "id")): _facts(each, choice) for each in calls for choice in _choices(each)}
+    transcript.timings = {spelled(each.get("id")): _timing(each) for each in events if each.get("event") == "tool"}
     messages = objects(sample.get("messages"), "messages")
     if not messages:
         given = sample.get("input")
         messages = objects(given, "input") if isinstance(given, list) else [{"role": "user", "content": given}]
+    # In older logs a message has no id, and the calls of the model that gave the replies come first.
+    in_order = (_facts(each, choice) for each in calls for choice in _choices(each)[:1])
     for message in resolve(messages):
-        _add_message(transcript, message, usage.get(label(message.get("id")) or ""))
+        said = read_message({"role": "user"} | message)
+        if said.role == "assistant" and message.get("source") != "input":
+            said.facts |= facts.get(label(message["id"]), {}) if message.get("id") else next(in_order, {})
+        transcript.add(said)
     task, ids = label(dig(record, "eval", "task")), {"epoch": sample.get("epoch"), "run": dig(record, "eval", "run_id")}
+    about = sample.get("metadata")
     transcript.start |= {
         "environment": task,
         "task_id": label(sample["id"]),
         "group_id": f"{spelled(ids['run'])}/{task}/{spelled(sample['id'])}",
         "model": label(dig(record, "eval", "model")),
         "tools": tool_specs(resolve(calls[0].get("tools"))) if calls else (),
-        "metadata": spelled(ids | {"target": sample.get("target")}),
-        "time": moment(sample.get("started_at")),
+        "metadata": spelled(ids | {"target": sample.get("target")} | ({"sample": about} if about else {})),
+        "tags": tags_of(dig(record, "eval", "tags")),
     }
+    times = [sample.get("started_at"), sample.get("completed_at")]
+    if not all(times):
+        times += (each.get(name) for each in events for name in ("timestamp", "completed"))
+    transcript.lasted(times if any(times) else [dig(record, "eval", "created")])
     _add_ending(transcript, sample)
     return transcript
 
@@ -60,25 +73,13 @@ def _choices(call: Object) -> list[Object]:
     return objects(dig(call, "output", "choices"), "choices")
 
 
-def _add_message(transcript: Transcript, message: Object, usage: object) -> None:
-    text, reasoning = read_content(message.get("content"))
-    if message.get("role") == "assistant":
-        calls = [
-            Call(
-                spelled(each.get("function")),
-                each.get("arguments"),
-                label(each.get("id")),
-                label(each.get("parse_error")),
-            )
-            for each in objects(message.get("tool_calls"), "tool_calls")
-        ]
-        transcript.turn(text, calls, reasoning or label(message.get("reasoning")), **token_counts(usage))
-    elif message.get("role") == "tool":
-        error = message.get("error") or message.get("tool_error")
-        told = "\n".join(filter(None, [text, spelled(dig(error, "message") or error or None)]))
-        transcript.result(told, label(message.get("tool_call_id")), is_error=bool(error))
-    else:
-        transcript.message(spelled(message.get("role")) or "user", text)
+def _facts(call: Object, choice: Object) -> Object:
+    named = {"model": label(call.get("model")), "finish_reason": finish_reason(choice.get("stop_reason"))}
+    return read_usage(dig(call, "output", "usage")) | _timing(call) | named
+
+
+def _timing(event: Object) -> Object:
+    return timing(moment(event.get("timestamp")), moment(event.get("completed")))
 
 
 def _add_ending(transcript: Transcript, sample: Object) -> None:
@@ -88,7 +89,14 @@ def _add_ending(transcript: Transcript, sample: Object) -> None:
     transcript.checks += [
         Check(name=name, passed=_number(each) == 1, detail=spelled(each)) for name, each in values.items()
     ]
-    transcript.end |= scored(_number(next(iter(values.values()), None))) | {"time": moment(sample.get("completed_at"))}
+    if invalidation := sample.get("invalidation"):
+        transcript.end |= {
+            "status": "failed",
+            "stop_reason": "invalidated",
+            "error": label(dig(invalidation, "reason")),
+        }
+        return
+    transcript.end |= scored(_number(next(iter(values.values()), None)))
     if error := sample.get("error"):
         transcript.end |= {"status": "failed", "stop_reason": "error", "error": spelled(dig(error, "message") or error)}
     elif limit := sample.get("limit"):

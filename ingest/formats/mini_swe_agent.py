@@ -1,25 +1,40 @@
 """mini-SWE-agent's `.traj.json` files: a bare list of messages, and the formats 1 and 1.1."""
 
 import re
+from itertools import pairwise
 
-from tracelake.ingest.formats.openai_chat import calls_of
-from tracelake.ingest.formats.shapes import Object, dig, label, objects, token_counts
+from tracelake.ingest.dialects.conversation import read_message
+from tracelake.ingest.dialects.parts import text_of
+from tracelake.ingest.formats.shapes import Object, dig, label, objects
 from tracelake.ingest.formats.swe_agent import ending
-from tracelake.ingest.messages import read_content, spelled
+from tracelake.ingest.messages import spelled
 from tracelake.ingest.transcript import Call, Transcript
 
+_SUBMITS = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT", "echo MINI_SWE_AGENT_FINAL_OUTPUT"
 _FENCE = re.compile(r"```(?:bash|mswea_bash_command)[ \t\r]*+\n")
 _RETURN_CODE = re.compile(r'\s*+(?:<returncode>|\{\s*+"returncode":\s*+)(-?\d{1,9})')
 
 
+def ran_a_fence(messages: list[object]) -> bool:
+    """A bare list of messages is the agent's if a reply's command got a return code, or handed in the work."""
+    if any(dig(each, "tool_calls") for each in messages):
+        return False
+    for reply, answer in pairwise([*messages, None]):
+        if dig(reply, "role") == "assistant" and (calls := _fenced(text_of(dig(reply, "content")))):
+            has_code = dig(answer, "role") == "user" and _RETURN_CODE.match(text_of(dig(answer, "content")))
+            if has_code or calls[0].arguments["command"].startswith(_SUBMITS):
+                return True
+    return False
+
+
 def read(record: Object) -> Transcript:
     transcript = Transcript()
-    for message in objects(record["messages"], "messages"):
+    for message in (messages := objects(record["messages"], "messages")):
         role = message.get("role")
         if role == "assistant" or message.get("object") == "response":
             _add_turn(transcript, message)
             continue
-        text = read_content(message.get("content", message.get("output")))[0]
+        text = text_of(message.get("content", message.get("output")))
         if role in ("tool", None) or (role == "user" and transcript.awaits_result):
             answers = label(message.get("tool_call_id") or message.get("call_id"))
             transcript.result(text, answers, is_error=_failed(message, text))
@@ -27,20 +42,33 @@ def read(record: Object) -> Transcript:
             transcript.message(spelled(role), text)
     transcript.start["task_id"] = label(record.get("instance_id"))
     transcript.start["model"] = label(dig(record, "info", "config", "model", "model_name"))
+    transcript.lasted(dig(each, "extra", "timestamp") for each in messages)
     if "info" in record:
         transcript.end |= ending(record)
     return transcript
 
 
 def _add_turn(transcript: Transcript, message: Object) -> None:
+    extra, response = (dig(message, "extra", *path) for path in ((), ("response",)))
+    facts = {name: dig(response, name) for name in ("usage", "model")} | {
+        name: dig(extra, name) for name in ("cost", "timestamp")
+    }
     # The Responses API lists what it said under `output`.
-    said = [each.get("content") for each in objects(message.get("output"), "output") if each.get("type") == "message"]
-    text, reasoning = read_content(said[0] if said else message.get("content"))
-    actions = objects(dig(message, "extra", "actions"), "extra.actions")
+    items = objects(message.get("output"), "output")
+    content = [
+        part
+        for each in items
+        for part in (objects(each.get("content"), "content") if each.get("type") == "message" else [each])
+    ]
+    reply = {name: value for name, value in message.items() if name != "output"} | (
+        {"content": content} if items else {}
+    )
+    said = read_message(facts | reply | {"role": "assistant"})
+    actions = objects(dig(extra, "actions"), "extra.actions")
     calls = [Call("bash", {"command": each.get("command")}, label(each.get("tool_call_id"))) for each in actions]
-    usage = dig(message, "extra", "response", "usage") or message.get("usage")
-    reasoning = reasoning or spelled(message.get("reasoning_content"))
-    transcript.turn(text, calls or calls_of(message) or _fenced(text), reasoning, **token_counts(usage))
+    calls = calls or said.calls or _fenced(said.text)
+    said.parts = [*(each for each in said.parts if not isinstance(each, Call)), *calls]
+    transcript.add(said)
 
 
 def _fenced(text: str) -> list[Call]:

@@ -1,39 +1,86 @@
-"""OpenAI chat messages, one conversation a line, with `tool_calls` or the older `function_call`."""
+"""Chat messages, one conversation a record. OpenAI's is the form that is written; any dialect is read."""
 
-import re
 from itertools import count
 
+from tracelake.ingest.dialects.conversation import Said, read_conversation
+from tracelake.ingest.dialects.envelopes import messages_in, system_of
+from tracelake.ingest.dialects.usage import read_usage
 from tracelake.ingest.formats import provenance
-from tracelake.ingest.formats.shapes import Malformed, Object, an_object, decoded, dig, label, objects, token_counts
-from tracelake.ingest.messages import finite, read_content, scored, spelled, tool_specs
-from tracelake.ingest.transcript import Call, Transcript
+from tracelake.ingest.formats.shapes import Malformed, Object, decoded, dig, first_of, label, objects
+from tracelake.ingest.messages import finite, scored, tool_specs
+from tracelake.ingest.transcript import Transcript
 from tracelake.stream.episode_events import ActionProposed, RequestMessage
 from tracelake.stream.episode_record import EpisodeRecord, Step
 
-_NOT_FOR_TRAINING = "(weight 0)"
-# The Responses API's items that have no role, such as `web_search_call` and `mcp_list_tools`.
-_OTHER_ITEM = re.compile(r"\w+_(call|output)|mcp_\w+|item_reference|compaction")
+_ASKED = "messages", "prompt", "contents", "input", "conversation", "request"
+_ANSWERED = "completion", "preferred_output", "chosen", "response", "output"
+
+
+def has_messages(record: Object) -> bool:
+    is_plain_pair = isinstance(record.get("prompt"), str) and isinstance(first_of(record, "completion", "chosen"), str)
+    return "messages" in record or is_plain_pair or any(messages_in(record.get(name)) for name in (*_ASKED, "chosen"))
 
 
 def read(record: Object) -> Transcript:
-    transcript = Transcript()
-    if "messages" not in record:
-        # A preference pair.
-        record = record | an_object(record.get("input"), "input")
-        record["messages"] = [
-            *objects(record.get("messages"), "messages"),
-            *objects(record["preferred_output"], "preferred_output"),
-        ]
-    transcript.start["tools"] = tool_specs(decoded(record.get("tools") or record.get("functions")))
-    transcript.start["model"] = label(
-        record.get("model") or dig(record, "input_metadata", "completion_params", "model")
-    )
-    transcript.start["task_id"] = label(record.get("task_id") or record.get("instance_id"))
-    if not (messages := objects(decoded(record["messages"]), "messages")):
+    # A preference pair, or a log of requests, has the request one level down.
+    request = first_of(record, "request", "input")
+    record = record | request if isinstance(request, dict) and "messages" not in record else record
+    if "messages" in record:
+        asked = read_conversation(objects(decoded(record["messages"]), "messages"))
+    else:
+        asked = read_conversation(_listed(first_of(record, *_ASKED), "user"))
+    if not (conversation := _with_answer(asked, record)):
         raise Malformed("messages is empty")
-    for message in messages:
-        transcript.agent = _NOT_FOR_TRAINING if message.get("weight") == 0 else None
-        add_message(transcript, message)
+    system = [each for each in read_conversation(system_of(record)) if each not in conversation[:1]]
+    replies = [each for each in conversation if each.role == "assistant"]
+    # With several replies in `messages`, the record's usage may be their sum.
+    if replies and (len(replies) == 1 or conversation is not asked):
+        replies[-1].facts = read_usage(record.get("usage")) | replies[-1].facts
+    return transcript_of(record, system + conversation)
+
+
+def _with_answer(asked: list[Said], record: Object) -> list[Said]:
+    """Many records keep the reply apart. A preference pair may give the whole conversation there."""
+    listed = next(filter(None, (_listed(record.get(name), "assistant") for name in _ANSWERED)), [])
+    answer = read_conversation(listed or messages_in({name: record.get(name) for name in ("choices", "candidates")}))
+    if not answer or ("messages" in record and asked and asked[-1].role == "assistant"):
+        return asked
+    return answer if asked and asked[0] in answer[:2] else asked + answer
+
+
+def _listed(value: object, role: str) -> list[Object]:
+    return messages_in(value) or ([{"role": role, "content": value}] if value and isinstance(value, str) else [])
+
+
+def transcript_of(record: Object, conversation: list[Said]) -> Transcript:
+    """With what a record says beside its messages."""
+    transcript = Transcript()
+    # KTO's label for a reply that is not wanted.
+    if record.get("label") is False or record.get("kto_tag") is False:
+        for said in conversation:
+            said.facts["imitate"] = False
+    for said in conversation:
+        transcript.add(said)
+    metadata = decoded(record.get("metadata"))
+    if isinstance(metadata, dict):
+        metadata = {name: value for name, value in metadata.items() if name != "tracelake"}
+    named = metadata | record if isinstance(metadata, dict) else record
+    tools = first_of(record, "tools", "functions", "tool_defs") or dig(record, "toolConfig", "tools")
+    model = first_of(record, "model", "modelId") or dig(record, "input_metadata", "completion_params", "model")
+    transcript.start |= {
+        "tools": tool_specs(decoded(tools)),
+        "model": label(model),
+        "task_id": label(first_of(record, "task_id", "instance_id")),
+        "user": label(first_of(named, "user_id", "user")),
+        "session": label(first_of(named, "session_id", "session", "conversation_id", "thread_id")),
+        "tags": provenance.tags_of(named.get("tags")),
+        "metadata": label(metadata or None),
+    }
+    times = [
+        first_of(record, "timestamp", "created_at", "created"),
+        *(each.facts.get("started_at") for each in conversation),
+    ]
+    transcript.lasted(times)
     transcript.end |= scored(score_of(record))
     provenance.take_up(record, transcript)
     return transcript
@@ -46,50 +93,6 @@ def score_of(record: Object) -> float | None:
     return next((each for each in scores if each is not None), None)
 
 
-def add_message(transcript: Transcript, message: Object) -> None:
-    """It also takes the items of the Responses API, and calls and results that are parts of the content."""
-    role, content = spelled(message.get("role")).strip().lower(), message.get("content")
-    parts = [each for each in content if isinstance(each, dict)] if isinstance(content, list) else []
-    if (kind := spelled(message.get("type"))) in ("function_call_output", "custom_tool_call_output"):
-        transcript.result(read_content(message.get("output"))[0], label(message.get("call_id")))
-    elif kind in ("function_call", "custom_tool_call"):
-        transcript.turn("", calls_of({"tool_calls": [message]}))
-    elif role in ("assistant", "ai", "model") or message.get("tool_calls"):
-        text, reasoning = read_content(content)
-        uses = (each for each in parts if each.get("type") == "tool_use")
-        calls = calls_of(message) + [
-            Call(spelled(each.get("name")), each.get("input"), label(each.get("id"))) for each in uses
-        ]
-        reasoning = reasoning or spelled(message.get("reasoning_content") or message.get("reasoning"))
-        transcript.turn(text or spelled(message.get("refusal")), calls, reasoning, **token_counts(message.get("usage")))
-    elif role in ("tool", "function"):
-        failed = bool(message.get("is_error") or message.get("error") or message.get("status") == "error")
-        transcript.result(read_content(content)[0], label(message.get("tool_call_id")), is_error=failed)
-    elif results := [each for each in parts if each.get("type") == "tool_result"]:
-        for each in results:
-            transcript.result(
-                read_content([each])[0], label(each.get("tool_use_id")), is_error=bool(each.get("is_error"))
-            )
-        if rest := [each for each in parts if each.get("type") != "tool_result"]:
-            transcript.message("user", read_content(rest)[0])
-    elif role:
-        transcript.message({"developer": "system", "human": "user"}.get(role, role), read_content(content)[0])
-    elif _OTHER_ITEM.fullmatch(kind):
-        transcript.message("tool", f"[{kind}]")
-    elif kind != "reasoning":
-        raise Malformed("a message has no role")
-
-
-def calls_of(message: Object) -> list[Call]:
-    older = [an_object(message["function_call"], "function_call")] if message.get("function_call") else []
-    calls = []
-    for each in [*objects(decoded(message.get("tool_calls") or None), "tool_calls"), *older]:
-        function = an_object(each.get("function") or each.get("custom"), "a call's function") or each
-        arguments, call_id = function.get("arguments", function.get("input")), each.get("call_id") or each.get("id")
-        calls.append(Call(spelled(function.get("name")), arguments, label(call_id)))
-    return calls
-
-
 def write(record: EpisodeRecord, row: Object) -> Object:
     if asked := [turn.action for turn in record.turns if turn.action.request]:
         last = next(each for each in reversed(asked) if not each.agent)
@@ -98,7 +101,7 @@ def write(record: EpisodeRecord, row: Object) -> Object:
     for turn, steps in record.turns_with_steps():
         said: Object = {"role": "assistant", "content": turn.action.text or (None if steps else "")}
         said |= {"reasoning_content": turn.action.reasoning} if turn.action.reasoning else {}
-        said |= {"weight": 0} if turn.action.agent else {}
+        said |= {"weight": 0} if turn.action.agent or not turn.action.imitate else {}
         messages.append(said | ({"tool_calls": [*map(_tool_call, steps)]} if steps else {}))
         messages += [
             {"role": "tool", "tool_call_id": call_id(step), "content": step.observation}

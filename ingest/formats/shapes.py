@@ -1,14 +1,17 @@
 """Taking values out of a record that may not have the shape that its format promises."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from pydantic_core import from_json
 
-from tracelake.ingest.messages import finite, spelled
+from tracelake.ingest.messages import spelled
 
 Object = dict[str, Any]
+_EARLIEST = 10**9
+"""In the year 2001. A smaller number is some other clock's."""
 
 
 class Malformed(ValueError):
@@ -38,6 +41,13 @@ def dig(value: Any, *path: str) -> Any:
     return value
 
 
+def first_of(holder: Mapping[str, Any], *names: str) -> Any:
+    for name in names:
+        if (value := holder.get(name)) is not None:
+            return value
+    return None
+
+
 def label(value: object) -> str | None:
     return spelled(value) or None
 
@@ -50,17 +60,17 @@ def decoded(value: Any) -> Any:
     return value
 
 
-def token_counts(usage: object) -> dict[str, int | None]:
-    counts = {}
-    for ours, other in (("prompt_tokens", "input_tokens"), ("completion_tokens", "output_tokens")):
-        count = finite(dig(usage, ours) if dig(usage, ours) is not None else dig(usage, other))
-        counts[ours] = int(count) if count is not None and 0 <= count < 2**53 else None
-    return counts
-
-
 def moment(value: object) -> datetime | None:
-    """A time that names no zone is taken as UTC."""
-    with suppress(ValueError, TypeError, OverflowError):
-        found = datetime.fromisoformat(value)  # type: ignore[arg-type]
+    """A time that names no zone is taken as UTC. A number counts seconds, or milliseconds, from 1970."""
+    with suppress(ValueError, TypeError, OverflowError, OSError):
+        if isinstance(value, int | float) and value > _EARLIEST:
+            return datetime.fromtimestamp(value / 1000 if value > 1000 * _EARLIEST else value, UTC)
+        found = value if isinstance(value, datetime) else datetime.fromisoformat(value)  # type: ignore[arg-type]
         return (found if found.tzinfo else found.replace(tzinfo=UTC)).astimezone(UTC)
     return None
+
+
+def timing(start: datetime | None, end: datetime | None) -> dict[str, Any]:
+    """The fields of a turn or a result that say when it began and how long it took."""
+    took = {"seconds": (end - start).total_seconds()} if start and end and start <= end else {}
+    return {"started_at": start, **took} if start else {}

@@ -2,9 +2,11 @@
 
 import re
 
-from tracelake.ingest.formats.openai_chat import calls_of, score_of
+from tracelake.ingest.dialects.conversation import calls_of
+from tracelake.ingest.dialects.parts import text_of
+from tracelake.ingest.formats.openai_chat import score_of
 from tracelake.ingest.formats.shapes import Object, decoded, dig, label, objects
-from tracelake.ingest.messages import read_content, scored, spelled
+from tracelake.ingest.messages import finite, scored, spelled
 from tracelake.ingest.transcript import Call, Transcript
 
 _OUT_OF_BUDGET = re.compile(
@@ -19,7 +21,7 @@ def read(record: Object) -> Transcript:
     for message in history:
         if message.get("role") == "assistant":
             break
-        transcript.message(spelled(message.get("role")), read_content(message.get("content"))[0])
+        transcript.message(spelled(message.get("role")), text_of(message.get("content")))
     # A step holds its action as a command line. Only the history has the function call that it was made from.
     functions = {spelled(each.get("action")): calls_of(each) for each in history if each.get("tool_calls")}
     for step in objects(record.get("trajectory"), "trajectory"):
@@ -27,7 +29,7 @@ def read(record: Object) -> Transcript:
         calls = (functions.get(action) or [Call("bash", {"command": action})])[:1] if action.strip() else []
         transcript.turn(spelled(step.get("thought") or (None if calls else step.get("response"))), calls)
         if step.get("observation") is not None and (calls or step["observation"]):
-            transcript.result(spelled(step["observation"]))
+            transcript.result(spelled(step["observation"]), seconds=finite(step.get("execution_time")))
     config = decoded(record.get("replay_config"))
     transcript.start["model"] = label(dig(config, "agent", "model", "name"))
     transcript.start["task_id"] = label(record.get("instance_id") or dig(config, "problem_statement", "id"))

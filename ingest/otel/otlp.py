@@ -1,16 +1,19 @@
-"""OpenTelemetry export requests, as protobuf or as JSON. Both give the fields of `span.received`."""
+"""OpenTelemetry export requests, as protobuf or as JSON. Spans and log records give the fields of `span.received`."""
 
 import base64
 import math
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from google.protobuf.message import DecodeError
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tracelake.ingest.formats.shapes import Malformed, Object, an_object, dig, objects
 from tracelake.ingest.messages import finite, spelled
+from tracelake.ingest.otel.logs import as_span
 
 MAX_SPANS = 200_000
 _ERROR = 2
@@ -48,9 +51,55 @@ def protobuf_spans(body: bytes) -> Iterator[Object]:
                 }
 
 
+def protobuf_logs(body: bytes) -> Iterator[Object | Malformed]:
+    try:
+        request = ExportLogsServiceRequest.FromString(body)
+    except DecodeError as error:
+        raise Malformed(f"not an OTLP logs request: {error}") from None
+    for each in request.resource_logs:
+        resource = _pairs(each.resource.attributes)
+        for scope in each.scope_logs:
+            for place, record in enumerate(scope.log_records):
+                fields = {
+                    "trace_id": record.trace_id.hex(),
+                    "span_id": record.span_id.hex(),
+                    "name": record.event_name,
+                    "time": record.time_unix_nano or record.observed_time_unix_nano,
+                    "attributes": _pairs(record.attributes),
+                    "body": _value(record.body),
+                }
+                yield as_span(fields | {"resource": resource, "scope": scope.scope.name}, place)
+
+
+def json_logs(request: Object) -> Iterator[Object | Malformed]:
+    for each in objects(_get(request, "resourceLogs"), "resourceLogs"):
+        resource = _json_pairs(dig(each, "resource", "attributes"))
+        for scope in objects(_get(each, "scopeLogs"), "scopeLogs"):
+            shared = {"resource": resource, "scope": spelled(dig(scope, "scope", "name"))}
+            for place, record in enumerate(objects(_get(scope, "logRecords"), "logRecords")):
+                try:
+                    yield as_span(_json_log(record) | shared, place)
+                except Malformed as error:
+                    yield error
+
+
+def _json_log(record: Object) -> Object:
+    times = (_integer(_get(record, name) or 0, name) for name in ("timeUnixNano", "observedTimeUnixNano"))
+    return {
+        "trace_id": _id(_get(record, "traceId")),
+        "span_id": _id(_get(record, "spanId")),
+        "name": spelled(_get(record, "eventName")),
+        "time": next(filter(None, times), 0),
+        "attributes": _json_pairs(record.get("attributes")),
+        "body": _json_value(record.get("body")),
+    }
+
+
 def json_spans(request: Object) -> Iterator[Object | Malformed]:
     """Files are looser than the standard: ids may be base64 or any text, enums names, and keys in snake case."""
-    for each in objects(_get(request, "resourceSpans"), "resourceSpans"):
+    # Tempo's exports have them in two other places.
+    listed = _get(request, "resourceSpans") or request.get("batches") or dig(request, "trace", "resourceSpans")
+    for each in objects(listed, "resourceSpans"):
         resource = _json_pairs(dig(each, "resource", "attributes"))
         for scope in objects(_get(each, "scopeSpans") or _get(each, "instrumentationLibrarySpans"), "scopeSpans"):
             for span in objects(scope.get("spans"), "spans"):
@@ -94,6 +143,8 @@ def _value(value: Any) -> Any:
             return _pairs(value.kvlist_value.values)
         case "double_value" if not math.isfinite(value.double_value):
             return str(value.double_value)
+        case "bytes_value":
+            return _text_if_any(value.bytes_value)
     return kind and getattr(value, kind)
 
 
@@ -112,10 +163,17 @@ def _json_value(wrapped: object) -> Any:
     if kind.startswith("kvlist"):
         return _json_pairs(an_object(value, kind).get("values"))
     if kind.startswith("bytes"):
-        return _bytes(value, kind)
+        return _text_if_any(_bytes(value, kind))
     if kind.startswith("double"):
         return spelled(value) if finite(value) is None else finite(value)
     return _integer(value, kind) if kind.startswith("int") else value
+
+
+def _text_if_any(content: bytes) -> str | bytes:
+    """LangSmith sends its messages as bytes."""
+    with suppress(UnicodeDecodeError):
+        return content.decode()
+    return content
 
 
 def _bytes(value: Any, name: str) -> bytes:

@@ -1,10 +1,11 @@
-"""What an OTLP/HTTP request does, whichever server takes it."""
+"""What an OTLP request does, whichever server takes it."""
 
 import gzip
 import io
 import json
 import zlib
 from collections.abc import Collection, Iterable
+from typing import Literal
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTracePartialSuccess,
@@ -18,6 +19,7 @@ from tracelake.ingest.otel.spans import SpanSealer
 from tracelake.stream.home import Home
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
+Signal = Literal["traces", "logs"]
 MAX_BODY_BYTES = 32 * 2**20
 
 
@@ -26,10 +28,19 @@ class TooLarge(Malformed):
         super().__init__(f"the request is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB; send smaller batches")
 
 
-def receive(home: Home, body: bytes, content_type: str, *, gzipped: bool, purged: Collection[str] = ()) -> bytes:
+def receive(
+    home: Home,
+    body: bytes,
+    content_type: str,
+    *,
+    gzipped: bool,
+    purged: Collection[str] = (),
+    signal: Signal = "traces",
+) -> bytes:
     """The reply. It returns only once the spans that it does not reject are durable."""
     body = _gunzipped(body) if gzipped else body
-    spans: Iterable[Object | Malformed] = otlp.protobuf_spans(body) if content_type == PROTOBUF else _json_spans(body)
+    read = otlp.protobuf_spans if signal == "traces" else otlp.protobuf_logs
+    spans: Iterable[Object | Malformed] = read(body) if content_type == PROTOBUF else _from_json(body, signal)
     sealer, sealed = SpanSealer(home, purged), []
     rejected, cause = 0, ""
     for span in spans:
@@ -43,22 +54,24 @@ def receive(home: Home, body: bytes, content_type: str, *, gzipped: bool, purged
             raise Malformed(f"more than the limit of {otlp.MAX_SPANS} spans")
     if sealed:
         home.log.append([each.record() for each in sealed])
-    return _reply(content_type, rejected, cause)
+    return _reply(content_type, signal, rejected, cause)
 
 
-def _reply(content_type: str, rejected: int, cause: str) -> bytes:
+def _reply(content_type: str, signal: Signal, rejected: int, cause: str) -> bytes:
     if content_type == JSON:
-        said = {"rejectedSpans": str(rejected), "errorMessage": cause}
+        said = {"rejectedSpans" if signal == "traces" else "rejectedLogRecords": str(rejected), "errorMessage": cause}
         return json.dumps({"partialSuccess": said} if rejected else {}).encode()
+    # The reply for logs has the same fields, under other names.
     partial = ExportTracePartialSuccess(rejected_spans=rejected, error_message=cause) if rejected else None
     return bytes(ExportTraceServiceResponse(partial_success=partial).SerializeToString())
 
 
-def _json_spans(body: bytes) -> Iterable[Object | Malformed]:
-    request = parse(body)
-    if not isinstance(request, dict) or (request and request.keys().isdisjoint(("resourceSpans", "resource_spans"))):
-        raise Malformed("not an OTLP trace request: resourceSpans is missing")
-    return otlp.json_spans(request)
+def _from_json(body: bytes, signal: Signal) -> Iterable[Object | Malformed]:
+    request, kind = parse(body), "spans" if signal == "traces" else "logs"
+    names = f"resource{kind.title()}", f"resource_{kind}"
+    if not isinstance(request, dict) or (request and request.keys().isdisjoint(names)):
+        raise Malformed(f"not an OTLP request for {signal}: {names[0]} is missing")
+    return otlp.json_spans(request) if signal == "traces" else otlp.json_logs(request)
 
 
 def _gunzipped(body: bytes) -> bytes:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from tracelake.core.errors import explain
 from tracelake.ingest.formats.shapes import Malformed, Object
-from tracelake.ingest.otel.to_episode import time_of
+from tracelake.ingest.otel.attributes import time_of
 from tracelake.stream.episode_events import TRACE_PREFIX, SpanReceived
 from tracelake.stream.event import Event, Versions
 from tracelake.stream.home import Home
@@ -47,22 +47,7 @@ class SpanSealer:
         trace = span.trace_id if _TRACE_ID.fullmatch(span.trace_id) else _as_hex(span.trace_id)
         if TRACE_PREFIX + trace in self._purged:
             raise Purged(f"{TRACE_PREFIX}{trace} was purged")
-        content = span.__pydantic_serializer__.to_json(span)
-        secret = self._home.key.derive(content)
-        event = Event.seal(
-            inline_or_blob(content, self._home.blobs),
-            self._home.key,
-            stream_id=f"{TRACE_PREFIX}{trace}.{secret[:16]}",
-            seq=0,
-            type=span.type,
-            schema_version=span.schema_version,
-            time=time_of(span.end_ns),
-            run_id=None,
-            versions=_NO_VERSIONS,
-            prev_hash=None,
-            salt=secret[32:],
-        )
-        return SealedSpan(TRACE_PREFIX + trace, span, event)
+        return SealedSpan(TRACE_PREFIX + trace, span, sealed_event(self._home, TRACE_PREFIX + trace, span))
 
     def _masked(self, fields: Object) -> SpanReceived:
         if not fields["trace_id"].strip("0") or not fields["span_id"]:
@@ -78,6 +63,24 @@ class SpanSealer:
             return SpanReceived.model_validate(fields | masked)
         except ValidationError as error:
             raise Malformed(explain(error)) from None
+
+
+def sealed_event(home: Home, episode_id: str, span: SpanReceived) -> Event:
+    content = span.__pydantic_serializer__.to_json(span)
+    secret = home.key.derive(content)
+    return Event.seal(
+        inline_or_blob(content, home.blobs),
+        home.key,
+        stream_id=f"{episode_id}.{secret[:16]}",
+        seq=0,
+        type=span.type,
+        schema_version=span.schema_version,
+        time=time_of(span.end_ns),
+        run_id=None,
+        versions=_NO_VERSIONS,
+        prev_hash=None,
+        salt=secret[32:],
+    )
 
 
 def _as_hex(trace_id: str) -> str:

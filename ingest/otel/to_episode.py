@@ -1,13 +1,18 @@
 """An episode, put together from whichever spans of its trace have come. Their order of arrival does not matter."""
 
-from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from tracelake.core.errors import MalformedEvent
-from tracelake.core.types import SPLITS
-from tracelake.ingest.messages import scored, spelled
+from tracelake.ingest.dialects.conversation import Said
+from tracelake.ingest.dialects.parts import Result, Unread
+from tracelake.ingest.formats.shapes import timing
+from tracelake.ingest.messages import scored, spelled, tool_specs
 from tracelake.ingest.otel import attributes
+from tracelake.ingest.otel.attributes import time_of
+from tracelake.ingest.otel.logs import with_logs
+from tracelake.ingest.otel.model_calls import ModelCall, asked_of, model_call, tools_of
+from tracelake.ingest.otel.span_tree import SpanTree
+from tracelake.ingest.otel.threads import Draft, Slot, drafts_of
 from tracelake.stream.blobs import Blobs
 from tracelake.stream.episode_events import (
     ActionProposed,
@@ -18,145 +23,195 @@ from tracelake.stream.episode_events import (
     ObservationReturned,
     SpanReceived,
     ToolCall,
+    ToolSpec,
     VerifierReported,
 )
 from tracelake.stream.episode_record import EpisodeRecord, Turn
 from tracelake.stream.event import Event
 from tracelake.stream.payloads import read_payload
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-
-
-class _Within(NamedTuple):
-    """What a span and its ancestors amount to."""
-
-    agents: int = 0
-    sub_agent: str | None = None
-    is_model: bool = False
+_UNNAMED = "(another conversation)"
 
 
 def assemble(episode_id: str, events: Sequence[Event], blobs: Blobs) -> EpisodeRecord:
-    """Of spans that share an id, the last to arrive counts."""
-    by_id: dict[str, SpanReceived] = {}
+    tree = SpanTree(with_logs(spans_in(events, blobs)))
+    top = tree.root or tree.spans[0]
+    ranked = [top, *(each for each in tree.spans if each is not top)]
+    scores = [score for span in ranked for score in attributes.scores_of(span)]
+    checks = tuple(Check(name=name, passed=score == 1, detail=f"{score:g}") for name, score in scores)
+    reading = _Reading(tree)
+    turns = reading.turns()
+    failed = (asked_of(each) for each in ranked if tree.kinds[each.span_id] == "model" and not reading.drafts)
+    opening = reading.prompt(reading.lead) if reading.lead else next(failed, [])
+    started = EpisodeStarted(
+        source="otlp",
+        format="otlp",
+        messages=tuple(reading.messages(opening or asked_of(top))),
+        tools=reading.tools(),
+        model=next(
+            (
+                each.action.model
+                for each in sorted(turns, key=lambda turn: bool(turn.action.agent))
+                if each.action.model
+            ),
+            None,
+        ),
+        time=time_of(tree.spans[0].start_ns),
+        unread=tuple(reading.unread),
+        **attributes.labels_of(ranked),
+    )
+    verdict = VerifierReported(checks=checks) if checks else None
+    ended = _ended(tree, next((score for name, score in scores if name.lower() == "reward"), None))
+    return EpisodeRecord(episode_id, events[0], events[-1], started, turns, verdict, ended, blobs)
+
+
+def spans_in(events: Sequence[Event], blobs: Blobs) -> Iterator[SpanReceived]:
     for event in events:
         if not isinstance(span := read_payload(event, blobs), SpanReceived):
             raise MalformedEvent(f"{event.type} is out of place among spans")
-        by_id[span.span_id] = span
-    spans = sorted(by_id.values(), key=lambda span: (span.start_ns, -span.end_ns, span.span_id))
-    root = next((span for span in spans if not span.parent_span_id), None)
-    within = _ancestry(by_id)
-    models = _model_calls(spans, within)
-    leading = next((each for each in models if not within[each.span_id].sub_agent), None)
-    opening = (leading and attributes.inputs_of(leading)) or attributes.inputs_of(root or spans[0])
-    scores = [
-        score for span in sorted(spans, key=lambda each: each is not root) for score in attributes.scores_of(span)
-    ]
-    checks = tuple(Check(name=name, passed=score == 1, detail=f"{score:g}") for name, score in scores)
-    return EpisodeRecord(
-        episode_id,
-        events[0],
-        events[-1],
-        _started(spans, root, leading, opening),
-        _turns(spans, {each.span_id for each in models}, within),
-        VerifierReported(checks=checks) if checks else None,
-        _ended(spans, root, next((score for name, score in scores if name.lower() == "reward"), None)),
-        blobs,
+        yield span
+
+
+class _Reading:
+    def __init__(self, tree: SpanTree) -> None:
+        self._tree, self._steps = tree, 0
+        self.drafts = drafts_of(tree, tree.model_calls() or _agent_alone(tree))
+        self.unread = [f"a span named {each.name[:80]}" for each in tree.unknown_work()]
+        firsts = [each for each in self.drafts if each.model and not each.first]
+        self._depth = min((each.owner.depth for each in firsts), default=0)
+        top = [each for each in firsts if each.owner.depth == self._depth]
+        self.lead = top[0] if len(top) == 1 or (top and not top[0].owner.depth) else None
+        """The first turn of the main conversation. Agents that are each other's equals have none."""
+
+    def turns(self) -> list[Turn]:
+        turns: list[Turn] = []
+        for draft in self.drafts:
+            turns.append(self._turn(draft, agent := self._agent(draft)))
+            if draft.model and not draft.first and draft is not self.lead:
+                told = self._told(self.prompt(draft), agent)
+                # Only the opening can come before the first turn.
+                if len(turns) > 1:
+                    turns[-2].observations.extend(told)
+                else:
+                    turns[-1].observations[:0] = told
+        return turns
+
+    def tools(self) -> tuple[ToolSpec, ...]:
+        """If neither the model's span nor the agent's lists them, those that ran describe themselves."""
+        if not (self.lead and self.lead.model):
+            return ()
+        around = filter(
+            None, [self.lead.model.span, *self.lead.model.wrappers, self._tree.by_id.get(self.lead.owner.span_id or "")]
+        )
+        runs = (slot.run for each in self.drafts if self._agent(each) is None for slot in each.slots)
+        return next(filter(None, map(tools_of, around)), ()) or tool_specs(
+            [*{each.call.tool: each.definition() for each in runs if each}.values()]
+        )
+
+    def prompt(self, first: Draft) -> list[Said]:
+        around = None if first.owner.is_tool else self._tree.by_id.get(first.owner.span_id or "")
+        return (first.model and first.model.asked) or (asked_of(around) if around else [])
+
+    def messages(self, conversation: list[Said]) -> Iterator[Message]:
+        """Calls from before the trace began are not its steps, and a prompt has no other place for them."""
+        for said in conversation:
+            self._note(said)
+            if calls := [spelled({"name": each.tool, "arguments": each.arguments}) for each in said.calls]:
+                self.unread.append("calls in the history of a prompt")
+            yield from (Message(role="tool", content=each.text) for each in said.results)
+            if said.text or calls:
+                yield Message(role=said.role, content="\n".join(filter(None, [said.text, *calls])))
+
+    def _agent(self, draft: Draft) -> str | None:
+        if draft.model:
+            is_main = (draft.first or draft) is self.lead
+        else:
+            is_main = draft.owner.depth <= max(1, self._depth if self.lead else 0) and not draft.owner.is_tool
+        return None if is_main else draft.owner.name or _UNNAMED
+
+    def _turn(self, draft: Draft, agent: str | None) -> Turn:
+        model = draft.model
+        reply = (model and model.reply) or Said("assistant", [])
+        self._note(reply)
+        for result in (each for said in (reply, *draft.told) for each in said.results):
+            self._give(draft.slots, result)
+        self.unread += [
+            f"a call of {each.call.tool[:80]} with no span or result"
+            for each in draft.slots
+            if not (each.run or each.seen)
+        ]
+        self.unread += [
+            *(model.unread if model else ()),
+            *(name for each in draft.slots if each.run for name in each.run.unread if not each.seen),
+        ]
+        slots = [each for each in draft.slots if each.run or each.seen]
+        calls = [
+            ToolCall(tool=each.call.tool, arguments=spelled(each.call.arguments) or "{}", malformed=each.call.malformed)
+            for each in slots
+        ]
+        # What a sender left out must not be learned as an empty reply, or as a call with no arguments.
+        is_recorded = reply.parts or (slots and all(each.call.arguments is not None for each in slots))
+        said = {"text": reply.text, "reasoning": reply.reasoning or None, "calls": calls, "agent": agent}
+        action = ActionProposed.model_validate((model.facts if model else {}) | said | {"imitate": bool(is_recorded)})
+        results = [*filter(None, (_observation(each, step) for step, each in enumerate(slots, self._steps + 1)))]
+        self._steps += len(slots)
+        news = [Said(each.role, [part for part in each.parts if not isinstance(part, Result)]) for each in draft.told]
+        return Turn(action, observations=results + self._told(news, agent))
+
+    def _give(self, slots: list[Slot], result: Result) -> None:
+        open_slots = [each for each in slots if not each.seen]
+        by_id = (each for each in open_slots if result.id and each.call.id == result.id)
+        by_place = (
+            each for each in open_slots if not (result.id and each.call.id) and result.tool in (None, each.call.tool)
+        )
+        if slot := next(by_id, None) or next(by_place, None):
+            slot.seen = result
+        else:
+            self.unread.append("a result that answers no call")
+
+    def _told(self, conversation: list[Said], agent: str | None) -> list[ObservationReturned]:
+        return [
+            ObservationReturned(
+                step=None, text=each.content, role=None if each.role == "user" else each.role, agent=agent
+            )
+            for each in self.messages(conversation)
+        ]
+
+    def _note(self, said: Said) -> None:
+        self.unread += [each.name for each in said.parts if isinstance(each, Unread)]
+
+
+def _agent_alone(tree: SpanTree) -> list[ModelCall]:
+    """Where the model's calls have no spans, the agent's own has the answer."""
+    agent = next((each for each in tree.spans if tree.kinds[each.span_id] == "agent"), None)
+    if not agent or not (call := model_call(agent)).reply:
+        return []
+    call.span = agent.model_copy(update={"start_ns": agent.end_ns})
+    return [call]
+
+
+def _observation(slot: Slot, step: int) -> ObservationReturned | None:
+    """The text is what the model was shown, if a span says. That is what it acted on."""
+    run = slot.run
+    results, failure = [each for each in (slot.seen, run and run.result) if each], run.failure if run else None
+    if not results and failure is None:
+        return None
+    text = next((each.text for each in results if each.text), failure or "")
+    when = timing(time_of(run.span.start_ns), time_of(run.span.end_ns)) if run else {}
+    return ObservationReturned(
+        step=step, text=text, is_error=failure is not None or any(each.is_error for each in results), **when
     )
 
 
-def time_of(nanoseconds: int) -> datetime:
-    return _EPOCH + timedelta(microseconds=nanoseconds // 1000)
-
-
-def _ancestry(by_id: dict[str, SpanReceived]) -> dict[str | None, _Within]:
-    """A parent may be missing, and parents may go round in a circle."""
-    within: dict[str | None, _Within] = {}
-    for span_id in sorted(by_id):
-        unknown: dict[str, SpanReceived] = {}
-        place: str | None = span_id
-        while place and place in by_id and place not in within and place not in unknown:
-            unknown[place], place = by_id[place], by_id[place].parent_span_id
-        above = within.setdefault(place, _Within())
-        for span in reversed(unknown.values()):
-            if name := attributes.agent_name(span):
-                above = _Within(above.agents + 1, name if above.agents else None)
-            elif attributes.is_model(span) or attributes.is_tool(span):
-                above = _Within(above.agents, above.sub_agent, attributes.is_model(span))
-            within[span.span_id] = above
-    return within
-
-
-def _model_calls(spans: list[SpanReceived], within: dict[str | None, _Within]) -> list[SpanReceived]:
-    """A framework's span of a model call often wraps the client library's span of it, as its parent or not."""
-    calls: list[SpanReceived] = []
-    for span in spans:
-        if attributes.is_model(span) and not within[span.parent_span_id].is_model:
-            is_inside = calls and span.end_ns <= calls[-1].end_ns and span.parent_span_id != calls[-1].parent_span_id
-            if not (is_inside and (asked := attributes.inputs_of(span)) and asked == attributes.inputs_of(calls[-1])):
-                calls.append(span)
-    return calls
-
-
-def _turns(spans: list[SpanReceived], models: set[str], within: dict[str | None, _Within]) -> list[Turn]:
-    """A model's span is a turn, and the tool spans that follow it are its calls."""
-    drafts: list[tuple[SpanReceived | None, str | None, list[ToolCall], list[ObservationReturned]]] = []
-    steps = 0
-    for span in spans:
-        agent = within[span.span_id].sub_agent
-        if span.span_id in models:
-            if drafts and not agent and not drafts[-1][2]:
-                drafts[-1][3].extend(_new_questions(span))
-            drafts.append((span, agent, [], []))
-        elif attributes.is_tool(span):
-            if not drafts or drafts[-1][0] is None or drafts[-1][1] != agent:
-                drafts.append((None, agent, [], []))
-            call, failure, steps = attributes.call_of(span), attributes.failure_of(span), steps + 1
-            drafts[-1][2].append(ToolCall(tool=call.tool, arguments=call.arguments))
-            if call.result is not None or failure is not None:
-                text = call.result or failure or ""
-                drafts[-1][3].append(ObservationReturned(step=steps, text=text, is_error=failure is not None))
-    turns = []
-    for model, agent, calls, observations in drafts:
-        text, reasoning = attributes.output_of(model) if model else ("", "")
-        counts = attributes.token_counts(model) if model else {}
-        action = {"text": text, "reasoning": reasoning or None, "calls": calls, "agent": agent}
-        turns.append(Turn(ActionProposed.model_validate(action | counts), observations=observations))
-    return turns
-
-
-def _new_questions(span: SpanReceived) -> list[ObservationReturned]:
-    """Each call repeats the conversation so far. What the user said after the last answer is new."""
-    messages = attributes.inputs_of(span)
-    answered = max((place for place, each in enumerate(messages, 1) if each.role == "assistant"), default=0)
-    return [ObservationReturned(step=None, text=each.content) for each in messages[answered:] if each.role == "user"]
-
-
-def _started(
-    spans: list[SpanReceived], root: SpanReceived | None, leading: SpanReceived | None, opening: list[Message]
-) -> EpisodeStarted:
-    def label(name: str) -> str | None:
-        key = f"tracelake.{name}"
-        found = (each.attributes.get(key) or each.resource.get(key) for each in (root or spans[0], *spans))
-        return spelled(next(filter(None, found), None)) or None
-
-    return EpisodeStarted(
-        source="otlp",
-        format="otlp",
-        task_id=label("task_id"),
-        dataset=label("dataset"),
-        split=next((each for each in SPLITS if each == label("split")), None),
-        messages=tuple(opening),
-        tools=attributes.tools_of(leading) if leading else (),
-        model=attributes.model_name(leading) if leading else None,
-        metadata=attributes.metadata_of(root or spans[0]),
-        time=time_of(spans[0].start_ns),
-    )
-
-
-def _ended(spans: list[SpanReceived], root: SpanReceived | None, score: float | None) -> EpisodeEnded:
+def _ended(tree: SpanTree, score: float | None) -> EpisodeEnded:
     # A score may be given long after the work, in a span of its own.
-    work = [span for span in spans if span is root or not attributes.is_only_a_score(span)]
-    time = time_of(max(span.end_ns for span in work or spans))
+    root = tree.root
+    work = [
+        span
+        for span in tree.spans
+        if span is root or tree.kinds[span.span_id] in ("model", "tool", "agent") or not any(attributes.scores_of(span))
+    ]
+    time = time_of(max(span.end_ns for span in work or tree.spans))
     if root is None:
         return EpisodeEnded(status="truncated", stop_reason="no_root_span", time=time, **scored(score))
     if (failure := attributes.failure_of(root)) is not None:

@@ -5,10 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tracelake.core.types import Split
+from tracelake.ingest.otel.readings import keep_readings
 from tracelake.lakehouse.lake import Lake
 from tracelake.replay.corrections.standing import Standing
 from tracelake.stream.control_events import EpisodeRef, EpisodesLabelled
-from tracelake.stream.episode_events import Revisions
+from tracelake.stream.episode_events import READER, TRACE_PREFIX, Revisions
 from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.stream.reward import RewardWeights
 
@@ -35,20 +36,42 @@ class Admission:
                 unsettled = (each for each in payload.episode_ids if self._splits.get(each, "train") == "train")
                 self._splits |= dict.fromkeys(unsettled, payload.split)
 
-    def read(self, episodes: Sequence[EpisodeRef], left_out: Counter[str]) -> dict[str, EpisodeRecord]:
-        """The episodes that may be used, in the order given. The others are counted in `left_out`."""
-        hashes, admitted = {each.episode_id: each.hash for each in episodes}, {}
+    def read(
+        self, episodes: Sequence[EpisodeRef], left_out: Counter[str], *, chosen_before: bool = False
+    ) -> dict[str, EpisodeRecord]:
+        """The episodes that may be used, in the order given. The others are counted in `left_out`.
+
+        A run that resumes gets those `chosen_before` as they were read then, although the readers may have improved.
+        """
+        hashes, admitted, newly_read = {each.episode_id: each.hash for each in episodes}, {}, []
         records = self.lake.records(hashes, hashes)
+        today = {} if chosen_before or self._held_out is None else self._read_again(records, hashes)
         self.standing.update()
         for each in episodes:
-            record = records.get(each.episode_id)
+            record = records.get(name := each.episode_id)
             if record is None or record.last.hash != each.hash:
                 left_out["unverified"] += 1
-            elif reason := self.standing.bar(each.episode_id) or self._refusal(record):
+            elif reason := self.standing.bar(name) or self._refusal(today.get(name, record)):
                 left_out[reason] += 1
+            elif name in today and name.startswith(TRACE_PREFIX):
+                admitted[name] = record
+                newly_read.append(today[name])
+            # A run names an import by its events, so it could not be reproduced from another reading.
+            elif name in today and _taught(today[name]) != _taught(record):
+                left_out["misread_when_imported"] += 1
             else:
-                admitted[each.episode_id] = record
-        return admitted
+                admitted[name] = record
+        return admitted | {each.id: each for each in keep_readings(self.lake.home, newly_read)}
+
+    def _read_again(self, records: Mapping[str, EpisodeRecord], hashes: Mapping[str, str]) -> dict[str, EpisodeRecord]:
+        """A trace whose hash is that of a kept reading is not among them."""
+        older = [
+            name
+            for name, each in records.items()
+            if each.started.source in ("import", "otlp") and each.started.reader != READER
+        ]
+        found = self.lake.records(older, hashes, read_again=True) if older else {}
+        return {name: each for name, each in found.items() if each.last.hash == hashes[name]}
 
     def _refusal(self, record: EpisodeRecord) -> str | None:
         started, ended = record.started, record.ended
@@ -63,6 +86,8 @@ class Admission:
                 "held_out_task": (started.environment, started.task_id) in (self._held_out or ()),
                 "no_actions": not record.turns,
                 "has_sub_agents": any(turn.action.agent for turn in record.turns),
+                "not_understood": bool(started.unread),
+                "nothing_to_imitate": not any(turn.action.imitate for turn in record.turns),
             }
         else:
             refusals |= {
@@ -74,3 +99,9 @@ class Admission:
                 "failed_demonstration": self.tokenizer_hash is None and not ended.success,
             }
         return next((reason for reason, applies in refusals.items() if applies), None)
+
+
+def _taught(record: EpisodeRecord) -> object:
+    fields = {"text", "reasoning", "calls", "imitate"}
+    turns = [(each.action.model_dump(include=fields), record.replies(each)) for each in record.turns]
+    return record.started.messages, record.started.tools, turns

@@ -97,7 +97,7 @@ def test_an_inspect_sample_that_a_retry_copied_is_one_episode_until_it_is_scored
 
 def test_a_message_with_no_role_is_a_bad_record_unless_it_is_a_responses_item(lake):
     asked = {"role": "user", "content": "Look."}
-    good, bad = ({"messages": [asked, {"type": kind, "content": "text"}]} for kind in ("web_search_call", "ai"))
+    good, bad = ({"messages": [asked, item | {"content": "text"}]} for item in ({"type": "web_search_call"}, {}))
     report = import_records(lake, good, bad)
     assert (report.episodes, report.bad_records) == (1, 1)
     assert "no role" in report.errors[0]
