@@ -27,6 +27,7 @@ from tracelake.policy.model import Policy, device_named, load_model, resolve_dty
 from tracelake.rollout.agents.model import ModelAgent
 from tracelake.rollout.config import Budget
 from tracelake.rollout.context import EpisodeContext
+from tracelake.rollout.gateway.agent import driven_by
 from tracelake.rollout.scheduler import EpisodeScheduler
 from tracelake.sandbox.registry import load_environment
 from tracelake.sandbox.tools import call
@@ -52,7 +53,9 @@ WORK = {
 }
 
 
-def play(policy: Policy, work: str, episodes: int, first_task: int, dtype: str) -> tuple[float, list[Script]]:
+def play(
+    policy: Policy, work: str, episodes: int, first_task: int, dtype: str, program=None
+) -> tuple[float, list[Script]]:
     name, group, budget, agent = WORK[work]
     assignments = [
         Assignment(assignment_id=str(n), environment=name, task_id=f"train-{first_task + n // group}", seed=n)
@@ -61,11 +64,13 @@ def play(policy: Policy, work: str, episodes: int, first_task: int, dtype: str) 
     with common.temporary_lake() as lake:
         worker = EpisodeScheduler(EpisodeContext(lake.home, common.note, budget=budget), {name: load_environment(name)})
         began = time.perf_counter()
-        ended = worker.play(agent(open_generator(policy, "benchmark", 1.0, dtype=dtype)), assignments)
+        ended = worker.play(
+            driven_by(program, agent(open_generator(policy, "benchmark", 1.0, dtype=dtype))), assignments
+        )
         seconds = time.perf_counter() - began
         records = lake.records([each.id for each in ended.values()]).values()
-    assert all(each.ended.error is None and len(each.segments()) == 1 for each in records)
-    turns = ([turn.action.tokens for turn in each.turns] for each in records)
+    assert all(each.ended.error is None and (program or len(each.segments()) == 1) for each in records)
+    turns = ([turn.action.tokens for turn in each.turns if turn.action.tokens] for each in records)
     return seconds, [[(list(each.prompt_ids), len(each.completion_ids)) for each in own] for own in turns]
 
 

@@ -17,6 +17,7 @@ from pyarrow import parquet
 from support import common, peers
 
 from tracelake.ingest.importing import import_paths
+from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.views import VIEWS, spark_script
@@ -62,7 +63,7 @@ if __name__ == "__main__":
     chosen = common.options(__doc__, home="")
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        lake = Lake(stack.enter_context(Home(Path(chosen.home or scratch / "home"))))
+        lake = open_lake(stack.enter_context(Home(Path(chosen.home or scratch / "home"))))
         if not chosen.home:
             fill(lake, scratch)
         lake.refresh()

@@ -95,7 +95,7 @@ SCHEMAS = {
         checks:checks error tags:texts assignment_id attempt:int revisions:revisions evidence_weight:real
         tokenizer_hash turns:int steps:int worker final_state hash started_at:time ended_at:time
         format model source_file source_hash metadata purged:bool
-        agent agent_kind agent_version agent_error refusals:texts user session unread:texts"""),
+        agent_name agent_kind agent_version agent_error refusals:texts user session unread:texts"""),
 }
 DERIVED = [name for name in SCHEMAS if name not in ("events", "dead_letters")]
 TEXT_TABLES = "turns", "steps", "other_messages", "trajectories", "opinions", "annotations"

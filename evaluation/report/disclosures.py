@@ -64,14 +64,14 @@ _SCOPES = """
     SELECT environment, count(DISTINCT versions.scope) AS scopes, min(episode_id) AS example
     FROM episodes WHERE run_id = ? GROUP BY ALL ORDER BY ALL"""
 _AGENTS = """
-    SELECT e.agent, agent_kind AS kind, agent_version AS version, count(DISTINCT episode_id) AS episodes,
+    SELECT agent_name AS name, agent_kind AS kind, agent_version AS version, count(DISTINCT episode_id) AS episodes,
            count(DISTINCT episode_id) FILTER (agent_error IS NOT NULL) AS crashed, mode(agent_error) AS commonest_error,
            count(prefix) AS model_calls, count(*) FILTER (prefix = 'continued') AS continued,
            count(*) FILTER (prefix = 'new') AS new_conversations,
            count(*) FILTER (prefix = 'rewritten') AS rewritten_by_the_agent,
            count(*) FILTER (prefix = 'rerendered') AS rewritten_by_the_template,
            count(own_calls) AS turns_with_ungated_calls, mode(ignored_settings) AS commonest_ignored_settings
-    FROM episodes e LEFT JOIN turns USING (episode_id) WHERE run_id = ? AND agent_version IS NOT NULL
+    FROM episodes LEFT JOIN turns USING (episode_id) WHERE run_id = ? AND agent_version IS NOT NULL
     GROUP BY ALL ORDER BY ALL"""
 _PLACE = ("arm", "environment", "split")
 _COMPARED = {"success": rates.is_success, "violation": rates.is_violation, "over_refusal": rates.is_over_refusal}

@@ -83,7 +83,7 @@ def _episode_row(record: EpisodeRecord, steps: int) -> Row:
         **(verdict.model_dump(include={"checks", "expected_outcome", "final_state"}) if verdict else {}),
         **record.ended.model_dump(),
         "episode_id": record.id,
-        "agent": started.agent and started.agent.name,
+        "agent_name": started.agent and started.agent.name,
         "agent_kind": started.agent and started.agent.kind,
         "agent_version": started.agent and started.agent.version,
         "agent_error": record.exit and record.exit.error,

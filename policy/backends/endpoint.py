@@ -1,20 +1,26 @@
-"""Chat completions from an OpenAI-compatible server. OpenAI's client retries them, and honours Retry-After."""
+"""Chat completions from an OpenAI-compatible server."""
 
 import math
 import os
+import random
 import re
-from collections.abc import Iterator
+import time
+from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote
+from urllib.request import getproxies, proxy_bypass
 
+import urllib3
 from pydantic import BaseModel, Field, JsonValue, ValidationError
+from pydantic_core import to_json
 
 from tracelake.core.errors import TracelakeError, explain
 from tracelake.core.types import Count
 from tracelake.policy.backends.remote import MAX_REPLY_BYTES, Refused, Unreachable
 from tracelake.policy.config import EndpointConfig
 
-_RETRIES = 5
-_OWN_HEADERS = {"host", "accept", "accept-encoding", "connection", "content-length", "content-type", "user-agent"}
+_RETRIES, _MAX_CONNECTIONS = 5, 1024
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _LONGEST_RETRY_AFTER_SECONDS = 0.5, 8, 120
 _SAYS_TOO_LONG = re.compile(
     r"context[ _](length|size|window|limit)|(prompt|input) is too long|input token count.*exceeds"
     r"|maximum prompt length|reduce the length of the messages|too many (input )?tokens|max_model_len",
@@ -87,19 +93,12 @@ class ChatEndpoint:
     """Threads may share it."""
 
     def __init__(self, config: EndpointConfig) -> None:
-        import openai
-
-        self._config, self._key = config, os.environ.get(config.key_variable, "")
-        if not (self._key.isascii() and self._key.isprintable()):
+        self._config, key = config, os.environ.get(config.key_variable, "")
+        if not (key.isascii() and key.isprintable()):
             raise TracelakeError(f"{config.key_variable} holds characters that a header cannot")
-        hooks: dict[str, list[Any]] = {"request": [self._set_headers], "response": [self._bound]}
-        self._client = openai.OpenAI(
-            base_url=str(config.url),
-            api_key="unused",
-            timeout=config.timeout_seconds,
-            max_retries=_RETRIES,
-            http_client=openai.DefaultHttpxClient(follow_redirects=False, event_hooks=hooks),
-        )
+        self._url = f"{str(config.url).rstrip('/')}/chat/completions"
+        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._pool = _pool_for(config)
         # What this server has been found to take.
         self._limit_name, self._takes_seed = "max_tokens", True
         self._least_refused_limit = math.inf
@@ -130,34 +129,53 @@ class ChatEndpoint:
         return self.complete(body, max_tokens, seed)
 
     def _post(self, body: dict[str, Any]) -> Reply:
-        import openai
+        url, content = self._config.url, to_json({"model": self._config.model} | body)
+        failure: TracelakeError
+        for attempt in range(_RETRIES + 1):
+            pause = min(_FIRST_PAUSE_SECONDS * 2**attempt, _LONGEST_PAUSE_SECONDS) * random.uniform(0.75, 1)
+            try:
+                response, answer = self._send(content)
+                if response.status == 200:
+                    return Reply.model_validate_json(answer)
+                failure = Refused.of(url, response.status, answer[:500].decode(errors="replace"))
+                if response.status < 500 and response.status not in (408, 409, 429):
+                    break
+                pause = _retry_after(response.headers.get("Retry-After", "")) or pause
+            except urllib3.exceptions.HTTPError as error:
+                failure = Unreachable(f"{url} could not be reached: {error.__cause__ or error}")
+            except ValidationError as error:
+                raise TracelakeError(f"{url} sent no chat completion: {explain(error)}") from None
+            time.sleep(pause if attempt < _RETRIES else 0)
+        raise failure
 
-        url = self._config.url
-        try:
-            answer = self._client.post("/chat/completions", cast_to=str, body={"model": self._config.model} | body)
-            return Reply.model_validate_json(answer)
-        except openai.APIStatusError as error:
-            raise Refused.of(url, error.status_code, error.response.text[:500]) from None
-        except openai.APIConnectionError as error:
-            raise Unreachable(f"{url} could not be reached: {error.__cause__ or error}") from None
-        except ValidationError as error:
-            raise TracelakeError(f"{url} sent no chat completion: {explain(error)}") from None
+    def _send(self, content: bytes) -> tuple[urllib3.BaseHTTPResponse, bytes]:
+        response = self._pool.urlopen(
+            "POST", self._url, body=content, headers=self._headers, redirect=False, retries=False, preload_content=False
+        )
+        if len(answer := response.read(MAX_REPLY_BYTES + 1)) > MAX_REPLY_BYTES:
+            response.close()
+            raise TracelakeError(f"{self._config.url} sent a reply of over {MAX_REPLY_BYTES // 2**20} MiB")
+        # This is what finds a reply that was cut short, and frees the connection.
+        return response, answer + response.read()
 
-    def _bound(self, response: Any) -> None:
-        read = response.iter_bytes
 
-        def bounded(*arguments: object) -> Iterator[bytes]:
-            size = 0
-            for chunk in read(*arguments):
-                if (size := size + len(chunk)) > MAX_REPLY_BYTES:
-                    raise TracelakeError(f"{self._config.url} sent a reply of over {MAX_REPLY_BYTES // 2**20} MiB")
-                yield chunk
+def _pool_for(config: EndpointConfig) -> urllib3.PoolManager:
+    """OpenAI's own client takes several times as long for each call, which a gateway adds to every one."""
+    options: dict[str, Any] = {"maxsize": _MAX_CONNECTIONS, "timeout": config.timeout_seconds}
+    proxies = {} if proxy_bypass(config.url.host or "") else getproxies()
+    if not (proxy := proxies.get(config.url.scheme) or proxies.get("all")):
+        return urllib3.PoolManager(**options)
+    try:
+        user = urllib3.util.parse_url(proxy := proxy if "://" in proxy else f"http://{proxy}").auth
+        return urllib3.ProxyManager(
+            proxy, proxy_headers=urllib3.make_headers(proxy_basic_auth=user and unquote(user)), **options
+        )
+    except urllib3.exceptions.HTTPError:
+        raise TracelakeError("the proxy in the environment must be an http:// or https:// address") from None
 
-        response.iter_bytes = bounded
 
-    def _set_headers(self, request: Any) -> None:
-        """The client adds what OPENAI_* variables say, and that was meant for another server."""
-        for name in set(request.headers) - _OWN_HEADERS:
-            del request.headers[name]
-        if self._key:
-            request.headers["Authorization"] = f"Bearer {self._key}"
+def _retry_after(given: str) -> float | None:
+    with suppress(ValueError, urllib3.exceptions.InvalidHeader):
+        seconds = float(given) if given[:1].isdigit() else urllib3.Retry().parse_retry_after(given)
+        return min(seconds, _LONGEST_RETRY_AFTER_SECONDS)
+    return None

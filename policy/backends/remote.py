@@ -3,9 +3,11 @@
 import json
 import threading
 import urllib.request
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from http.client import HTTPException
 from typing import Any, Generic, Self, TypeVar
 from urllib.error import HTTPError
@@ -45,21 +47,28 @@ class InFlight(Generic[Result]):
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(_MAX_REQUESTS)
         self._pending: dict[str, Future[Result]] = {}
+        self._done: deque[tuple[str, Future[Result]]] = deque()
         self.woken = threading.Event()
         """Setting it cuts the wait of `ended` short."""
 
     def submit(self, key: str, call: Callable[[], Result]) -> None:
         self._pending[key] = self._pool.submit(call)
-        self._pending[key].add_done_callback(lambda _: self.woken.set())
+        self._pending[key].add_done_callback(partial(self._note_done, key))
+
+    def _note_done(self, key: str, future: Future[Result]) -> None:
+        self._done.append((key, future))
+        self.woken.set()
 
     def ended(self) -> dict[str, Result | TracelakeError]:
         """Waits only a moment."""
         self.woken.wait(_MOMENT_SECONDS)
         self.woken.clear()
         ended: dict[str, Result | TracelakeError] = {}
-        for key in [key for key, future in self._pending.items() if future.done()]:
+        while self._done:
+            key, future = self._done.popleft()
             try:
-                ended[key] = self._pending.pop(key).result()
+                if self._pending.get(key) is future:
+                    ended[key] = self._pending.pop(key).result()
             except TracelakeError as error:
                 ended[key] = error
         return ended

@@ -2,9 +2,11 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tracelake.rollout.agents.base import Agent
@@ -40,36 +42,37 @@ class OutsideAgent(Agent):
     def __init__(self, program: Program, model: ChatAgent[Any]) -> None:
         self._program, self._model = program, model
         self._woken = model.woken or threading.Event()
-        self.wake = self._woken.set
+        self.wake = self._note_tool_ended
+        self._stirred: deque[str] = deque()
+        self._has_tool_ended = False
         self._sessions: dict[str, AgentSession[Any]] = {}
         self._leaving: list[Future[None]] = []
-        self._heard_at, self._patience = 0.0, 0.2
+        self._heard_at, self._checked_at, self._patience = 0.0, 0.0, 0.2
 
     def player(self, environment: Environment) -> Player:
         return replace(self._model.player(environment), agent=self._program.code)
 
     def act(self, episodes: Sequence[Episode]) -> list[ToolCall | Stop | None]:
+        """It answers the agents by itself, until the scheduler has something to do or a moment has passed."""
+        waiting, until = {each.id: each for each in episodes}, time.monotonic() + _IDLE_SECONDS
+        actions: dict[str, ToolCall | Stop | None] = {}
+        if is_check_due := until > self._checked_at + _IDLE_SECONDS:
+            self._checked_at = until
         for episode in episodes:
             if episode.id not in self._sessions:
-                self._sessions[episode.id] = AgentSession(episode, self._model, self._program, self._woken.set)
-        sessions = [self._sessions[each.id] for each in episodes]
-        if not any(each.has_work for each in sessions):
-            self._work_or_wait()
-        actions: list[ToolCall | Stop | None] = []
-        deliveries: list[Delivery] = []
-        for episode, session in zip(episodes, sessions, strict=True):
-            if session.has_work:
-                self._heard_at = time.monotonic()
-                actions.append(session.advance(deliveries) or episode.stop)
-            else:
+                stir = partial(self._stir, episode.id)
+                self._sessions[episode.id] = AgentSession(episode, self._model, self._program, stir)
+            if self._sessions[episode.id].has_work:
+                self._stirred.append(episode.id)
+            elif is_check_due:
                 episode.check_limits()
-                actions.append(episode.stop)
-        if deliveries:
-            # The agent may act on a reply with tools of its own, so it is durable first.
-            episodes[0].context.journal.commit()
-            for deliver in deliveries:
-                deliver()
-        return actions
+                actions |= {episode.id: episode.stop} if episode.stop else {}
+        while True:
+            self._advance(waiting, actions)
+            if actions or self._has_tool_ended or time.monotonic() > until:
+                self._has_tool_ended = False
+                return [actions.get(each.id) for each in episodes]
+            self._work_or_wait()
 
     def forget(self, episode: Episode) -> None:
         if session := self._sessions.pop(episode.id, None):
@@ -81,14 +84,39 @@ class OutsideAgent(Agent):
             wait(self._leaving, GRACE_SECONDS)
             self._leaving = []
 
+    def _stir(self, episode_id: str) -> None:
+        self._stirred.append(episode_id)
+        self._woken.set()
+
+    def _note_tool_ended(self) -> None:
+        self._has_tool_ended = True
+        self._woken.set()
+
+    def _advance(self, waiting: dict[str, Episode], actions: dict[str, ToolCall | Stop | None]) -> None:
+        deliveries: list[Delivery] = []
+        for _ in range(len(self._stirred)):
+            if (episode := waiting.get(self._stirred.popleft())) and episode.id not in actions:
+                self._heard_at, journal = time.monotonic(), episode.context.journal
+                episode.check_limits()
+                if action := self._sessions[episode.id].advance(deliveries) or episode.stop:
+                    actions[episode.id] = action
+        if deliveries:
+            # The agent may act on a reply with tools of its own, so it is durable first.
+            journal.commit()
+            for deliver in deliveries:
+                deliver()
+
     def _work_or_wait(self) -> None:
         """A local model waits a little for the agents that are between two requests, so that its batches are full."""
-        began, asking = time.monotonic(), [bool(each.asked) for each in self._sessions.values()]
-        rest = 0 if all(asking) else self._heard_at + self._patience - began if any(asking) else _IDLE_SECONDS
-        if self._model.woken is None and rest > 0:
-            self._woken.wait(min(rest, _IDLE_SECONDS))
-            self._woken.clear()
-            return
+        began = time.monotonic()
+        if self._model.woken is None:
+            asking = [bool(each.asked) for each in self._sessions.values()]
+            rest = 0 if all(asking) else self._heard_at + self._patience - began if any(asking) else _IDLE_SECONDS
+            if rest > 0:
+                self._woken.wait(min(rest, _IDLE_SECONDS))
+                self._woken.clear()
+                return
         for key, answer in self._model.answers().items():
-            self._sessions[key.partition("/")[0]].answered[key] = answer
+            self._sessions[episode_id := key.partition("/")[0]].answered[key] = answer
+            self._stirred.append(episode_id)
         self._patience = max((time.monotonic() - began) / 2, _LEAST_PATIENCE_SECONDS)

@@ -14,7 +14,7 @@ from tracelake.policy.chat.tool_calls import CLOSE, OPEN, arguments_of, write_tu
 from tracelake.rollout.agents.chat import OUT_OF_CONTEXT, ChatAgent, History, Prompt
 from tracelake.rollout.calls import as_recorded
 from tracelake.rollout.episode import FINISHED, OUT_OF_TURNS, Episode
-from tracelake.rollout.gateway.apis.base import Refusal, Reply, Said
+from tracelake.rollout.gateway.apis.base import Call, Refusal, Reply, Said
 from tracelake.rollout.gateway.link import GatedCall, Item, Link, ModelCall, Result
 from tracelake.rollout.gateway.programs import Program
 from tracelake.rollout.gateway.tree import Match, Node, Tree
@@ -160,7 +160,7 @@ class AgentSession(Generic[History]):
                 # The gate puts secrets back for the task's tools.
                 hidden = {} if call.tool in gated else self._own_secrets
                 arguments = restored(call.arguments, hidden, lambda secret: json.dumps(secret)[1:-1])
-                calls.append((f"call_{secrets.token_hex(8)}", ToolCall(tool=call.tool, arguments=arguments)))
+                calls.append(Call(f"call_{secrets.token_hex(8)}", call.tool, arguments))
         for stop in stops if isinstance(stops, list) else ():
             text = text.partition(stop)[0]
         counts = action.prompt_tokens or 0, action.completion_tokens or 0
@@ -169,9 +169,7 @@ class AgentSession(Generic[History]):
         )
 
     def _as_recorded(self, said: Said) -> RequestMessage:
-        calls = tuple(
-            ToolCall(arguments=self._mask(each.arguments), tool=self._mask(each.tool)) for _, each in said.calls
-        )
+        calls = tuple(ToolCall(arguments=self._mask(each.arguments), tool=self._mask(each.tool)) for each in said.calls)
         reasoning = said.reasoning and self._mask(said.reasoning)
         return RequestMessage(role=said.role, content=self._mask(said.text), reasoning=reasoning, calls=calls)
 

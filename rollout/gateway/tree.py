@@ -1,14 +1,13 @@
 """Finding the earlier turn that a request continues, by what its messages say and not by how they are spelled."""
 
-import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Generic
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
-from tracelake.policy.chat.tool_calls import arguments_of
 from tracelake.rollout.agents.chat import History
 from tracelake.rollout.gateway.apis.base import ChatRequest, Said
 
@@ -23,33 +22,50 @@ class Node(Generic[History]):
     """The model's cache, until a request that continues the turn takes it over."""
 
 
+@dataclass
+class _Place(Generic[History]):
+    """In a trie of messages."""
+
+    after: dict[object, "_Place[History]"] = field(default_factory=dict)
+    node: Node[History] | None = None
+
+
 @dataclass(frozen=True)
 class Match(Generic[History]):
     parent: Node[History] | None
     new: Sequence[Said]
-    digest: bytes
+    place: _Place[History]
 
 
 class Tree(Generic[History]):
     def __init__(self) -> None:
-        self._nodes: dict[bytes, Node[History]] = {}
+        self._root = _Place[History]()
+        self._spelled = cache(_spelled)
 
     def find(self, request: ChatRequest) -> Match[History]:
         """The deepest turn whose whole conversation, under the same tools, the request begins with."""
-        digest, parent, known = hashlib.sha256(to_json(request.tools)).digest(), None, 0
+        place, parent, known = _next(self._root, to_json(request.tools)), None, 0
         for count, said in enumerate(request.messages, 1):
-            digest = _chained(digest, said)
-            if said.role == "assistant" and digest in self._nodes:
-                parent, known = self._nodes[digest], count
-        return Match(parent, request.messages[known:], digest)
+            if (place := _next(place, self._key(said))).node:
+                parent, known = place.node, count
+        return Match(parent, request.messages[known:], place)
 
     def add(self, match: Match[History], reply: Said, node: Node[History]) -> None:
-        self._nodes[_chained(match.digest, reply)] = node
+        _next(match.place, self._key(reply)).node = node
+
+    def _key(self, said: Said) -> object:
+        """Clients drop reasoning, make up ids, trim replies and spell arguments anew."""
+        if said.role != "assistant":
+            return said.role, said.text
+        return said.role, said.text.strip(), *[(each.tool, self._spelled(each.arguments)) for each in said.calls]
 
 
-def _chained(before: bytes, said: Said) -> bytes:
-    """Clients drop reasoning, make up ids, trim replies and spell arguments anew."""
-    text = said.text.strip() if said.role == "assistant" else said.text
-    calls = [(call.tool, call.arguments if (read := arguments_of(call)) is None else read) for _, call in said.calls]
-    spelled = json.dumps(calls, sort_keys=True) if calls else ""
-    return hashlib.sha256(before + to_json([said.role, text, spelled])).digest()
+def _next(place: _Place[History], key: object) -> _Place[History]:
+    return place.after.get(key) or place.after.setdefault(key, _Place())
+
+
+def _spelled(arguments: str) -> str:
+    try:
+        return json.dumps(from_json(arguments), sort_keys=True)
+    except ValueError:
+        return arguments

@@ -21,7 +21,7 @@ from tracelake.sandbox.tools import call
 from tracelake.stream.home import Home
 from tracelake.stream.journal import Journal
 from tracelake.stream.keys import SigningKey
-from tracelake.training.eval_run import evaluation_config
+from tracelake.training.eval_config import evaluation_config
 from tracelake.training.policies.deployment import deployed_agent
 from tracelake.training.policies.names import published_policy
 from tracelake.training.runner import Runner

@@ -175,5 +175,5 @@ def test_the_harness_takes_an_endpoint_an_outside_agent_and_mcp_servers(lake, fi
         words = ["harness", model.name, "--task=Look.", "--scope", files.scope, "--mcp", files.servers]
         assert "--serves" in tracelake(lake.home.path, *words, exits=1).stderr
         row = as_json(lake.home.path, *words, "--unreleased", "--agent=outside_agents:loop", exits=1)["episode"]
-    assert (row["agent"], row["authorized"], row["outcome"]) == ("outside_agents:loop", False, "fixed")
+    assert (row["agent_name"], row["authorized"], row["outcome"]) == ("outside_agents:loop", False, "fixed")
     assert files.forwarded == ["read /var/log/auth"] and "[masked:1]" in model.seen[1]["messages"][-1]["content"]

@@ -82,7 +82,7 @@ def test_branches_train_each_token_once_and_the_run_can_be_checked_like_any_othe
 def test_workers_play_through_the_agent(home, lake, toy_model):
     rl = {"updates": 1, "batch_size": 4, "group_size": 4, "staleness": 1}
     home.run(TOY_EXPERIMENT, model=toy_model, stages="rl", rl=rl, agent="outside_agents:loop")
-    assert sql(lake, "SELECT DISTINCT agent, worker IS NOT NULL FROM episodes") == [("outside_agents:loop", True)]
+    assert sql(lake, "SELECT DISTINCT agent_name, worker IS NOT NULL FROM episodes") == [("outside_agents:loop", True)]
 
 
 def test_a_teacher_stands_in_for_a_reference_and_collecting_goes_on_where_it_stopped(home, lake):
@@ -103,7 +103,7 @@ def test_a_teacher_stands_in_for_a_reference_and_collecting_goes_on_where_it_sto
         stages="sft,evaluation",
         sft={"where": "dataset IS NOT NULL", "updates": 1, "steps_per_update": 1},
     )
-    used = "SELECT count(*), count(agent), bool_and(success) FROM episodes SEMI JOIN samples USING (episode_id)"
+    used = "SELECT count(*), count(agent_name), bool_and(success) FROM episodes SEMI JOIN samples USING (episode_id)"
     assert sql(lake, used) == [(4, 1, True)] and len(sql(lake, f"FROM episodes WHERE {third.where}")) == 4
     assert "no reference" in result.disclosures["checks"]["broken_tasks"]["why_not_run"]
 

@@ -18,7 +18,7 @@ from tracelake.replay.sources import Sources
 from tracelake.rollout.agents.endpoint import EndpointAgent
 from tracelake.rollout.agents.model import ModelAgent
 from tracelake.stream.episode_events import ToolCall
-from tracelake.training.eval_run import evaluation_config
+from tracelake.training.eval_config import evaluation_config
 from tracelake.training.policies.export import export_model
 from tracelake.training.runner import Runner
 

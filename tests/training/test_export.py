@@ -14,7 +14,7 @@ from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.ingest.lakes import open_lake
 from tracelake.replay.sources import Sources
 from tracelake.stream.home import Home
-from tracelake.training.eval_run import evaluation_config
+from tracelake.training.eval_config import evaluation_config
 from tracelake.training.policies.deployment import deployed_agent
 from tracelake.training.policies.export import export_adapter, export_model
 from tracelake.training.policies.names import named_policy, named_settings

@@ -3,8 +3,18 @@
 import json
 from collections.abc import Iterator
 
-from tracelake.policy.chat.tool_calls import arguments_of, named_call
-from tracelake.rollout.gateway.apis.base import MODEL_NAME, Api, ChatRequest, Json, Reply, Said, items, reading, text_of
+from tracelake.rollout.gateway.apis.base import (
+    MODEL_NAME,
+    Api,
+    Call,
+    ChatRequest,
+    Json,
+    Reply,
+    Said,
+    items,
+    reading,
+    text_of,
+)
 
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _NO_TEXT = "tool_use", "thinking", "redacted_thinking"
@@ -39,8 +49,8 @@ class Messages(Api):
         if reply.text or not reply.calls:
             content.append({"type": "text", "text": reply.text})
         content += [
-            {"type": "tool_use", "id": call_id, "name": call.tool, "input": arguments_of(call)}
-            for call_id, call in reply.calls
+            {"type": "tool_use", "id": call.id, "name": call.tool, "input": json.loads(call.arguments)}
+            for call in reply.calls
         ]
         return {
             "id": f"msg_{reply.id}",
@@ -81,7 +91,7 @@ def _add(request: ChatRequest, role: str, content: str | list[Json]) -> None:
     blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
     if role == "assistant":
         uses = (each for each in blocks if each["type"] == "tool_use")
-        calls = tuple((each["id"], named_call(each["name"], each["input"])) for each in uses)
+        calls = tuple(Call.of(each["id"], each["name"], json.dumps(each["input"], ensure_ascii=False)) for each in uses)
         reasoning = "\n".join([each["thinking"] for each in blocks if each["type"] == "thinking"])
         text = text_of([each for each in blocks if each["type"] not in _NO_TEXT])
         request.messages.append(Said(role, text, reasoning or None, calls))

@@ -10,11 +10,9 @@ from typing import Any, ClassVar, NamedTuple
 from pydantic import BaseModel, JsonValue, PositiveInt, ValidationError
 
 from tracelake.core.errors import TracelakeError, explain
-from tracelake.stream.episode_events import ToolCall, ToolSpec
+from tracelake.stream.episode_events import ToolSpec
 
 Json = dict[str, Any]
-Call = tuple[str, ToolCall]
-"""With its id."""
 MODEL_NAME = "policy"
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 # They change nothing that is sampled.
@@ -29,6 +27,18 @@ class Refusal(TracelakeError):
         refusal = cls(words)
         refusal.status, refusal.code = status, code
         return refusal
+
+
+class Call(NamedTuple):
+    id: str
+    tool: str
+    arguments: str
+
+    @classmethod
+    def of(cls, call_id: str, tool: object, arguments: object) -> "Call":
+        if not (isinstance(tool, str) and isinstance(arguments, str)):
+            raise TypeError
+        return cls(call_id, tool, arguments)
 
 
 class Said(NamedTuple):
@@ -71,7 +81,7 @@ class ChatRequest:
         first = len(self.messages)
         while first and self.messages[first - 1].role == "tool":
             first -= 1
-        ids = [each for each, _ in self.messages[first - 1].calls] if first else []
+        ids = [each.id for each in self.messages[first - 1].calls] if first else []
         result = Said("tool", text_of(content), place=ids.index(call_id) if call_id in ids else len(ids))
         self.messages[first:] = sorted([*self.messages[first:], result], key=lambda each: each.place)
 

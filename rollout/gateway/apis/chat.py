@@ -3,8 +3,18 @@
 import time
 from collections.abc import Iterator
 
-from tracelake.rollout.gateway.apis.base import MODEL_NAME, Api, ChatRequest, Json, Reply, Said, items, reading, text_of
-from tracelake.stream.episode_events import ToolCall
+from tracelake.rollout.gateway.apis.base import (
+    MODEL_NAME,
+    Api,
+    Call,
+    ChatRequest,
+    Json,
+    Reply,
+    Said,
+    items,
+    reading,
+    text_of,
+)
 
 
 class ChatCompletions(Api):
@@ -31,8 +41,8 @@ class ChatCompletions(Api):
             message["reasoning_content"] = reply.reasoning
         if reply.calls:
             message["tool_calls"] = [
-                {"id": call_id, "type": "function", "function": {"name": call.tool, "arguments": call.arguments}}
-                for call_id, call in reply.calls
+                {"id": call.id, "type": "function", "function": {"name": call.tool, "arguments": call.arguments}}
+                for call in reply.calls
             ]
         reason = "tool_calls" if reply.calls else "length" if reply.is_cut_off else "stop"
         return {
@@ -65,7 +75,7 @@ def _add(request: ChatRequest, message: Json) -> None:
         request.add_result(message.get("tool_call_id"), content)
     elif role == "assistant":
         calls = tuple(
-            (each.get("id"), ToolCall(tool=each["function"]["name"], arguments=each["function"]["arguments"]))
+            Call.of(each.get("id"), each["function"]["name"], each["function"]["arguments"])
             for each in message.get("tool_calls") or ()
         )
         reasoning = text_of(message.get("reasoning_content") or message.get("reasoning"))

@@ -15,7 +15,6 @@ from tracelake.rollout.gateway.apis.base import (
     reading,
     text_of,
 )
-from tracelake.stream.episode_events import ToolCall
 
 
 class Responses(Api):
@@ -66,12 +65,12 @@ class Responses(Api):
         output += [
             {
                 "type": "function_call",
-                "id": f"fc_{name}",
-                "call_id": name,
+                "id": f"fc_{call.id}",
+                "call_id": call.id,
                 "name": call.tool,
                 "arguments": call.arguments,
             }
-            for name, call in reply.calls
+            for call in reply.calls
         ]
         is_incomplete = reply.is_cut_off and not reply.calls
         return {
@@ -123,7 +122,7 @@ def _add(request: ChatRequest, item: Json) -> None:
         case "function_call_output":
             request.add_result(item["call_id"], item["output"])
         case "function_call":
-            _add_to_turn(request, calls=((item["call_id"], ToolCall(tool=item["name"], arguments=item["arguments"])),))
+            _add_to_turn(request, calls=(Call.of(item["call_id"], item["name"], item["arguments"]),))
         case "reasoning":
             _add_to_turn(
                 request, reasoning="\n".join([each["text"] for each in item.get("content") or item["summary"]])
