@@ -160,6 +160,7 @@ async def _respond(request: Request, route: str, opened: _Open) -> Response:
     with reading("the request"):
         body = dict(**from_json(content, allow_inf_nan=False))
     asked = (api := opened.apis[route]).read(body)
+    asked.size = len(content)
     sent = await _send_once(request, hashlib.sha256(content).digest(), asked, opened)
     waiting = asyncio.wrap_future(sent.reply)
     if asked.stream and not (await asyncio.wait([waiting], timeout=_KEEP_ALIVE_SECONDS))[0]:

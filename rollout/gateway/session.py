@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic
 
+from pydantic_core import to_json
+
 from tracelake.core.errors import TracelakeError
 from tracelake.core.masking import PLACEHOLDER, restored
 from tracelake.policy.backends.endpoint import TooLong
 from tracelake.policy.chat.tool_calls import CLOSE, OPEN, arguments_of, write_turn
-from tracelake.rollout.agents.chat import OUT_OF_CONTEXT, ChatAgent, History, Prompt
+from tracelake.rollout.agents.chat import OUT_OF_CONTEXT, ChatAgent, History, OverBudget, Prompt
 from tracelake.rollout.calls import as_recorded
 from tracelake.rollout.episode import FINISHED, OUT_OF_TURNS, Episode
 from tracelake.rollout.gateway.apis.base import Call, Refusal, Reply, Said
@@ -26,9 +28,11 @@ from tracelake.stream.episode_events import (
     RequestMessage,
     RequestRefused,
     ToolCall,
+    ToolSpec,
 )
 
 _MAX_REFUSALS, _MAX_NOTE_CHARS = 200, 4000
+_MOST_BYTES_A_TOKEN, _SPARE_BYTES = 64, 2**18
 _CRASHED = Stop("truncated", "agent_crashed")
 Delivery = Callable[[], None]
 """Hands the agent a reply, once its turn is durable."""
@@ -97,12 +101,16 @@ class AgentSession(Generic[History]):
 
     def _ask(self, call: ModelCall) -> None:
         episode, model, given = self._episode, self._model, call.request
+        # Masking and encoding take long, and other episodes wait meanwhile.
+        if given.size > _MOST_BYTES_A_TOKEN * episode.budget.context_tokens + _SPARE_BYTES:
+            self._refuse(call, OverBudget())
+            return
         parent = (match := self._tree.find(given)).parent
         most = min(given.max_tokens or episode.budget.tokens_per_turn, episode.budget.tokens_per_turn)
         options = {name: value for name, value in given.settings.items() if name in model.options}
         used = options | {"temperature": model.temperature, "top_p": 1, "max_tokens": most}
         wanted = given.settings | {"max_tokens": given.max_tokens or most}
-        tools = tuple(each.model_copy(update={"description": self._mask(each.description)}) for each in given.tools)
+        tools = self._masked_tools(given.tools)
         request = ModelRequest(
             api=given.api,
             parent=parent.turn if parent else None,
@@ -123,7 +131,8 @@ class AgentSession(Generic[History]):
         history, self._requests = parent.history if parent else None, self._requests + 1
         try:
             model.ask(Prompt(key, episode, self._requests - 1, history, request.messages, tools, most, options))
-        except TracelakeError as error:
+        # A chat template is code, and what an agent sends must not be able to stop the worker with it.
+        except Exception as error:
             self._refuse(self.asked.pop(key).call, error)
 
     def _take_turn(self, key: str, answer: tuple[ActionProposed, History] | TracelakeError) -> Iterator[Delivery]:
@@ -173,6 +182,10 @@ class AgentSession(Generic[History]):
         reasoning = said.reasoning and self._mask(said.reasoning)
         return RequestMessage(role=said.role, content=self._mask(said.text), reasoning=reasoning, calls=calls)
 
+    def _masked_tools(self, tools: list[ToolSpec]) -> tuple[ToolSpec, ...]:
+        masked = self._mask(spelled := to_json(tools).decode())
+        return tuple(tools if masked == spelled else map(ToolSpec.model_validate, json.loads(masked)))
+
     def _mask(self, text: str) -> str:
         """The model and the record get placeholders. The agent gets back the secrets that it sent, and no others."""
         if text in self._masked:
@@ -183,7 +196,7 @@ class AgentSession(Generic[History]):
             self._own_secrets |= {each: self._episode.placeholders.secrets[each] for each in added}
         return self._masked.setdefault(text, masked)
 
-    def _refuse(self, call: ModelCall, error: TracelakeError) -> None:
+    def _refuse(self, call: ModelCall, error: Exception) -> None:
         """An agent may answer a full context by compacting it."""
         refusal = Refusal(str(error))
         if isinstance(error, TooLong):

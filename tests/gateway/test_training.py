@@ -2,6 +2,7 @@
 
 import json
 
+import openai
 import pytest
 from commands import TOY_EXPERIMENT
 from outside_agents import ask, loop, outside, tangled
@@ -47,6 +48,23 @@ def test_a_stop_text_ends_the_turn_and_its_stored_ids(lake, toy_model):
     decode = model.generator.chat.decode
     assert cut == whole[: len(cut)] and "answer" in decode(cut) and "answer" not in decode(cut[:-1])
     assert replies[0].tool_calls and not replies[1].tool_calls and "answer" not in replies[1].content
+
+
+def test_no_request_stops_the_worker_and_a_full_context_can_be_compacted(lake, toy_model, monkeypatch):
+    model, codes = ModelAgent(open_generator(toy_model, "toy", 0, device="cpu")), []
+    encode = model.generator.chat.encode
+    monkeypatch.setattr(model.generator.chat, "encode", lambda text: 1 / 0 if "odd" in text else encode(text))
+
+    async def agent(episode):
+        for text in ("odd", "x y " * 200, "odd" * 10**6):
+            with pytest.raises(openai.BadRequestError) as caught:
+                await ask(episode, [{"role": "user", "content": text}])
+            codes.append(caught.value.code)
+        await loop(episode)
+
+    record = play(lake, outside(agent, model), budget=Budget(context_tokens=100))
+    assert codes == ["invalid_request_error", "context_length_exceeded", "context_length_exceeded"]
+    assert record.ended.stop_reason == "reported"
 
 
 def test_branches_train_each_token_once_and_the_run_can_be_checked_like_any_other(home, lake, toy_model):

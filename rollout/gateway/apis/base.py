@@ -65,6 +65,8 @@ class ChatRequest:
     messages: list[Said] = field(default_factory=list)
     tools: list[ToolSpec] = field(default_factory=list)
     max_tokens: int | None = None
+    size: int = 0
+    """Of its body, in bytes."""
     stream: bool = False
     instructions: bool = False
     """Whether the first message came apart from the others."""
