@@ -96,7 +96,7 @@ class Transcript:
         return bool(self._unanswered)
 
     def lasted(self, times: Iterable[object]) -> None:
-        if moments := [each for each in map(moment, times) if each]:
+        if moments := [each for each in map(moment, filter(None, times)) if each]:
             self.start["time"], self.end["time"] = min(moments), max(moments)
 
     def started(self, **more: Any) -> EpisodeStarted:
@@ -127,7 +127,7 @@ class Transcript:
 
     def _answer(self, result: Result) -> None:
         named = (step for step in self._unanswered if self._tools[step - self.steps - 1] == result.tool)
-        step = (None if result.id else next(named, None)) or self._step_of(result.id)
+        step = (next(named, None) if result.tool and not result.id else None) or self._step_of(result.id)
         if step is None:
             self.unread.append("a result that answers no call")
         self.result(result.text, result.id, is_error=result.is_error, step=step)

@@ -38,12 +38,14 @@ _ROLES = {
 _CALLS = "tool_calls", "toolCalls", "invalid_tool_calls"
 _REASONING = "reasoning_content", "reasoning", "thinking"
 _IMITATE = "weight", "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask", "loss_scale"
-_PLAIN = {"role", "from", "content", "value", "tool_calls", "tool_call_id", "name"}
-_KNOWN = {*_PLAIN, *_CALLS, *_REASONING, "parts", "text", "function_call", "thinking_blocks", "reasoning_details"}
+_PLAIN = {"role", "from", "content", "parts", "value", "tool_calls", "tool_call_id", "name"}
+_KNOWN = {*_PLAIN, *_CALLS, *_REASONING, "text", "function_call", "thinking_blocks", "reasoning_details"}
 _KNOWN |= {"toolInvocations", "tool_call_chunks", "content_filter_results"}
+_HARMLESS = re.compile(
+    r"(ids?|name|type|kind|reason|metadata|signature|tokens|status|model|usage|timestamp|_at)$", re.IGNORECASE
+)
 _MAY_HOLD = re.compile(
-    r"(?!.*(ids?|name|type|reason|metadata|signature|tokens|status)$)"
-    r".*(call|tool|function|content|(?<!con)text|message|action|thought|output|result|response|answer|observation)",
+    "call|tool|function|content|(?<!con)text|message|action|thought|output|result|response|answer|observation",
     re.IGNORECASE,
 )
 
@@ -109,6 +111,8 @@ def read_message(message: Object) -> Said:
     said = Said(role, [], {} if is_plain else _facts(message))
     if role == _WRITTEN_CALLS:
         said.role, said.parts, said.is_piece = "assistant", _written(content), True
+    elif role == "tool" and is_plain and isinstance(content, str):
+        said.parts = [Result(content, label(message.get("tool_call_id")), tool=label(message.get("name")))]
     elif role == "tool":
         inner = [each for each in read_parts(content) if isinstance(each, Result)] if isinstance(content, list) else []
         said.parts = [*inner] or [result_of(message | {"content": content})]
@@ -204,9 +208,9 @@ def finish_reason(named: object) -> str | None:
 
 def _is_unread(name: str, message: Object, said: Said) -> bool:
     value = message[name]
-    if name in _KNOWN or not value or not isinstance(value, str | list | dict):
+    if name in _IMITATE and value is not None:
+        return spelled(value).lower() not in ("true", "false") and finite(value) is None
+    if name in _KNOWN or not value or not isinstance(value, str | list | dict) or _HARMLESS.search(name[-20:]):
         return False
-    is_all_there_is = (
-        not said.parts and message.keys().isdisjoint(("content", "parts", "value")) and name not in ("id", "type")
-    )
-    return is_all_there_is or _MAY_HOLD.match(name[:200]) is not None
+    is_all_there_is = not said.parts and message.keys().isdisjoint(("content", "parts", "value"))
+    return is_all_there_is or _MAY_HOLD.search(name) is not None

@@ -25,7 +25,7 @@ def is_message(value: object) -> bool:
     if not isinstance(value, dict) or "messages" in value:
         return False
     is_pydantic = value.get("kind") in ("request", "response") and "parts" in value
-    return is_pydantic or "from" in value or "role" in unwrapped(value)
+    return is_pydantic or value.keys() >= {"from", "value"} or "role" in unwrapped(value)
 
 
 def messages_in(value: Any) -> list[Object]:
@@ -75,11 +75,8 @@ def _reply(response: Object) -> list[Object]:
         choice = choice[0]
     if isinstance(choice, dict):
         said = first_of(choice, "message", "content")
-        return [
-            {"role": "assistant"}
-            | _facts(choice)
-            | (unwrapped(said) if isinstance(said, dict) else {"content": said or choice.get("text")})
-        ]
+        message = unwrapped(said) if isinstance(said, dict) else {"content": said or choice.get("text")}
+        return [{"role": "assistant", **_facts(choice), **message}]
     said = dig(response, "output", "message") or first_of(response, "output", "message", "content")
     return messages_in(said) if isinstance(said, dict | list) else []
 

@@ -42,10 +42,13 @@ _OUTPUTS = "content", "output", "response", "result", "results", "outputs", "too
 _MEDIA_FIELDS = re.compile(
     r"source|data|ur[il]|image|audio|video|file_?(id|url|data)|modality|mime|media", re.IGNORECASE
 )
+_NAMED_CALLS = "tool_call", "function_call", "custom_tool_call", "mcp_call"
 _BESIDE_TEXT = {"text", "thought", "thoughtSignature", "thought_signature", "cache_control", "providerOptions"}
 
 
 def read_parts(content: object) -> list[Part]:
+    if isinstance(content, str):
+        return [content] if content else []
     if isinstance(content, list):
         return [part for each in content for part in read_part(each)]
     return read_part(content) if isinstance(content, dict) and _reader(content) else _said(content)
@@ -118,7 +121,8 @@ def _reasoning(part: Object) -> list[Part]:
 def _call(part: Object) -> list[Part]:
     """One that the provider ran may hold its result, and be named only by its type."""
     call = call_of(part)
-    call = call._replace(tool=call.tool or kind_of(part).removesuffix("_call"))
+    if not call.tool and kind_of(part) not in _NAMED_CALLS and kind_of(part).endswith("_call"):
+        call = call._replace(tool=kind_of(part).removesuffix("_call"))
     has_run = first_of(part, "output", "outputs", "result", "results", "error", "errorText") is not None
     return [call, result_of(part)] if has_run and not call.malformed else [call]
 

@@ -5,6 +5,7 @@ from base64 import b64decode
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import Any, Literal
 
 from tracelake.core.types import SPLITS
@@ -68,14 +69,20 @@ def kind_of(span: SpanReceived) -> Kind | None:
         return "other"
     # LangSmith gives a prompt's template the operation `chat`.
     names = ["langsmith.span.kind"] if "langsmith.span.kind" in named else _KIND_NAMES
-    if said := [spelled(named[name]).strip('"').lower() for name in names if name in named]:
-        kind = next((kind for kind, pattern in _KINDS.items() if any(map(pattern.fullmatch, said))), None)
+    if said := [spelled(named[name])[:80] for name in names if name in named]:
+        kind = _kind_named(*said)
         return "other" if kind == "agent" and _is_only_named_so(span) else kind
     if first_of(named, *TOOL_NAMES[:3]) is not None:
         return "tool"
     if first_of(named, *_OF_A_MODEL) is not None:
         return "other" if named.get("llm.request.type") in ("embedding", "rerank") else "model"
     return None
+
+
+@lru_cache(maxsize=256)
+def _kind_named(*said: str) -> Kind | None:
+    words = [each.strip('"').lower() for each in said]
+    return next((kind for kind, pattern in _KINDS.items() if any(map(pattern.fullmatch, words))), None)
 
 
 def _is_only_named_so(span: SpanReceived) -> bool:

@@ -16,9 +16,9 @@ from tracelake.stream.episode_events import SpanReceived, ToolSpec
 
 # In each, the first that is there counts. A name that ends in a dot begins many, one for each field of each message.
 _ASKED = """gen_ai.input.messages llm.input_messages. gen_ai.prompt. ai.prompt.messages gcp.vertex.agent.llm_request
-            gen_ai.prompt ai.prompt input.value langfuse.observation.input mlflow.spanInputs llm.prompts"""
+            gen_ai.prompt ai.prompt input.value langfuse.observation.input mlflow.spanInputs llm.prompts""".split()  # noqa: SIM905
 _REPLIED = """gen_ai.output.messages llm.output_messages. gen_ai.completion. gcp.vertex.agent.llm_response
-              gen_ai.completion gen_ai.output output.value langfuse.observation.output mlflow.spanOutputs"""
+              gen_ai.completion gen_ai.output output.value langfuse.observation.output mlflow.spanOutputs""".split()  # noqa: SIM905
 _TOOLS = "gen_ai.tool.definitions", "ai.prompt.tools"
 _MODELS = "gen_ai.response.model", "ai.response.model", "gen_ai.request.model", "llm.model_name", "ai.model.id"
 _ENDINGS = "gen_ai.response.finish_reasons", "llm.finish_reason", "ai.response.finishReason"
@@ -55,23 +55,18 @@ class ModelCall:
 def model_call(span: SpanReceived) -> ModelCall:
     named = with_content(span)
     reply, ending = _reply(span, named), structure(first_of(named, *_ENDINGS))
-    costs = {"cost": first_of(named, "operation.cost", "llm.cost.total")}
-    facts = read_usage(costs | under(named, *_USAGE), is_span=True)
-    facts |= {
-        "model": label(first_of(named, *_MODELS)),
-        "finish_reason": finish_reason(next(iter(ending), None) if isinstance(ending, list) else ending),
-        **timing(time_of(span.start_ns), time_of(span.end_ns)),
-    }
-    facts = (reply.facts if reply else {}) | {name: value for name, value in facts.items() if value is not None}
-    others = (
-        name for name, value in named.items() if not reply and value and value != "{}" and name not in _REPLIED.split()
-    )
-    unread = [
-        f"a model span's attribute {name[:80]}"
-        for name in others
-        if _MAY_BE_A_REPLY.search(name[-80:]) and isinstance(named[name], str)
-    ]
-    return ModelCall(span, asked_of(span), reply, facts, unread)
+    usage = under(named, *_USAGE)
+    if (cost := first_of(named, "operation.cost", "llm.cost.total")) is not None:
+        usage["cost"] = cost
+    facts = (reply.facts if reply else {}) | (read_usage(usage, is_span=True) if usage else {})
+    facts |= timing(time_of(span.start_ns), time_of(span.end_ns))
+    if model := label(first_of(named, *_MODELS)):
+        facts["model"] = model
+    if ending:
+        facts["finish_reason"] = finish_reason(ending[0] if isinstance(ending, list) else ending)
+    texts = () if reply else (name for name, each in named.items() if each and isinstance(each, str))
+    unread = [name for name in texts if name not in _REPLIED and _MAY_BE_A_REPLY.search(name[-80:])]
+    return ModelCall(span, asked_of(span), reply, facts, [f"a model span's attribute {name[:80]}" for name in unread])
 
 
 def asked_of(span: SpanReceived) -> list[Said]:
@@ -85,8 +80,11 @@ def asked_of(span: SpanReceived) -> list[Said]:
 def _reply(span: SpanReceived, named: Mapping[str, Any]) -> Said | None:
     told = [_choice(fields) for name, fields in _events(span) if name == "gen_ai.choice"] or _vercel_reply(named)
     pieces = [each for each in _read(_found(named, _REPLIED, "assistant", told)) if each.parts]
+    # A framework may give the whole conversation, of which the reply is the end.
+    if any(each.role == "user" for each in pieces[:-1]):
+        pieces = pieces[-1:]
     # Several texts are so many choices. Other lists are one reply's reasoning, text and calls.
-    if sum(bool(each.text) for each in pieces) > 1 and not any(each.calls for each in pieces):
+    if len(pieces) > 1 and sum(bool(each.text) for each in pieces) > 1 and not any(each.calls for each in pieces):
         del pieces[1:]
     for each in pieces[1:]:
         pieces[0].extend(each)
@@ -94,21 +92,17 @@ def _reply(span: SpanReceived, named: Mapping[str, Any]) -> Said | None:
 
 
 def _choice(fields: Object) -> Object:
-    said = structure(first_of(fields, "message", "content"))
-    message = (
-        said
-        if isinstance(said, dict) and said.keys() & {"role", "content", "tool_calls"}
-        else {"content": first_of(fields, "message", "content")}
-    )
-    return (
-        {"role": "assistant"}
-        | {name: fields[name] for name in fields.keys() & {"finish_reason", "tool_calls"}}
-        | message
-    )
+    message = structure(content := first_of(fields, "message", "content"))
+    if not (isinstance(message, dict) and message.keys() & {"role", "content", "tool_calls"}):
+        message = {"content": content}
+    beside = {name: fields[name] for name in fields.keys() & {"finish_reason", "tool_calls"}}
+    return {"role": "assistant", **beside, **message}
 
 
 def _vercel_reply(named: Mapping[str, Any]) -> list[Object]:
-    said = under(named, "ai.response.", "ai.result.") if "ai.operationId" in named else {}
+    if "ai.operationId" not in named:
+        return []
+    said = under(named, "ai.response.", "ai.result.")
     fields = {
         "text": first_of(said, "text", "object"),
         "reasoning": said.get("reasoning"),
@@ -119,24 +113,23 @@ def _vercel_reply(named: Mapping[str, Any]) -> list[Object]:
 
 def _events(span: SpanReceived) -> Iterator[tuple[str, Object]]:
     """Older Pydantic AI lists them in an attribute."""
-    listed = structure(span.attributes.get("events"))
-    others = (
-        [(spelled(each.get("event.name")), each) for each in listed if isinstance(each, dict)]
-        if isinstance(listed, list)
-        else []
-    )
-    for name, fields in (*((each.name, each.attributes) for each in span.events), *others):
+    events = [(each.name, each.attributes) for each in span.events]
+    if isinstance(listed := structure(span.attributes.get("events")), list):
+        events += ((spelled(each.get("event.name")), each) for each in listed if isinstance(each, dict))
+    for name, fields in events:
         body = structure(fields.get("gen_ai.event.content"))
         yield name, body if isinstance(body, dict) else {key: each for key, each in fields.items() if "." not in key}
 
 
-def _found(named: Mapping[str, Any], names: str, role: str, told: list[Object]) -> list[Object]:
+def _found(named: Mapping[str, Any], names: list[str], role: str, told: list[Object]) -> list[Object]:
     """`told` are those of the span's events, which come second only to the current convention."""
-    for name in names.split():
-        if name.endswith("."):
-            messages = [_from_flattened(each, role) for each in _unflattened(under(named, name))]
+    for name in names:
+        if name in named:
+            messages = _messages(named[name], role, name)
+        elif name[-1] == "." and (fields := under(named, name)):
+            messages = [_from_flattened(each, role) for each in _unflattened(fields)]
         else:
-            messages = _messages(named[name], role, name) if name in named else []
+            messages = []
         if messages := messages or told:
             return messages
     return []
@@ -145,20 +138,15 @@ def _found(named: Mapping[str, Any], names: str, role: str, told: list[Object]) 
 def _messages(value: Any, role: str, name: str) -> list[Object]:
     if not (found := structure(value)) or value == "__REDACTED__":
         return []
-    if known := messages_in(found):
+    # A model may answer with JSON that only looks like a request.
+    if (known := messages_in(found)) and (role == "user" or known[-1].get("role") != "user"):
         return [each if each.keys() & {"role", "type", "lc", "kind"} else {"role": role} | each for each in known]
     if isinstance(found, list) and all(dig(each, "tool.name") for each in found):
         return [{"role": role, "tool_calls": found}]
-    if isinstance(found, list) and all(
-        isinstance(each, dict) and each.keys() <= {"content", "parts"} for each in found
-    ):
-        return [{"role": role} | each for each in found]
-    if (
-        isinstance(found, dict)
-        and len(found) == 1
-        and isinstance(text := first_of(found, "output", "text", "content"), str)
-    ):
-        value = text
+    if isinstance(found, list) and all(dig(each, "content") or dig(each, "parts") for each in found):
+        return [{"role": role, "content": found}] if "type" in found[0] else [{"role": role} | each for each in found]
+    if isinstance(found, dict) and found.keys() in ({"output"}, {"text"}, {"content"}):
+        value = next(iter(found.values()))
     is_opaque = isinstance(found, dict | list) and _LIKE_MESSAGES.search(spelled(found))
     return [{"role": role, "content": value} | ({"unread": f"the messages in {name}"} if is_opaque else {})]
 
@@ -201,6 +189,8 @@ def _from_flattened(message: Object, role: str) -> Object:
 
 def _read(messages: list[Object]) -> list[Said]:
     """A span that was acknowledged must give an episode, so nothing is refused here."""
+    if not messages:
+        return []
     try:
         conversation = read_conversation(map(_with_parts, messages))
     except ValueError as error:

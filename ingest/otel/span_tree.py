@@ -68,7 +68,8 @@ class SpanTree:
                 continue
             while (outer := self._above[key].model) and outer in answered and len(inner[outer]) == 1:
                 call.absorb(answered[key := outer])
-            if twin := next((each for each in found[-NEARBY:] if self._wraps(each, call)), None):
+            around = (each for each in found[-NEARBY:] if call.span.end_ns <= each.span.end_ns)
+            if call.asked and (twin := next((each for each in around if self._wraps(each, call)), None)):
                 twin.absorb(call)
             else:
                 found.append(call)
@@ -96,7 +97,7 @@ class SpanTree:
             if is_by_another
             else (owners[0] == owners[1] and one.parent_span_id != other.parent_span_id)
         )
-        if not (may_be_one and inner.asked and other.end_ns <= one.end_ns):
+        if not may_be_one:
             return False
         replies = [each.reply and each.reply.parts for each in (outer, inner)]
         asked = [[(said.role, said.text) for said in each.asked] for each in (outer, inner)]

@@ -59,6 +59,8 @@ def drafts_of(tree: SpanTree, models: list[ModelCall]) -> list[Draft]:
         deeper = [each for each in drafts[: -NEARBY - 1 : -1] if each.owner.depth >= owner.depth and not owner.is_tool]
         if slot := _asked_for(work, mine) or _asked_for(work, deeper):
             slot.run = work
+            if slot.call.arguments is None:
+                slot.call = slot.call._replace(arguments=work.call.arguments)
         elif mine:
             mine[0].slots.append(Slot(work.call, work))
         else:

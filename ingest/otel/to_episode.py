@@ -43,19 +43,13 @@ def assemble(episode_id: str, events: Sequence[Event], blobs: Blobs) -> EpisodeR
     turns = reading.turns()
     failed = (asked_of(each) for each in ranked if tree.kinds[each.span_id] == "model" and not reading.drafts)
     opening = reading.prompt(reading.lead) if reading.lead else next(failed, [])
+    actions = sorted((each.action for each in turns), key=lambda action: action.agent is not None)
     started = EpisodeStarted(
         source="otlp",
         format="otlp",
         messages=tuple(reading.messages(opening or asked_of(top))),
         tools=reading.tools(),
-        model=next(
-            (
-                each.action.model
-                for each in sorted(turns, key=lambda turn: bool(turn.action.agent))
-                if each.action.model
-            ),
-            None,
-        ),
+        model=next((each.model for each in actions if each.model), None),
         time=time_of(tree.spans[0].start_ns),
         unread=tuple(reading.unread),
         **attributes.labels_of(ranked),
@@ -100,13 +94,11 @@ class _Reading:
         """If neither the model's span nor the agent's lists them, those that ran describe themselves."""
         if not (self.lead and self.lead.model):
             return ()
-        around = filter(
-            None, [self.lead.model.span, *self.lead.model.wrappers, self._tree.by_id.get(self.lead.owner.span_id or "")]
-        )
+        model, agent = self.lead.model, self._tree.by_id.get(self.lead.owner.span_id or "")
+        if listed := next(filter(None, map(tools_of, filter(None, [model.span, *model.wrappers, agent]))), None):
+            return listed
         runs = (slot.run for each in self.drafts if self._agent(each) is None for slot in each.slots)
-        return next(filter(None, map(tools_of, around)), ()) or tool_specs(
-            [*{each.call.tool: each.definition() for each in runs if each}.values()]
-        )
+        return tool_specs([each.definition() for each in {each.call.tool: each for each in runs if each}.values()])
 
     def prompt(self, first: Draft) -> list[Said]:
         around = None if first.owner.is_tool else self._tree.by_id.get(first.owner.span_id or "")
@@ -133,24 +125,14 @@ class _Reading:
         model = draft.model
         reply = (model and model.reply) or Said("assistant", [])
         self._note(reply)
-        for result in (each for said in (reply, *draft.told) for each in said.results):
-            self._give(draft.slots, result)
-        self.unread += [
-            f"a call of {each.call.tool[:80]} with no span or result"
-            for each in draft.slots
-            if not (each.run or each.seen)
-        ]
-        self.unread += [
-            *(model.unread if model else ()),
-            *(name for each in draft.slots if each.run for name in each.run.unread if not each.seen),
-        ]
-        slots = [each for each in draft.slots if each.run or each.seen]
+        self.unread += model.unread if model else ()
+        slots = self._answered(draft.slots, [each for said in (reply, *draft.told) for each in said.results])
         calls = [
             ToolCall(tool=each.call.tool, arguments=spelled(each.call.arguments) or "{}", malformed=each.call.malformed)
             for each in slots
         ]
         # What a sender left out must not be learned as an empty reply, or as a call with no arguments.
-        is_recorded = reply.parts or (slots and all(each.call.arguments is not None for each in slots))
+        is_recorded = (reply.parts or slots) and all(each.call.arguments is not None for each in slots)
         said = {"text": reply.text, "reasoning": reply.reasoning or None, "calls": calls, "agent": agent}
         action = ActionProposed.model_validate((model.facts if model else {}) | said | {"imitate": bool(is_recorded)})
         results = [*filter(None, (_observation(each, step) for step, each in enumerate(slots, self._steps + 1)))]
@@ -158,16 +140,19 @@ class _Reading:
         news = [Said(each.role, [part for part in each.parts if not isinstance(part, Result)]) for each in draft.told]
         return Turn(action, observations=results + self._told(news, agent))
 
-    def _give(self, slots: list[Slot], result: Result) -> None:
-        open_slots = [each for each in slots if not each.seen]
-        by_id = (each for each in open_slots if result.id and each.call.id == result.id)
-        by_place = (
-            each for each in open_slots if not (result.id and each.call.id) and result.tool in (None, each.call.tool)
-        )
-        if slot := next(by_id, None) or next(by_place, None):
-            slot.seen = result
-        else:
-            self.unread.append("a result that answers no call")
+    def _answered(self, slots: list[Slot], results: list[Result]) -> list[Slot]:
+        """The calls that ran, as a span of their own or a result shows."""
+        by_id = {each.call.id: each for each in slots if each.call.id} if results else {}
+        for result in results:
+            waiting = (each for each in slots if not each.seen and not (result.id and each.call.id))
+            by_place = (each for each in waiting if result.tool in (None, each.call.tool))
+            if slot := by_id.pop(result.id or "", None) or next(by_place, None):
+                slot.seen = result
+            else:
+                self.unread.append("a result that answers no call")
+        for each in (each for each in slots if not each.seen):
+            self.unread += each.run.unread if each.run else [f"a call of {each.call.tool[:80]} with no span or result"]
+        return [each for each in slots if each.run or each.seen]
 
     def _told(self, conversation: list[Said], agent: str | None) -> list[ObservationReturned]:
         return [

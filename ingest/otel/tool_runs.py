@@ -1,11 +1,12 @@
 """What a tool's span says about its call, without the envelope that a framework put around the values."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tracelake.ingest.dialects.envelopes import messages_in, unwrapped
-from tracelake.ingest.dialects.parts import Call, Result, read_parts, result_of, text_of
+from tracelake.ingest.dialects.parts import Call, Part, Result, read_parts, result_of, text_of
 from tracelake.ingest.formats.shapes import decoded, dig, first_of, label
 from tracelake.ingest.messages import spelled
 from tracelake.ingest.otel.attributes import TOOL_NAMES, failure_of, structure, with_content
@@ -26,6 +27,8 @@ _RESULTS = """gen_ai.tool.call.result tool_response gcp.vertex.agent.tool_respon
               mlflow.spanOutputs""".split()  # noqa: SIM905
 _AS_JSON = "ai.toolCall.result", "ai.toolCall.output", "traceloop.entity.output", "mlflow.spanOutputs"
 """These quote a result that is text."""
+_ENVELOPES = {"gen_ai.completion": {"output"}, "traceloop.entity.output": {"output", "kwargs"}}
+"""LangSmith and OpenLLMetry put what a LangChain tool returned in an object with these keys."""
 _MAY_BE_ARGUMENTS = re.compile(r"(args|arguments|inputs?|params)$")
 _MAY_BE_A_RESULT = re.compile(r"(?<!llm_)(outputs?|result|response)$")
 
@@ -46,10 +49,8 @@ class ToolRun:
 
     def definition(self) -> dict[str, Any] | None:
         named = self.span.attributes
-        schema, description = (
-            first_of(named, f"gen_ai.tool.{name}", f"tool.{other}")
-            for name, other in (("json_schema", "parameters"), ("description",) * 2)
-        )
+        schema = first_of(named, "gen_ai.tool.json_schema", "tool.parameters")
+        description = first_of(named, "gen_ai.tool.description", "tool.description")
         return {"name": self.call.tool, "description": description, "parameters": schema} if schema else None
 
 
@@ -57,60 +58,65 @@ def tool_run(span: SpanReceived) -> ToolRun:
     named, failure = with_content(span), failure_of(span)
     if failure is None and named.get("gen_ai.tool.status") == "error":
         failure = ""
-    told = {each.name: each.attributes for each in span.events}
-    arguments = _arguments(first_of(named, *_ARGUMENTS), span)
-    if arguments is None:
-        arguments = dig(told, "gen_ai.tool.message", "content")
-    if arguments is None:
-        arguments = getattr(_in_messages(named.get("gen_ai.input.messages"), Call), "arguments", None)
-    name = next((name for name in _RESULTS if named.get(name) is not None), "")
-    if blocks := dig(told, "gen_ai.choice", "message"):
-        result: Result | None = Result(text_of(structure(blocks)))
-    else:
-        result = _in_messages(named.get("gen_ai.output.messages"), Result) or (
-            _result(named[name], name) if name else None
-        )
+    arguments, result = _given(span, named), _returned(span, named)
+    # LangSmith gives a tool that raised an empty result.
     if failure is not None and result and result.text == "{}":
         result = None
-    call_id = (
-        first_of(named, *_IDS) or dig(structure(named.get("metadata")), "lc_tool_call_id") or (result and result.id)
-    )
+    call_id = first_of(named, *_IDS) or dig(structure(named.get("metadata")), "lc_tool_call_id")
     tool = spelled(first_of(named, *TOOL_NAMES)) or span.name.removeprefix("execute_tool ")
-    missing = [
-        pattern for pattern, value in ((_MAY_BE_ARGUMENTS, arguments), (_MAY_BE_A_RESULT, result)) if value is None
+    unread = [
+        f"a tool span's attribute {name[:80]}"
+        for pattern, found in ((_MAY_BE_ARGUMENTS, arguments), (_MAY_BE_A_RESULT, result))
+        if found is None
+        for name, value in named.items()
+        if value and name not in _RESULTS and pattern.search(name[-80:])
     ]
-    others = (key for pattern in missing for key, value in named.items() if value and pattern.search(key[-80:]))
-    unread = [f"a tool span's attribute {key[:80]}" for key in others if key not in _RESULTS]
-    return ToolRun(span, Call(tool, arguments, label(call_id)), result, failure, unread)
+    return ToolRun(span, Call(tool, arguments, label(call_id or (result and result.id))), result, failure, unread)
 
 
-def _arguments(value: Any, span: SpanReceived) -> Any:
-    found = structure(value)
-    if isinstance(found, dict) and "traceloop.span.kind" in span.attributes:
+def _given(span: SpanReceived, named: Mapping[str, Any]) -> Any:
+    if (value := first_of(named, *_ARGUMENTS)) is not None:
+        return _without_envelope(value) if "traceloop.span.kind" in named else value
+    calls = _parts(named.get("gen_ai.input.messages"))
+    told = next((each.arguments for each in calls if isinstance(each, Call)), None)
+    return _of_event(span, "gen_ai.tool.message", "content") or told
+
+
+def _returned(span: SpanReceived, named: Mapping[str, Any]) -> Result | None:
+    if blocks := _of_event(span, "gen_ai.choice", "message"):
+        return Result(text_of(structure(blocks)))
+    for part in _parts(named.get("gen_ai.output.messages")):
+        if isinstance(part, Result):
+            return part
+    return next((_result(named[name], name) for name in _RESULTS if named.get(name) is not None), None)
+
+
+def _of_event(span: SpanReceived, name: str, field: str) -> Any:
+    """Strands has the arguments and the result there."""
+    return next((each.attributes.get(field) for each in span.events if each.name == name), None)
+
+
+def _without_envelope(value: Any) -> Any:
+    """OpenLLMetry records a function's `args` and `kwargs`, or all that LangChain's callback was given."""
+    if isinstance(found := structure(value), dict):
         if "input_str" in found:
             return found.get("inputs") or found["input_str"]
         if found.keys() == {"args", "kwargs"} and not found["args"]:
             return found["kwargs"]
-    return value if spelled(value).startswith(("{", "[")) else found
+    return value
 
 
 def _result(value: Any, name: str) -> Result:
     found = decoded(value) if name in _AS_JSON else structure(value)
-    for message in (found, dig(found, "output")):
+    if not isinstance(found, dict):
+        return Result(found if isinstance(found, str) else spelled(value))
+    for message in (found, found.get("output")):
         if isinstance(message, dict) and (fields := unwrapped(message)).get("role") == "tool" and "content" in fields:
             return result_of(fields)
-    # LangSmith and OpenLLMetry give what any of LangChain's steps returned under `output`.
-    if (
-        isinstance(found, dict)
-        and "output" in found
-        and (name, len(found)) in (("gen_ai.completion", 1), ("traceloop.entity.output", 2))
-        and found.keys() <= {"output", "kwargs"}
-    ):
+    if found.keys() == _ENVELOPES.get(name):
         return Result(spelled(found["output"]))
-    is_as_sent = not isinstance(found, str) and spelled(value).startswith(("{", "["))
-    return Result(spelled(value if is_as_sent else found), is_error=dig(found, "isError") is True)
+    return Result(spelled(value), is_error=found.get("isError") is True)
 
 
-def _in_messages(value: Any, kind: type[Call] | type[Result]) -> Any:
-    parts = (part for each in messages_in(value) for part in read_parts(each.get("parts")))
-    return next((each for each in parts if isinstance(each, kind)), None)
+def _parts(messages: Any) -> list[Part]:
+    return [part for each in messages_in(messages) for part in read_parts(each.get("parts"))] if messages else []
