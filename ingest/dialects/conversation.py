@@ -83,7 +83,8 @@ class Said:
 
 def read_conversation(messages: Iterable[Object], *, has_tags: bool = False) -> list[Said]:
     """`has_tags` is for a format that writes calls into the text, where the last one needs no result to show it."""
-    return joined([read_message(each) for message in messages for each in by_role(message)], has_tags=has_tags)
+    apart = (each for place, message in enumerate(messages) for each in by_role(message, place == 0))
+    return joined([*map(read_message, apart)], has_tags=has_tags)
 
 
 def joined(pieces: list[Said], *, has_tags: bool = False) -> list[Said]:

@@ -51,17 +51,17 @@ def system_of(request: Object) -> list[Object]:
     return [{"role": "system", "content": dig(system, "parts") or system}] if system else []
 
 
-def by_role(message: Object) -> list[Object]:
-    """One of Pydantic AI's requests holds the parts of several roles."""
+def by_role(message: Object, is_first: bool) -> list[Object]:
+    """One of Pydantic AI's requests holds the parts of several roles, and repeats the instructions."""
     if message.get("kind") == "response":
         return [{"role": "assistant"} | message]
     if message.get("kind") != "request" or not isinstance(parts := message.get("parts"), list):
         return [message]
-    roles = (_PYDANTIC_ROLES.get(str(dig(each, "part_kind"))) for each in parts)
-    return [
-        {"role": role or "user", "content": each.get("content") if role else [each]}
-        for role, each in zip(roles, parts, strict=True)
-    ]
+    messages = system_of(message) if is_first else []
+    for part in parts:
+        role = _PYDANTIC_ROLES.get(str(dig(part, "part_kind")))
+        messages.append({"role": role or "user", "content": part.get("content") if role else [part]})
+    return messages
 
 
 def _is_item(value: Object) -> bool:

@@ -43,6 +43,7 @@ _MEDIA_FIELDS = re.compile(
     r"source|data|ur[il]|image|audio|video|file_?(id|url|data)|modality|mime|media", re.IGNORECASE
 )
 _NAMED_CALLS = "tool_call", "function_call", "custom_tool_call", "mcp_call"
+_FAILED = "error", "failed", "denied", "interrupted", "retried"
 _BESIDE_TEXT = {"text", "thought", "thoughtSignature", "thought_signature", "cache_control", "providerOptions"}
 
 
@@ -96,7 +97,7 @@ def result_of(holder: Object) -> Result:
     text = "" if output is error else text_of(output)
     if error and error is not True and (cause := spelled(dig(error, "message") or error)) not in text:
         text = f"{text}\n{cause}" if text else cause
-    failed = failed or holder.get("status") in ("error", "failed") or holder.get("part_kind") == "retry-prompt"
+    failed = failed or first_of(holder, "status", "outcome") in _FAILED or holder.get("part_kind") == "retry-prompt"
     return Result(text, label(first_of(holder, *_IDS)), bool(failed), label(first_of(holder, *_NAMES)))
 
 

@@ -17,7 +17,8 @@ _NOT_SHOWN = "system", "progress", "queue-operation", "result"
 def is_entry(value: object) -> bool:
     if not isinstance(value, dict) or "type" not in value or "messages" in value:
         return False
-    return _session(value) is not None or value["type"] in _WITHOUT_SESSION
+    is_said = value["type"] in ("user", "assistant") and isinstance(value.get("message"), dict)
+    return is_said or _session(value) is not None or value["type"] in _WITHOUT_SESSION
 
 
 def begins_another(entry: Object, entries: list[Object]) -> bool:

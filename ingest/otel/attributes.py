@@ -16,6 +16,7 @@ from tracelake.stream.episode_events import SpanReceived
 
 Kind = Literal["tool", "model", "agent", "other"]
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_LANGCHAIN = "openinference.instrumentation.langchain"
 _KIND_NAMES = (
     *("gen_ai.operation.name", "openinference.span.kind", "traceloop.span.kind", "ai.operationId"),
     *("langfuse.observation.type", "mlflow.spanType"),
@@ -87,8 +88,13 @@ def _kind_named(*said: str) -> Kind | None:
 
 def _is_only_named_so(span: SpanReceived) -> bool:
     """OpenInference takes any of LangChain's steps for an agent if its name has the word."""
-    return span.other.get("scope") == "openinference.instrumentation.langchain" and (
-        span.name == "agent" or span.name.startswith("Runnable")
+    return span.other.get("scope") == _LANGCHAIN and (span.name == "agent" or span.name.startswith("Runnable"))
+
+
+def is_a_graph_s_model_step(span: SpanReceived) -> bool:
+    """No span says that a LangGraph agent is one, but the step in which it asks its model has a fixed name."""
+    return span.name in ("agent", "model") and (
+        span.other.get("scope") == _LANGCHAIN or "langsmith.span.kind" in span.attributes
     )
 
 

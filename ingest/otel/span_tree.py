@@ -34,6 +34,12 @@ class SpanTree:
         self.spans = sorted(by_id.values(), key=lambda span: (span.start_ns, -span.end_ns, span.span_id))
         self.root = next((span for span in self.spans if not span.parent_span_id), None)
         self.kinds = {span.span_id: attributes.kind_of(span) for span in self.spans}
+        graphs = (
+            span.parent_span_id or ""
+            for span in self.spans
+            if self.kinds[span.span_id] == "other" and attributes.is_a_graph_s_model_step(span)
+        )
+        self.kinds.update({each: "agent" for each in graphs if self.kinds.get(each) == "other"})
         self._runs = {span.span_id: tool_run(span) for span in self.spans if self.kinds[span.span_id] == "tool"}
         self._above: dict[str, _Within] = {}
         self._descend()
