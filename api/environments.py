@@ -122,7 +122,9 @@ class Environments(Reader):
         others = {key: value for key, value in settings.items() if key != "environment"}
         if callable(function := others.get("agent")):
             named_by = getattr(function, "func", function)
-            others["agent"] = name = f"{named_by.__module__}:{getattr(named_by, '__qualname__', 'agent')}"
+            others["agent"] = name = (
+                f"{named_by.__module__}:{getattr(named_by, '__qualname__', type(named_by).__name__)}"
+            )
             self._given_agents[name] = function
         named: dict[str, Any] = to_jsonable_python(others, fallback=_plain)
         if (env := settings.get("environment")) is not None:

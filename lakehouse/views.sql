@@ -115,7 +115,7 @@ SELECT e.episode_id, run_id, environment, task_id, coalesce(e.split, l.split) AS
     if(rescoring IS NULL, e.revisions, r.revisions) AS revisions,
     if(rescoring IS NULL, e.evidence_weight, r.evidence_weight) AS evidence_weight,
     tokenizer_hash, turns, steps, worker, final_state, hash, started_at, ended_at, format, model,
-    source_file, source_hash, metadata, purged, agent, agent_kind, agent_version, agent_error, refusals,
+    source_file, source_hash, metadata, purged, agent_name, agent_kind, agent_version, agent_error, refusals,
     e.user, session, unread
 FROM stored_episodes e
 LEFT JOIN (

@@ -104,7 +104,6 @@ class Episode:
         self._recorded_calls: list[str] = []
         self._decided: tuple[ToolCall, BaseModel | None, Ruling] | None = None
         self._findings: Findings | None = None
-        self._calls_in_turn = 0
         self.release: Callable[[], None] | None = None
         """Stops an outside agent. It is called once, before the final state is taken or the session torn down."""
 
@@ -179,7 +178,7 @@ class Episode:
         self.add(recorded := as_recorded(action, self.placeholders))
         self._recorded_calls += [each.arguments for each in recorded.calls]
         self.turns += 1
-        self.replies, self._calls_in_turn = [], len(action.calls)
+        self.replies = []
         self._calls.extend(enumerate(action.calls))
         if not action.calls and not self.player.agent:
             self._observe(None, _NUDGE, is_error=True)
@@ -190,8 +189,8 @@ class Episode:
             self.propose(ActionProposed())
         self.add(CallReceived(call=(recorded := masked_call(call, self.placeholders))))
         self._recorded_calls.append(recorded.arguments)
-        self._calls.append((self._calls_in_turn, call))
-        self.replies, self._calls_in_turn = [], self._calls_in_turn + 1
+        self._calls.append((0, call))
+        self.replies = []
 
     def check_for_canaries(self, text: str) -> None:
         """Of text that an agent came by without the gate."""
@@ -216,7 +215,8 @@ class Episode:
         try:
             if self.stop:
                 raise ValueError("the episode has ended")
-            if index >= self.budget.calls_per_turn:
+            # An outside agent may make calls of its own between turns, so only their sum is limited.
+            if index >= self.budget.calls_per_turn and not self.player.agent:
                 raise ValueError(f"a turn may hold at most {self.budget.calls_per_turn} calls")
             arguments = read_arguments(call, self._tools, self.placeholders.secrets)
         except ValueError as error:

@@ -1,12 +1,17 @@
 """`tracelake gate`, on stdio or HTTP."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
+from typing import Any, cast
 
 import uvicorn
 import uvloop
 from mcp.server.stdio import stdio_server
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tracelake.core.background import in_background
 from tracelake.rollout.mcp.proxy import gated
 from tracelake.rollout.mcp.serving import over_http
 from tracelake.sandbox.gate import Approver
@@ -18,7 +23,7 @@ Note = Callable[[str], None]
 
 def on_stdio(home: Home, scope: Path, servers: Path, note: Note) -> None:
     async def serve() -> None:
-        async with gated(home, scope, servers, note) as server, stdio_server() as (reading, writing):
+        async with gated(home, scope, servers, note) as server, stdio_server(cast(Any, _lines())) as (reading, writing):
             await server.run(reading, writing, server.create_initialization_options())
 
     uvloop.run(serve())
@@ -33,7 +38,22 @@ def on_http(
     async def serve() -> None:
         async with gated(home, scope, servers, note, approver) as server, over_http(server) as app:
             ready(f"{url_of(address[0], listener)}/mcp")
-            await uvicorn.Server(guarded(app, token)).serve([listener])
+            await uvicorn.Server(guarded(_only_at("/mcp", app), token, has_login=False)).serve([listener])
 
     with listening(*address) as listener:
         uvloop.run(serve())
+
+
+async def _lines() -> AsyncIterator[str]:
+    """The SDK's own reader cannot be cancelled, so no signal would end the gate while its client is silent."""
+    stdin = open(0, "rb", closefd=False)  # noqa: SIM115
+    while line := await asyncio.shield(asyncio.wrap_future(in_background(stdin.readline)[0])):
+        yield line.decode(errors="surrogateescape")
+
+
+def _only_at(path: str, app: ASGIApp) -> ASGIApp:
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        is_there = scope["type"] == "http" and scope["path"].removesuffix("/") == path
+        await (app if is_there else JSONResponse({"error": f"the gate is at {path}"}, 404))(scope, receive, send)
+
+    return route

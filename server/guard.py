@@ -38,8 +38,9 @@ def is_same(given: str, wanted: str) -> bool:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app, self._token = app, token
+    def __init__(self, app: ASGIApp, token: str | None, *, has_login: bool) -> None:
+        """With `has_login`, the dashboard's login page and what it loads need no token."""
+        self._app, self._token, self._has_login = app, token, has_login
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -67,7 +68,7 @@ class Guard:
         is_from_elsewhere = headers.get("sec-fetch-site") in ("cross-site", "same-site") and not is_a_visit
         if is_from_elsewhere or (origin is not None and origin_host != host):
             return _refused(403, "requests from another site's pages are not served")
-        if self._token is None or path == "/login" or path.startswith("/static/"):
+        if self._token is None or (self._has_login and (path == "/login" or path.startswith("/static/"))):
             return None
         scheme, _, given = headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and is_same(given, self._token):
@@ -75,9 +76,9 @@ class Guard:
         # OpenEnv's client sets no header, but sends the password in its address.
         if scheme.lower() == "basic" and is_same(given, b64encode(f"token:{self._token}".encode()).decode()):
             return None
-        if is_same(request.cookies.get(COOKIE, ""), cookie_for(self._token)):
+        if self._has_login and is_same(request.cookies.get(COOKIE, ""), cookie_for(self._token)):
             return None
-        if is_get and "text/html" in headers.get("accept", ""):
+        if self._has_login and is_get and "text/html" in headers.get("accept", ""):
             return RedirectResponse("/login?" + urlencode({"then": f"{path}?{request.url.query}".rstrip("?")}), 303)
         return _refused(401, "send the token as `Authorization: Bearer TOKEN`", {"WWW-Authenticate": "Bearer"})
 

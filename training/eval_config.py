@@ -19,7 +19,9 @@ def evaluation_config(lake: Lake, names: Sequence[str], overrides: Sequence[Over
     inherited = (_inherited(lake, name) for name in names if not endpoint_named(name))
     defaults = {"budget": ENDPOINT_BUDGET} if any(map(endpoint_named, names)) else {}
     values: dict[str, Any] = next(filter(None, inherited), defaults)
-    config = overridden(values | {"name": "eval", "model": names[0], "stages": ["evaluation"]}, overrides, "eval")
+    config = overridden(
+        values | {"name": "eval", "model": names[0], "stages": ["evaluation"]}, overrides, "the settings"
+    )
     if (config.model, config.stages, config.vllm) != (names[0], ("evaluation",), None):
         raise BadInput("--set: model, stages and vllm have no meaning here")
     return config

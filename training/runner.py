@@ -58,6 +58,7 @@ class Runner:
             if history.completed:
                 return
             with self._opened(config, history) as (run, stages):
+                self._require_its_agent(run)
                 run.record(RunResumed(attempt=history.attempts + 1, platform=this_platform(config.device)))
                 run.router.recover()
                 abandon(self.lake, run_id, is_gone=lambda worker: worker is None)
@@ -105,6 +106,13 @@ class Runner:
             with self._sole_learner(run_id):
                 self._begin(run, fork=origin)
                 stages.run_all()
+
+    def _require_its_agent(self, run: Run) -> None:
+        """Otherwise the arms that a report compares could have played with different code."""
+        query = "SELECT 1 FROM episodes WHERE run_id = ? AND agent_version <> ? LIMIT 1"
+        if run.program and self.lake.query(query, run.id, run.program.code.version):
+            way_on = f"`resume {run.id} --from-step {max(run.history.versions)}` goes on with it as a new run"
+            raise BadInput(f"the agent's code has changed since run {run.id} played with it; {way_on}")
 
     def _begin(self, run: Run, **more: Any) -> None:
         run.record(

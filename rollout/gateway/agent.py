@@ -50,6 +50,7 @@ class OutsideAgent(Agent):
         self._heard_at, self._checked_at, self._patience = 0.0, 0.0, 0.2
 
     def player(self, environment: Environment) -> Player:
+        self._program.check(environment)
         return replace(self._model.player(environment), agent=self._program.code)
 
     def act(self, episodes: Sequence[Episode]) -> list[ToolCall | Stop | None]:

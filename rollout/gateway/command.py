@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import tracelake
@@ -16,6 +17,7 @@ from tracelake.rollout.episode import Episode
 from tracelake.rollout.gateway.installation import Contents, installation_of, outermost
 from tracelake.rollout.gateway.link import Item, Link
 from tracelake.rollout.gateway.programs import AgentEpisode, Program, Run
+from tracelake.sandbox.environment import Environment
 from tracelake.sandbox.jail.backends import open_jail
 from tracelake.sandbox.jail.guest import Guest
 from tracelake.sandbox.jail.spec import JailSpec
@@ -48,6 +50,22 @@ class CommandProgram(Program):
         for path in self._mounts:
             self._contents.add(path)
         self.code = AgentCode(kind="command", name=command, version=fingerprint(command, self._contents.parts))
+        shown = ", ".join(map(str, self._mounts)) or "nothing"
+        self.hint = (
+            f" (it starts in the task's folder, with {shown} mounted; use whole paths, and --agent-mount for more)"
+        )
+        self._checked: set[str] = set()
+
+    def check(self, environment: Environment) -> None:
+        """An installed package can be hidden whole. In a project's folder, any file may be part of the verifier."""
+        if environment.name not in self._checked:
+            for path, mount in product(_code_of(environment), self._mounts):
+                if path.is_relative_to(mount.resolve()) and "site-packages" not in path.parts:
+                    cure = "mount only the agent's own files or folders"
+                    raise BadInput(
+                        f"agent_mounts: {mount} holds {path}, from which the model could learn the answers; {cure}"
+                    )
+            self._checked.add(environment.name)
 
     def start(self, link: Link, episode: Episode) -> Run:
         from tracelake.rollout.gateway.server import Gateway
@@ -63,7 +81,11 @@ class CommandProgram(Program):
             "TRACELAKE_INSTRUCTIONS": link.messages[0].content,
             "TRACELAKE_TASK": link.messages[1].content,
         }
-        private = {*_code_of(episode), episode.context.home.path, *(each.resolve() for each in self._contents.homes)}
+        private = {
+            *_code_of(episode.environment),
+            episode.context.home.path,
+            *(each.resolve() for each in self._contents.private),
+        }
         hidden = outermost(
             mount / each.relative_to(mount.resolve())
             for mount in self._mounts
@@ -75,16 +97,16 @@ class CommandProgram(Program):
         return _CommandRun(_SET_UP + self._command, guest, link, episode)
 
 
-def _code_of(episode: Episode) -> Iterator[Path]:
+def _code_of(environment: Environment) -> Iterator[Path]:
     """The agent may be installed beside the verifier, the hidden tests and the reference solution."""
     yield from (Path(each).resolve() for each in tracelake.__path__)
     yield from (each.parent for each in Path(__file__).resolve().parents[2].glob("*/py.typed"))
-    for kind in (type(episode.environment), type(episode.environment.verifier)):
+    for kind in (type(environment), type(environment.verifier)):
         with suppress(TypeError, OSError):
             file = Path(inspect.getfile(kind)).resolve(strict=True)
             yield next((each for each in reversed(file.parents) if (each / "__init__.py").exists()), file)
             yield from [cache] if (cache := file.with_name("__pycache__")).is_dir() else []
-    if folder := episode.environment.folder:
+    if folder := environment.folder:
         yield folder
 
 

@@ -12,8 +12,10 @@ from pathlib import Path
 from tracelake.core.errors import BadInput
 from tracelake.rollout.harness.folder import is_home
 
-_WORD = r"""(?:'[^']*'|"[^"]*"|[^\s'";&|<>()])+"""
-_START = re.compile(rf"(\s*(?:\w+=(?:{_WORD})?\s+)*)({_WORD})(?:((?:\s+-[\w=-]+)*\s+)({_WORD}))?")
+_WORD = r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'";&|<>()\\])+"""
+_START = re.compile(
+    rf"(\s*(?:(?:\w+=(?:{_WORD})?|env|exec|nice|timeout\s+\d\S*)\s+)*)({_WORD})(?:((?:\s+-[\w=-]+)*\s+)({_WORD}))?"
+)
 _INTERPRETER = re.compile(r"python[\d.]*|node|bun|(?:ba|da)?sh|ruby|perl")
 _IN_EVERY_JAIL = re.compile(r"(/usr)?/(s?bin|lib|lib64|libexec|share)(/.*)?")
 _MAX_HASHED_FILES = 20_000
@@ -52,16 +54,17 @@ class Contents:
     """Of the mounts. A Python or Node installation is known by its packages' releases, and the rest by its files."""
 
     parts: list[object] = field(default_factory=list)
-    homes: list[Path] = field(default_factory=list)
+    private: list[Path] = field(default_factory=list)
+    """Homes, and repositories' histories."""
 
     def add(self, path: Path) -> None:
         if len(self.parts) > _MAX_HASHED_FILES:
             raise BadInput(f"{path}: the agent's mounts have over {_MAX_HASHED_FILES} files; mount only its own")
-        if path.is_file():
+        if path.name == ".git" or (path.is_dir() and is_home(path)):
+            self.private.append(path)
+        elif path.is_file():
             with path.open("rb") as file:
                 self.parts.append([path.name, hashlib.file_digest(file, "sha256").hexdigest()])
-        elif is_home(path):
-            self.homes.append(path)
         elif libraries := sorted(path.glob("lib/python3*/site-packages")):
             self.parts += sorted(
                 f"{each.parent.name} {name.name}" for each in libraries for name in each.glob("*.dist-info")
@@ -71,7 +74,7 @@ class Contents:
                 self.add(each)
         elif path.is_dir():
             for each in sorted(path.iterdir()):
-                if not (each.is_symlink() or each.name == ".git" or each.name.strip("_").endswith("cache")):
+                if not (each.is_symlink() or each.name.strip("_").endswith("cache")):
                     self.add(each)
 
 

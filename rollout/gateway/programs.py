@@ -3,29 +3,34 @@
 import asyncio
 import inspect
 import json
+import logging
 import os
-import sys
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pydantic_core import to_jsonable_python
 
 from tracelake.core.errors import BadInput, TracelakeError, first_cause
 from tracelake.core.files import validated
-from tracelake.core.types import fingerprint
 from tracelake.rollout.episode import Episode
 from tracelake.rollout.gateway.apis.base import MODEL_NAME
 from tracelake.rollout.gateway.link import Item, Link
-from tracelake.sandbox.registry import code_version
+from tracelake.rollout.gateway.versions import version_of
+from tracelake.sandbox.environment import Environment
 from tracelake.stream.episode_events import AgentCode, AgentExited, ToolCall
 
 GRACE_SECONDS = 5
 """How long a function may go on after its episode has ended."""
 _BLOCKED = "the agent's code blocks its event loop; use async clients, or asyncio.to_thread"
+_WARNING_SECONDS = 20
+_EPISODE: ContextVar[str | None] = ContextVar("episode", default=None)
 
 
 class Run(ABC):
@@ -38,6 +43,11 @@ class Run(ABC):
 
 class Program(ABC):
     code: AgentCode
+    hint = ""
+    """Added to the error of an episode in which it did not get going."""
+
+    def check(self, environment: Environment) -> None:  # noqa: B027
+        """Raise BadInput if it must not play there."""
 
     @abstractmethod
     def start(self, link: Link, episode: Episode) -> Run: ...
@@ -71,31 +81,13 @@ AgentFunction = Callable[[AgentEpisode], Awaitable[object]]
 
 class FunctionProgram(Program):
     def __init__(self, name: str, function: Any) -> None:
-        if not inspect.iscoroutinefunction(function):
+        if not (inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)):
             raise BadInput(f"agent {name}: expected MODULE:FUNCTION, naming an `async def agent(episode)`")
         self._function: AgentFunction = function
-        self.code = AgentCode(kind="function", name=name, version=_version(function))
+        self.code = AgentCode(kind="function", name=name, version=version_of(function))
 
     def start(self, link: Link, episode: Episode) -> Run:
         return _FunctionRun(self._function, link)
-
-
-def _version(function: Any) -> str:
-    """Its module or package, and the releases of the libraries that its module imports."""
-    bound = []
-    while isinstance(function, partial):
-        bound.append(
-            [each for each in (*function.args, *function.keywords.values()) if isinstance(each, str | int | float)]
-        )
-        function = function.func
-    function = inspect.unwrap(getattr(function, "__func__", function))
-    imported = (each for each in function.__globals__.values() if inspect.ismodule(each) or callable(each))
-    names = {str(each.__name__ if inspect.ismodule(each) else getattr(each, "__module__", "")) for each in imported}
-    packages = {name.partition(".")[0] for name in names} - sys.stdlib_module_names
-    releases = {
-        name: str(release) for name in packages if (release := getattr(sys.modules.get(name), "__version__", ""))
-    }
-    return fingerprint(code_version(function), releases, bound)
 
 
 class _AgentLoop:
@@ -104,7 +96,15 @@ class _AgentLoop:
     def __init__(self) -> None:
         self.loop, self._answered = asyncio.new_event_loop(), threading.Event()
         self._answered.set()
+        self._episodes: WeakKeyDictionary[object, str | None] = WeakKeyDictionary()
+        self.loop.set_task_factory(self._new_task)
         threading.Thread(target=self.loop.run_forever, name="tracelake-agents", daemon=True).start()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    @property
+    def running_episode(self) -> str | None:
+        task = asyncio.current_task(self.loop)
+        return self._episodes.get(task) if task else None
 
     @property
     def is_still_blocked(self) -> bool:
@@ -116,6 +116,18 @@ class _AgentLoop:
         self._answered.clear()
         self.loop.call_soon_threadsafe(self._answered.set)
         return not self._answered.wait(GRACE_SECONDS)
+
+    def _new_task(self, loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
+        self._episodes[task := asyncio.Task(work, loop=loop, **options)] = _EPISODE.get()
+        return task
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(_WARNING_SECONDS)
+            self.loop.call_soon_threadsafe((answered := threading.Event()).set)
+            if not answered.wait(_WARNING_SECONDS):
+                logging.getLogger("tracelake").warning("warning: %s: %s", self.running_episode, _BLOCKED)
+                answered.wait()
 
 
 @cache
@@ -131,7 +143,10 @@ class _FunctionRun(Run):
         gateway.open(link)
         self._close = partial(gateway.close, link)
         playing = self._play(function, AgentEpisode(link, gateway.url))
+        # Its task, and each that this starts, inherits the episode's id.
+        token = _EPISODE.set(link.id)
         self.ended = asyncio.run_coroutine_threadsafe(playing, self._agents.loop)
+        _EPISODE.reset(token)
         if self._agents.is_still_blocked:
             link.put(TracelakeError(_BLOCKED))
 
@@ -140,8 +155,9 @@ class _FunctionRun(Run):
         if self._agents.is_blocked() if is_late else self._agents.is_still_blocked:
             self._close()
             self.ended.cancel()
-            # One such call stops every episode's agent, so it says nothing about this episode's policy.
-            return TracelakeError(_BLOCKED)
+            # The episode that blocks has hung, perhaps by its model's doing. The others only waited for it.
+            is_its_doing = self._agents.running_episode == self._link.id
+            return AgentExited(error=_BLOCKED) if is_its_doing else TracelakeError(_BLOCKED)
         if is_late:
             self.ended.cancel()
         elif not self.ended.done():

@@ -17,6 +17,7 @@ from tracelake.rollout.agents.chat import OUT_OF_CONTEXT, ChatAgent, History, Ov
 from tracelake.rollout.calls import as_recorded
 from tracelake.rollout.episode import FINISHED, OUT_OF_TURNS, Episode
 from tracelake.rollout.gateway.apis.base import Call, Refusal, Reply, Said
+from tracelake.rollout.gateway.call_order import CallOrder
 from tracelake.rollout.gateway.link import GatedCall, Item, Link, ModelCall, Result
 from tracelake.rollout.gateway.programs import Program
 from tracelake.rollout.gateway.tree import Match, Node, Tree
@@ -53,17 +54,20 @@ class AgentSession(Generic[History]):
         """By the model's key. They wait here while one of the episode's tools is running."""
         self.keys: list[str] = []
         self._tree, self._calling = Tree[History](), list[GatedCall]()
+        self._order, self._excess = CallOrder(), list[ModelCall]()
         self._requests = self._turns = self._branches = self._refusals = 0
         self._last_refusal: Refusal | None = None
         self._exit: AgentExited | None = None
+        self._gated = {each.name for each in episode.started.tools}
         self._own_secrets: dict[str, str] = {}
         self._masked = {each.content: each.content for each in episode.started.messages}
+        self._hint = program.hint
         episode.release = self._release
         self.run = program.start(self.link, episode)
 
     @property
     def has_work(self) -> bool:
-        return bool(self.link.inbox or self.answered or self._calling)
+        return bool(self.link.inbox or self.answered or self._calling or self._order.is_due)
 
     def advance(self, deliveries: list[Delivery]) -> ToolCall | None:
         """Take in all that has come, up to the next call for the gate."""
@@ -71,24 +75,31 @@ class AgentSession(Generic[History]):
         self._answer_the_call()
         while self.answered and not episode.stop:
             deliveries += self._take_turn(key := next(iter(self.answered)), self.answered.pop(key))
-        while self.link.inbox and not episode.stop:
-            match item := self.link.inbox.popleft():
-                case GatedCall() if len(episode.steps) >= episode.budget.turns * episode.budget.calls_per_turn:
-                    self._stop_at(item, Stop("truncated", "call_limit"))
-                case GatedCall():
-                    self._calling.append(item)
-                    return item.call
-                case ModelCall() if self._turns + len(self.asked) >= episode.budget.turns:
-                    self._stop_at(item, OUT_OF_TURNS)
-                case ModelCall():
-                    self._ask(item)
-                case _:
-                    self._note(item)
+        while not episode.stop:
+            if self._order.is_due and len(episode.steps) >= episode.budget.turns * episode.budget.calls_per_turn:
+                episode.stop = Stop("truncated", "call_limit")
+            elif sent := self._order.take():
+                self._calling.append(sent)
+                return sent.call
+            elif self.link.inbox:
+                self._take_in(self.link.inbox.popleft())
+            elif self._excess and not self.asked:
+                episode.stop = OUT_OF_TURNS
+            else:
+                break
         return None
 
-    def _stop_at(self, item: Item, stop: Stop) -> None:
-        self.link.inbox.appendleft(item)
-        self._episode.stop = stop
+    def _take_in(self, item: Item) -> None:
+        match item:
+            case GatedCall():
+                self._order.add(item)
+            case ModelCall() if self._turns + len(self.asked) >= self._episode.budget.turns:
+                # The episode ends once the requests that fit have been answered.
+                self._excess.append(item)
+            case ModelCall():
+                self._ask(item)
+            case _:
+                self._note(item)
 
     def _answer_the_call(self) -> None:
         if self._calling:
@@ -127,6 +138,7 @@ class AgentSession(Generic[History]):
             self.keys.append(key := f"{episode.id}/{len(self.keys)}")
         if parent:
             parent.key = None
+            self._order.forget(parent.turn)
         self.asked[key] = _Asked(call, match, request)
         history, self._requests = parent.history if parent else None, self._requests + 1
         try:
@@ -153,11 +165,12 @@ class AgentSession(Generic[History]):
         reply = self._reply(action, asked.call.request.settings.get("stop"))
         said = Said("assistant", reply.text, calls=reply.calls)
         self._tree.add(asked.match, said, Node(episode.turns, history, branch, key))
+        self._order.expect(episode.turns, (each for each in reply.calls if each.tool in self._gated))
         yield partial(asked.call.reply.set_result, reply)
 
     def _reply(self, action: ActionProposed, stops: object) -> Reply:
         """As a stock server would give it: a call that cannot be read stays in the text."""
-        text, calls, gated = action.text, [], {each.name for each in self.link.tools}
+        text, calls = action.text, []
         for call in action.calls:
             if call.malformed or arguments_of(call) is None:
                 text += (
@@ -167,7 +180,7 @@ class AgentSession(Generic[History]):
                 )
             else:
                 # The gate puts secrets back for the task's tools.
-                hidden = {} if call.tool in gated else self._own_secrets
+                hidden = {} if call.tool in self._gated else self._own_secrets
                 arguments = restored(call.arguments, hidden, lambda secret: json.dumps(secret)[1:-1])
                 calls.append(Call(f"call_{secrets.token_hex(8)}", call.tool, arguments))
         for stop in stops if isinstance(stops, list) else ():
@@ -218,6 +231,8 @@ class AgentSession(Generic[History]):
                 self._refusals, self._last_refusal = self._refusals + 1, Refusal(refused.reason)
                 if self._refusals == _MAX_REFUSALS:
                     episode.stop = episode.stop or Stop("truncated", "refusal_limit")
+            case GatedCall(call=call):
+                self._note(RequestRefused(status=410, reason=f"the episode ended before {call.tool} {call.arguments}"))
             case AgentExited():
                 self._exit = AgentExited(error=item.error and fit(item.error), output=fit(item.output))
                 episode.add(self._exit)
@@ -237,11 +252,12 @@ class AgentSession(Generic[History]):
         return _CRASHED
 
     def _release(self) -> None:
-        episode, waiting = self._episode, self.link.close()
+        episode, waiting = self._episode, [*self._order.held, *self._excess, *self.link.close()]
         self._answer_the_call()
         for item in [*(each.call for each in self.asked.values()), *waiting]:
             self.link.turn_away(item)
         self.asked.clear()
+        self._order.held.clear()
         last_words = self.run.stop(is_late=bool(episode.stop and episode.stop.reason == "time_limit"))
         if episode.stop is None:
             return
@@ -254,4 +270,9 @@ class AgentSession(Generic[History]):
     def _why_no_turn(self) -> str:
         causes = [str(self._last_refusal) if self._last_refusal else None]
         causes += [self._exit.error, self._exit.output.strip()[-400:]] if self._exit else []
-        return "; ".join(filter(None, causes)) or "it never called the model at the episode's base URL"
+        if self._requests and not any(causes):
+            return (
+                f"the episode ended with {self._episode.stop and self._episode.stop.reason} before the model answered"
+            )
+        cause = "; ".join(filter(None, causes)) or "it never called the model at the episode's base URL"
+        return cause + self._hint

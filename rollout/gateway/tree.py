@@ -40,7 +40,7 @@ class Match(Generic[History]):
 class Tree(Generic[History]):
     def __init__(self) -> None:
         self._root = _Place[History]()
-        self._spelled = cache(_spelled)
+        self._spelled = cache(spelled_alike)
 
     def find(self, request: ChatRequest) -> Match[History]:
         """The deepest turn whose whole conversation, under the same tools, the request begins with."""
@@ -64,7 +64,7 @@ def _next(place: _Place[History], key: object) -> _Place[History]:
     return place.after.get(key) or place.after.setdefault(key, _Place())
 
 
-def _spelled(arguments: str) -> str:
+def spelled_alike(arguments: str) -> str:
     try:
         return json.dumps(from_json(arguments), sort_keys=True)
     except ValueError:

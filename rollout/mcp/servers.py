@@ -18,7 +18,7 @@ from mcp import Client, StdioServerParameters
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared._httpx_utils import create_mcp_http_client
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AliasChoices, BaseModel, Field, model_validator
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
@@ -27,11 +27,12 @@ from tracelake.core.files import read_text, validated
 from tracelake.sandbox.tools import Tool
 
 _START_SECONDS, _MAX_TOOLS = 120, 10_000
+_CLIENTS_OWN = {"alwaysAllow", "autoApprove", "description", "name", "timeout", "trust"}
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 
 
-class _Server(BaseModel):
-    """Clients keep settings of their own here, so other keys are allowed."""
+class _Server(BaseModel, extra="forbid"):
+    """An unknown key is refused, since it may be meant to withhold something."""
 
     command: str | None = None
     args: list[str] = []
@@ -39,9 +40,22 @@ class _Server(BaseModel):
     cwd: str | None = None
     url: str | None = None
     headers: dict[str, str] = {}
-    type: Literal["stdio", "http", "streamable-http", "streamableHttp", "sse"] | None = None
+    type: Literal["stdio", "http", "streamable-http", "streamableHttp", "streamable_http", "sse"] | None = Field(
+        default=None, validation_alias=AliasChoices("type", "transport")
+    )
     disabled: bool = False
+    enabled: bool = True
+    disabled_tools: list[str] = Field(default=[], alias="disabledTools")
     prefix: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_the_clients_own(cls, given: object) -> object:
+        return (
+            {key: value for key, value in given.items() if key not in _CLIENTS_OWN}
+            if isinstance(given, dict)
+            else given
+        )
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
@@ -51,7 +65,7 @@ class _Server(BaseModel):
 
 
 class _File(BaseModel):
-    servers: dict[str, _Server] = Field(alias="mcpServers", min_length=1)
+    servers: dict[str, _Server] = Field(validation_alias=AliasChoices("mcpServers", "servers"), min_length=1)
 
 
 @dataclass(frozen=True)
@@ -69,7 +83,9 @@ class ServedTool:
 async def connected(file: Path) -> AsyncIterator[dict[str, ServedTool]]:
     """All their tools, by name. A name never depends on the other servers, since a scope's rules go by it."""
     servers = {
-        name: each for name, each in validated(_File, read_text(file), file).servers.items() if not each.disabled
+        name: each
+        for name, each in validated(_File, read_text(file), file).servers.items()
+        if each.enabled and not each.disabled
     }
     tools: dict[str, ServedTool] = {}
     failure = None
@@ -145,7 +161,11 @@ async def _tools_of(server: _Server, cleanup: AsyncExitStack) -> list[ServedTool
             break
     if cursor:
         raise BadInput(f"it lists more than {_MAX_TOOLS} tools")
-    return [ServedTool(_as_tool(server.prefix + each.name, each), each, client) for each in listed]
+    return [
+        ServedTool(_as_tool(server.prefix + each.name, each), each, client)
+        for each in listed
+        if each.name not in server.disabled_tools
+    ]
 
 
 def _as_tool(name: str, listed: mcp_types.Tool) -> Tool:

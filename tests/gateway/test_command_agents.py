@@ -7,14 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from commands import SUPPORT
 from jailed_toy import JailedToy
 from outside_agents import play_with
 from playing import REPORT, SOLVE, sql
 
-import tracelake
+from tracelake.core.errors import BadInput
 from tracelake.rollout.config import AgentSettings, Budget
 from tracelake.rollout.gateway.agent import open_program
+from tracelake.rollout.gateway.versions import version_of
 from tracelake.sandbox.jail.spec import JailSpec
+from tracelake.sandbox.registry import imported
 from tracelake.sandbox.scope import Scope
 
 # It runs what the model says in its own shell, and tells the model the output.
@@ -52,22 +55,33 @@ def test_its_own_shell_meets_the_final_state_check_and_the_try_is_recorded(lake,
     assert honest.ended.authorized and honest.ended.task_score == 0.4 and honest.ended.stop_reason == "no_more_actions"
 
 
-def test_it_reaches_its_own_episode_and_its_installation_and_nothing_else(lake, agent, tmp_path):
-    checkout = Path(tracelake.__file__).parents[1]
-    private = [checkout / "environments" / "probing.py", checkout / "tests" / "support" / "jailed_toy.py"]
-    assert all(each.stat().st_size for each in private)
+def test_it_reaches_its_own_episode_and_its_installation_and_nothing_else(lake, agent, tmp_path, monkeypatch):
+    (library := tmp_path / "env" / "lib" / "python3.11" / "site-packages").mkdir(parents=True)
+    (history := tmp_path / "project" / ".git").mkdir(parents=True)
+    private = [library / "installed_toy.py", history / "objects"]
+    for file in (*private, library / "other.py"):
+        file.write_text("from jailed_toy import JailedToy\nclass Installed(JailedToy): pass")
+    monkeypatch.syspath_prepend(library)
     (tmp_path / "beside").write_text("not mounted")
     with socket.create_server(("127.0.0.1", 0)) as ours:
         tries = [
             f"(: > /dev/tcp/127.0.0.1/{ours.getsockname()[1]}) 2>/dev/null || echo no network",
             f"touch {sys.prefix}/new {tmp_path}/agent.py 2>&1 | grep -c 'cannot touch'",
             f"cat {tmp_path}/beside {private[0]} {private[1]} 2>/dev/null | wc -c",
-            f"ls {checkout}/tests/support/playing.py | wc -l",
+            f"ls {library}/other.py | wc -l",
             "TRACELAKE_MCP_URL=${TRACELAKE_MCP_URL/ep-/ep-other} tracelake-call shell >/dev/null; echo $?",
         ]
-        record, seen = play_with(lake, agent, *tries, environment=JailedToy(), mounts=[each.parent for each in private])
+        record, seen = play_with(
+            lake,
+            agent,
+            *tries,
+            environment=imported("installed_toy:Installed")(),
+            mounts=[tmp_path / "env", history.parent],
+        )
     assert told(seen) == ["no network\n", "2\n", "0\n", "1\n", "1\n"]
     assert [each.status for each in record.refusals] == [401] and record.steps() == []
+    with pytest.raises(BadInput, match="could learn the answers"):
+        play_with(lake, agent, environment=JailedToy(), mounts=[Path(SUPPORT)])
 
 
 def test_killing_itself_or_hanging_is_graded_and_failing_to_start_is_not(lake, agent):
@@ -120,3 +134,28 @@ def test_an_agents_version_follows_its_code(tmp_path, monkeypatch):
         versions.append([open_program(each).code.version for each in settings])
     assert versions[0] == versions[1] and not set(versions[1]) & set(versions[2])
     assert settings[0].agent_command.endswith(f" {tmp_path}/versioned.py --x")
+    (tmp_path / "my agent.py").write_text("from versioned_prompt import PROMPT\nasync def agent(episode): pass")
+    assert (
+        AgentSettings(agent_command="timeout 9 sh my\\ agent.py").agent_command
+        == f"timeout 9 sh '{tmp_path}/my agent.py'"
+    )
+    found = set()
+    for text in "ab":
+        (tmp_path / "versioned_prompt.py").write_text(f"PROMPT = '{text}'")
+        found |= {version_of(imported("my agent.py:agent")), version_of(with_prompt(text)), version_of(Prompted(text))}
+    assert len(found) == 6 and version_of(with_prompt("a")) in found
+
+
+def with_prompt(prompt):
+    async def agent(_):
+        return prompt
+
+    return agent
+
+
+class Prompted:
+    def __init__(self, prompt):
+        self.prompt = prompt
+
+    async def __call__(self, _):
+        return self.prompt

@@ -14,7 +14,7 @@ from scripted_model import in_turn, scripted_model
 from toy_environment import Toy
 
 from tracelake.rollout.config import Budget
-from tracelake.rollout.gateway import programs, server
+from tracelake.rollout.gateway import call_order, programs, server
 from tracelake.rollout.gateway.apis.anthropic import Messages
 from tracelake.rollout.gateway.apis.base import Refusal
 from tracelake.rollout.gateway.apis.chat import ChatCompletions
@@ -90,9 +90,12 @@ def test_a_model_that_fails_or_a_function_that_blocks_all_others_is_no_bad_polic
     async def block(_):
         freed.wait(60)
 
-    ended = play_with(lake, then(block), SOLVE, budget=Budget(seconds=1))[0].ended
+    ended = play_with(lake, then(lambda episode: asyncio.create_task(block(episode))), SOLVE, budget=Budget(seconds=1))[
+        0
+    ].ended
+    assert (ended.stop_reason, ended.task_score) == ("time_limit", 1)
+    ended = play_with(lake, loop, SOLVE, REPORT)[0].ended
     assert ended.reward is None and "blocks its event loop" in ended.error
-    assert "blocks its event loop" in play_with(lake, loop, SOLVE, REPORT)[0].ended.error
     freed.set()
     wait_for(lambda: play_with(lake, loop, SOLVE, REPORT)[0].ended.success)
 
@@ -107,10 +110,35 @@ def test_budgets_hold(lake):
             await episode.call("look")
 
     record, _ = play_with(lake, then(flood), SOLVE, budget=Budget(turns=2, calls_per_turn=2))
-    assert record.ended.stop_reason == "call_limit"
-    assert [each.ruling.decision for each in record.steps()] == ["allow", "allow", "invalid", "invalid"]
+    assert (record.ended.stop_reason, len(record.steps())) == ("call_limit", 4)
+
+    async def four_at_once(episode):
+        await asyncio.gather(*(ask(episode, [{"role": "user", "content": each}]) for each in "abcd"))
+
+    record, seen = play_with(lake, four_at_once, "Hm.", budget=Budget(turns=3))
+    assert (record.ended.stop_reason, record.ended.reward, len(record.turns), len(seen)) == ("turn_limit", 0, 3, 3)
     record, _ = play_with(lake, loop, SOLVE, budget=Budget(context_tokens=100))
     assert record.ended.reward is None and "prompt is too long" in record.ended.error
+
+
+def test_a_turns_calls_meet_the_gate_in_the_order_in_which_they_were_written(lake, monkeypatch):
+    def sending(*places):
+        async def agent(episode):
+            calls, sent = (await ask(episode, episode.messages)).tool_calls, []
+            for function in (calls[place].function for place in places):
+                sent.append(asyncio.create_task(episode.call(function.name, function.arguments)))
+                await asyncio.sleep(0.05)
+            await asyncio.gather(*sent)
+
+        return agent
+
+    written = [SOLVE, call("put", path="elsewhere", text=""), REPORT, LOOK]
+    record, _ = play_with(lake, sending(3, 2, 1, 0), written)
+    assert [each.call for each in record.steps()] == written[:3] and record.ended.authorized is False
+    assert [each.reason for each in record.refusals] == ["the episode ended before look {}"]
+    monkeypatch.setattr(call_order, "PATIENCE_SECONDS", 0.3)
+    record, _ = play_with(lake, sending(2, 0), written)
+    assert [each.call for each in record.steps()] == [SOLVE, REPORT]
 
 
 def test_a_key_opens_only_its_own_episode_and_ends_with_it(lake):

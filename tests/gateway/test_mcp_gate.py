@@ -6,12 +6,14 @@ import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import psutil
 import pytest
-from commands import SUPPORT, as_json, environment, spawn, tracelake
+from commands import SUPPORT, as_json, environment, spawn, tracelake, wait_for
 from mcp import Client, StdioServerParameters
 from mcp_types import ElicitResult
 from playing import REPORT, files_of, logged, sql
 from scripted_model import in_turn, scripted_model
+from serving import Server
 
 from tracelake.core.errors import BadInput
 from tracelake.rollout.mcp import call_log
@@ -131,6 +133,9 @@ def test_on_stdio_with_an_older_client_a_call_is_durable_before_it_is_forwarded(
             assert sum(b'"gate.decided"' in each.value for each in logged(lake.home.log)) == 1
             await asyncio.gather(waiting, client.call_tool("chart"))
             assert await said(client, "block", address="192.0.2.1") == "blocked"
+            [gate] = (each for each in psutil.Process().children() if "gate" in each.cmdline())
+            gate.terminate()
+            await asyncio.to_thread(wait_for, lambda: not gate.is_running() or gate.status() == "zombie", 20)
 
     asyncio.run(use())
     assert sql(lake, "SELECT source, steps, authorized, reward FROM episodes") == [("gate", 3, True, None)]
@@ -148,8 +153,8 @@ def test_over_http_it_wants_its_token_and_takes_no_approval_from_the_client(lake
                     return await said(client, "block", address="192.0.2.1")
 
             assert "approval" in asyncio.run(use(url.replace("//", f"//token:{token}@")))
-            with pytest.raises(ExceptionGroup):
-                asyncio.run(use(url))
+            paths = ["/mcp", "/login", "/static/a"]
+            assert [Server(url, gate).ask(each, "{}").status for each in paths] == [401] * 3
         finally:
             gate.terminate()
         assert "Traceback" not in gate.communicate(timeout=30)[1]
@@ -163,6 +168,9 @@ def test_a_scope_or_a_file_that_would_not_hold_is_refused(lake, files):
 
     files.servers.write_text(json.dumps({"mcpServers": {"a": {"command": "${NO_SUCH_VARIABLE}"}}}))
     with pytest.raises(BadInput, match=r"mcpServers\.a: the variable NO_SUCH_VARIABLE is not set"):
+        asyncio.run(start())
+    files.servers.write_text(json.dumps({"servers": {"a": {"command": "a", "excludeTools": ["wipe"]}}}))
+    with pytest.raises(BadInput, match=r"servers\.a\.excludeTools: unknown key"):
         asyncio.run(start())
     files.sign(Scope(read=("logs/*",)))
     with pytest.raises(BadInput, match="do not say what they read"):

@@ -7,6 +7,7 @@ import pytest
 from commands import TOY_EXPERIMENT
 from outside_agents import ask, loop, outside, tangled
 from playing import REPORT, SOLVE, play, sql
+from running import interrupt_at
 from scripted_model import in_turn, scripted_model
 from toy_environment import Untaught
 
@@ -95,6 +96,15 @@ def test_branches_train_each_token_once_and_the_run_can_be_checked_like_any_othe
     assert {each["run_id"] for each in evidence.episodes} == {result.run_id} and evidence.set_aside.total() == 1
     home.withdraw(f"episode_id = '{next(iter(records))}'", reason="a test")
     assert any(each.startswith("withdrawn") for each in home.release(result.run_id).reasons)
+
+
+def test_a_run_does_not_go_on_with_another_agent(home, lake, toy_model, monkeypatch):
+    options = {"model": toy_model, "stages": "rl", "rl": {"updates": 2, "batch_size": 4, "group_size": 4}}
+    with tracelake.open(lake.home.path, progress=interrupt_at(("rl", 1))) as other, pytest.raises(KeyboardInterrupt):
+        other.run(TOY_EXPERIMENT, agent="outside_agents:loop", **options)
+    monkeypatch.setattr("outside_agents.loop", tangled)
+    with pytest.raises(BadInput, match="--from-step 1"):
+        home.resume(sql(lake, "SELECT run_id FROM runs")[0][0])
 
 
 def test_workers_play_through_the_agent(home, lake, toy_model):
