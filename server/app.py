@@ -14,7 +14,6 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from tracelake.core.errors import BadInput, NotFound, TracelakeError
-from tracelake.ingest.rereading import read_episode
 from tracelake.replay.sources import Sources
 from tracelake.server import json_routes, pages
 from tracelake.server.background_materializer import BackgroundMaterializer, ServedLake
@@ -41,10 +40,9 @@ def serve(
     token = token_for(host)
     home.require_role("worker", "the OTLP receiver")
     lake = ServedLake(home, BackgroundMaterializer(home, note))
-    lake.reader.assemble = read_episode
     with listening(host, port) as listener, closing(Feed(lake)) as feed, ExitStack() as stack:
         state = AppState(lake, lake.materializer, feed, Sources(lake), token, query_seconds)
-        config, grpc_address = guarded(_app(state), token), None
+        config, grpc_address = guarded(_app(state), token, has_login=True), None
         state.materializer.start()
         stack.callback(state.materializer.stop)
         if grpc_port is not None or port == OTLP_HTTP_PORT:

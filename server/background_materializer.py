@@ -14,7 +14,7 @@ from tracelake.core.errors import TracelakeError
 from tracelake.core.process import collect_less_often
 from tracelake.core.storage import Storage
 from tracelake.ingest.lakes import open_lake
-from tracelake.ingest.otel.to_episode import assemble
+from tracelake.ingest.rereading import read_episode
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.upkeep.maintenance import rounds
 from tracelake.stream.home import Home
@@ -95,7 +95,7 @@ class ServedLake(Lake):
     """It leaves the work of keeping fresh to the materializer."""
 
     def __init__(self, home: Home, materializer: BackgroundMaterializer) -> None:
-        super().__init__(home, assemble)
+        super().__init__(home, read_episode)
         self.materializer = materializer
 
     def refresh(self, *, events_only: bool = False) -> None:

@@ -38,7 +38,7 @@ def on_http(
     async def serve() -> None:
         async with gated(home, scope, servers, note, approver) as server, over_http(server) as app:
             ready(f"{url_of(address[0], listener)}/mcp")
-            await uvicorn.Server(guarded(_only_at("/mcp", app), token, has_login=False)).serve([listener])
+            await uvicorn.Server(guarded(_only_at("/mcp", app), token)).serve([listener])
 
     with listening(*address) as listener:
         uvloop.run(serve())

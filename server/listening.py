@@ -38,7 +38,7 @@ def url_of(host: str, listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
 
-def guarded(app: ASGIApp, token: str | None, *, has_login: bool = True) -> uvicorn.Config:
+def guarded(app: ASGIApp, token: str | None, *, has_login: bool = False) -> uvicorn.Config:
     return uvicorn.Config(
         Guard(app, token, has_login=has_login),
         log_level="error",

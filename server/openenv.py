@@ -89,7 +89,7 @@ def serve(
     token, host = token_for(address[0]), client.host(name, budget={"turns": turns})
     with listening(*address) as listener:
         ready(url_of(address[0], listener))
-        uvicorn.Server(guarded(_app(host, sessions), token, has_login=False)).run([listener])
+        uvicorn.Server(guarded(_app(host, sessions), token)).run([listener])
 
 
 def _app(host: Host, sessions: int) -> FastAPI:

@@ -200,6 +200,8 @@ class ModelRequest(Stored):
     """The turn whose conversation it continues."""
     messages: tuple[RequestMessage, ...]
     """Those that follow the parent's reply."""
+    rewrites: bool = Field(default=False, exclude_if=not_)
+    """Whether they hold a reply that the model did not write so, and that no earlier request showed."""
     tools: tuple[ToolSpec, ...] | None = None
     """None if they are the parent's or, without a parent, the task's."""
     ignored: dict[str, JsonValue] = {}  # noqa: RUF012

@@ -38,13 +38,17 @@ class Turn:
     observations: list[ObservationReturned] = field(default_factory=list)
     decided_at: list[datetime] = field(default_factory=list)
     """One for each ruling."""
+    observed_at: list[datetime] = field(default_factory=list)
+    """One for each observation."""
+    span: tuple[datetime, datetime] | None = None
+    """From the event before its action to that action."""
 
     @property
     def prefix(self) -> str | None:
         """How an outside agent's request relates to the earlier ones."""
         if not (request := self.action.request):
             return None
-        if any(each.role == "assistant" for each in request.messages):
+        if request.rewrites:
             return "rewritten"
         if request.parent is None:
             return "new"
@@ -130,7 +134,7 @@ class EpisodeRecord:
                 continue
             match read_payload(event, blobs):
                 case ActionProposed() as action:
-                    turns.append(Turn(action))
+                    turns.append(Turn(action, span=(chain[event.seq - 1].time, event.time)))
                 case CallReceived(call=call) if turns:
                     action = turns[-1].action
                     turns[-1] = replace(turns[-1], action=action.model_copy(update={"calls": (*action.calls, call)}))
@@ -143,6 +147,7 @@ class EpisodeRecord:
                     turns[-1].decided_at.append(event.time)
                 case ObservationReturned() as observation if turns:
                     turns[-1].observations.append(observation)
+                    turns[-1].observed_at.append(event.time)
                 case ObservationReturned(step=None) as told if started.source in FOREIGN_SOURCES:
                     opening = (*started.messages, Message(role=told.role or "user", content=told.text))
                     started = started.model_copy(update={"messages": opening})
@@ -199,7 +204,7 @@ class EpisodeRecord:
 
     def own_calls(self, turn: Turn) -> list[ToolCall]:
         """Those of an outside agent's own tools, which no gate sees."""
-        gated = {each.name for each in self.started.tools}
+        gated = {each.name for each in self.started.tools} | {each.tool for each in turn.action.calls}
         return [each for each in turn.action.request.calls if each.tool not in gated] if turn.action.request else []
 
     @cached_property

@@ -38,11 +38,13 @@ class ConversationRows:
             row["call_message"], self._unanswered[step.number] = self._position, row
         # Those that a crash kept from the gate.
         self._add_calls(action.calls[len(steps) :], number, action.agent)
-        for told in turn.observations:
+        for place, told in enumerate(turn.observations):
             if told.step not in self._step_numbers:
                 self._add_message(told.role or ("user" if told.step is None else "tool"), told.text, number, told.agent)
             elif answered := self._unanswered.pop(told.step, None):
                 answered["result_message"] = self._position = self._position + 1
+                if answered["decision"]:
+                    answered["seconds"] = (turn.observed_at[place] - answered["started_at"]).total_seconds()
 
     def _add_calls(self, calls: Iterable[ToolCall], turn: int, agent: str | None) -> None:
         for call in calls:
@@ -58,6 +60,8 @@ class ConversationRows:
 def _turn_row(record: EpisodeRecord, number: int, turn: Turn) -> Row:
     action, model = turn.action, turn.action.model or record.started.model
     row = {"episode_id": record.id, "turn": number, **vars(action), "model": model}
+    if turn.span and not record.is_foreign and not action.started_at:
+        row |= {"started_at": turn.span[0], "seconds": (turn.span[1] - turn.span[0]).total_seconds()}
     if action.cost is not None:
         row["cost_basis"] = "source"
     elif (cost := list_cost(model, action, action.started_at or record.started.time or record.first.time)) is not None:

@@ -126,6 +126,8 @@ class AgentSession(Generic[History]):
             api=given.api,
             parent=parent.turn if parent else None,
             messages=tuple(map(self._as_recorded, match.new)),
+            # Before the first turn, replies in a prompt are only examples.
+            rewrites=match.has_unknown_reply and self._turns > 0,
             tools=None if parent or tools == episode.started.tools else tools,
             ignored=episode.placeholders.mask_values(
                 {name: each for name, each in wanted.items() if used.get(name) != each}

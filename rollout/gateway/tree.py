@@ -35,6 +35,7 @@ class Match(Generic[History]):
     parent: Node[History] | None
     new: Sequence[Said]
     place: _Place[History]
+    has_unknown_reply: bool
 
 
 class Tree(Generic[History]):
@@ -45,10 +46,13 @@ class Tree(Generic[History]):
     def find(self, request: ChatRequest) -> Match[History]:
         """The deepest turn whose whole conversation, under the same tools, the request begins with."""
         place, parent, known = _next(self._root, to_json(request.tools)), None, 0
+        has_unknown_reply = False
         for count, said in enumerate(request.messages, 1):
-            if (place := _next(place, self._key(said))).node:
+            key = self._key(said)
+            has_unknown_reply |= said.role == "assistant" and key not in place.after
+            if (place := _next(place, key)).node:
                 parent, known = place.node, count
-        return Match(parent, request.messages[known:], place)
+        return Match(parent, request.messages[known:], place, has_unknown_reply)
 
     def add(self, match: Match[History], reply: Said, node: Node[History]) -> None:
         _next(match.place, self._key(reply)).node = node

@@ -73,7 +73,7 @@ class Demonstrations:
         admission = run.admission()
         admission.admit_foreign({(each.name, task) for each in run.environments for task in _held_out(each)})
         if earlier := accepted_demonstrations(run.lake, run.id):
-            return list(admission.read(earlier, self.left_out).values())
+            return list(admission.read(earlier, self.left_out, chosen_before=True).values())
         query = "SELECT episode_id, hash FROM episodes WHERE episode_id IN (SELECT unnest(?)) ORDER BY episode_id"
         matching = [EpisodeRef(**row) for row in run.lake.query(query, ["", *run.lake.matching(condition)])]
         random.Random(run.seed("demonstrations")).shuffle(matching)
