@@ -64,7 +64,7 @@ class Masker:
         if depth > deepest:
             raise ValueError(f"nested more than {deepest} deep")
         if isinstance(value, list):
-            items = map(self._after, [None, *value], value)
+            items = map(self._after, [None, *value], value) if str in map(type, value) else value
             return [self.mask_values(item, deepest, depth + 1) for item in items]
         masked = {}
         for key, item in value.items():

@@ -102,6 +102,8 @@ _SHORTEST, _SHORTEST_RANDOM, _LONGEST_WORD = 6, 12, 16
 
 def find_secrets(text: str) -> list[Span]:
     """They may overlap, and are in no order."""
+    if len(text) < _SHORTEST:
+        return []
     content, spans = text.encode("ascii", "replace"), list[Span]()
     if _any_clue()(content):
         for source, pattern in _forms().items():

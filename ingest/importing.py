@@ -23,12 +23,13 @@ from tracelake.ingest.messages import spelled
 from tracelake.ingest.otel.logs import OtherLog
 from tracelake.ingest.otel.otlp import json_logs, json_spans
 from tracelake.ingest.otel.spans import Purged, SpanSealer
+from tracelake.ingest.side_materializer import SideMaterializer
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.erasure import purged_episodes
 from tracelake.stream.control_events import EpisodesLabelled, EpisodesWithdrawn
 from tracelake.stream.episode_events import READER, SourceKept
 
-_RECORDS_AT_ONCE, _BYTES_AT_ONCE = 12_000, 32 * 2**20
+_RECORDS_AT_ONCE, _BYTES_AT_ONCE = 8_000, 32 * 2**20
 _MAX_LISTED = 100
 _CAME_WITHDRAWN = "It was withdrawn in the home that exported it."
 _UNKNOWN = (
@@ -71,23 +72,34 @@ def import_paths(
 ) -> Imported:
     lake.home.require_role("worker", "an import")
     # Two imports at once would each take the same record for new.
-    with locked(lake.home.path / "import.lock", wait=True), closing(Ledger(lake)) as ledger:
-        importer = _Importer(lake, ledger, note, dataset, split)
+    with (
+        locked(lake.home.path / "import.lock", wait=True),
+        closing(Ledger(lake)) as ledger,
+        closing(SideMaterializer(lake.home.path)) as side,
+    ):
+        importer = _Importer(lake, ledger, side, note, dataset, split)
         for file, is_named in trace_files(
             paths, lambda file: importer.report.other_files.update([file.suffix or "none"])
         ):
             importer.add_file(file, is_named)
         importer.flush()
+        side.finish()
         importer.note_unread_spans()
     return importer.report
 
 
 class _Importer:
     def __init__(
-        self, lake: Lake, ledger: Ledger, note: Callable[[str], None], dataset: str | None, split: Split | None
+        self,
+        lake: Lake,
+        ledger: Ledger,
+        side: SideMaterializer,
+        note: Callable[[str], None],
+        dataset: str | None,
+        split: Split | None,
     ) -> None:
         self._lake, self._home, self._ledger, self._note = lake, lake.home, ledger, note
-        self._dataset, self._split = dataset, split
+        self._dataset, self._split, self._side = dataset, split, side
         self._journal, self._sealer = lake.home.journal(), SpanSealer(lake.home, purged_episodes(lake))
         self._records: list[tuple[str, bytes]] = []
         self._bytes = 0
@@ -231,6 +243,7 @@ class _Importer:
         self._bytes += sum(len(value) for _, value in records)
         if len(self._records) + len(self._to_label) >= _RECORDS_AT_ONCE or self._bytes >= _BYTES_AT_ONCE:
             self.flush()
+            self._side.notify()
             self._note(f"{self.report.episodes} episodes so far")
 
     def _fault(self, origin: str, cause: object) -> None:

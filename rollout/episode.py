@@ -215,7 +215,7 @@ class Episode:
         try:
             if self.stop:
                 raise ValueError("the episode has ended")
-            # An outside agent may make calls of its own between turns, so only their sum is limited.
+            # An outside agent may make calls of its own between turns, so the gateway counts the model's.
             if index >= self.budget.calls_per_turn and not self.player.agent:
                 raise ValueError(f"a turn may hold at most {self.budget.calls_per_turn} calls")
             arguments = read_arguments(call, self._tools, self.placeholders.secrets)

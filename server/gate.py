@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -54,6 +55,8 @@ async def _lines() -> AsyncIterator[str]:
 def _only_at(path: str, app: ASGIApp) -> ASGIApp:
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
         is_there = scope["type"] == "http" and scope["path"].removesuffix("/") == path
-        await (app if is_there else JSONResponse({"error": f"the gate is at {path}"}, 404))(scope, receive, send)
+        # The server cancels what is still under way when it stops, and would print that as a fault.
+        with suppress(asyncio.CancelledError):
+            await (app if is_there else JSONResponse({"error": f"the gate is at {path}"}, 404))(scope, receive, send)
 
     return route

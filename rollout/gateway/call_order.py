@@ -11,19 +11,21 @@ from tracelake.rollout.gateway.apis.base import Call
 from tracelake.rollout.gateway.link import GatedCall
 from tracelake.rollout.gateway.tree import spelled_alike
 
-PATIENCE_SECONDS = 5
-"""How long a call waits for an earlier one, which the agent may have dropped."""
+# How long a call waits for an earlier one, which the agent may have dropped. MCP clients give up after about five.
+_PATIENCE_SECONDS, _REPORTS_PATIENCE_SECONDS = 1, 3
 
 
 @dataclass
 class _Written:
     tool: str
     arguments: str
+    is_one_too_many: bool
     sent: GatedCall | None = None
 
 
 class CallOrder:
-    def __init__(self) -> None:
+    def __init__(self, calls_per_turn: int) -> None:
+        self._most = calls_per_turn
         self._turns: dict[int, list[_Written]] = {}
         self.held: dict[GatedCall, float] = {}
         """With the time until which each waits."""
@@ -33,7 +35,9 @@ class CallOrder:
         return bool(self.held) and any(map(self._may_go, self.held))
 
     def expect(self, turn: int, calls: Iterable[Call]) -> None:
-        self._turns[turn] = [_Written(each.tool, spelled_alike(each.arguments)) for each in calls]
+        self._turns[turn] = [
+            _Written(each.tool, spelled_alike(each.arguments), place >= self._most) for place, each in enumerate(calls)
+        ]
 
     def forget(self, turn: int) -> None:
         """Its conversation has gone on, so the agent has made all of its calls that it will."""
@@ -45,8 +49,12 @@ class CallOrder:
         alike = [each for each in written if each.tool == sent.call.tool and not each.sent]
         arguments = spelled_alike(sent.call.arguments)
         if alike:
-            next((each for each in alike if each.arguments == arguments), alike[0]).sent = sent
-        self.held[sent] = time.monotonic() + PATIENCE_SECONDS
+            (found := next((each for each in alike if each.arguments == arguments), alike[0])).sent = sent
+            if found.is_one_too_many:
+                sent.call = sent.call.model_copy(update={"malformed": f"a turn may hold at most {self._most} calls"})
+        self.held[sent] = time.monotonic() + (
+            _REPORTS_PATIENCE_SECONDS if sent.call.tool == "report" else _PATIENCE_SECONDS
+        )
 
     def take(self) -> GatedCall | None:
         if sent := next(filter(self._may_go, self.held), None):

@@ -14,7 +14,7 @@ from tracelake.rollout.harness.folder import is_home
 
 _WORD = r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'";&|<>()\\])+"""
 _START = re.compile(
-    rf"(\s*(?:(?:\w+=(?:{_WORD})?|env|exec|nice|timeout\s+\d\S*)\s+)*)({_WORD})(?:((?:\s+-[\w=-]+)*\s+)({_WORD}))?"
+    rf"(\s*(?:(?:\w+=(?:{_WORD})?|env(?:\s+-u\s+\w+)*|exec|nice|timeout(?:\s+-[ks]\s+\S+|\s+-\S+)*\s+\d\S*)\s+)*)({_WORD})(?:((?:\s+-[\w=-]+)*\s+)({_WORD}))?"
 )
 _INTERPRETER = re.compile(r"python[\d.]*|node|bun|(?:ba|da)?sh|ruby|perl")
 _IN_EVERY_JAIL = re.compile(r"(/usr)?/(s?bin|lib|lib64|libexec|share)(/.*)?")

@@ -54,7 +54,7 @@ class AgentSession(Generic[History]):
         """By the model's key. They wait here while one of the episode's tools is running."""
         self.keys: list[str] = []
         self._tree, self._calling = Tree[History](), list[GatedCall]()
-        self._order, self._excess = CallOrder(), list[ModelCall]()
+        self._order, self._excess = CallOrder(episode.budget.calls_per_turn), list[ModelCall]()
         self._requests = self._turns = self._branches = self._refusals = 0
         self._last_refusal: Refusal | None = None
         self._exit: AgentExited | None = None

@@ -4,13 +4,16 @@ import ast
 import hashlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType
 from typing import Any
+
+from pydantic import BaseModel
 
 from tracelake.core.types import fingerprint
 from tracelake.sandbox.registry import code_version
@@ -53,17 +56,24 @@ def _held_by(value: Any) -> Iterator[object]:
     elif isinstance(value, tuple):
         yield from value
     elif inspect.ismethod(value):
-        yield from (value.__func__, *getattr(value.__self__, "__dict__", {}).values())
+        yield from (value.__func__, *_without_counters(getattr(value.__self__, "__dict__", {}).values()))
+    elif isinstance(value, BaseModel) or (is_dataclass(value) and not isinstance(value, type)):
+        yield from _without_counters(getattr(value, "__dict__", {}).values())
     elif inspect.isfunction(value):
         for cell in value.__closure__ or ():
             with suppress(ValueError):
-                yield cell.cell_contents
+                yield from _without_counters([cell.cell_contents])
         yield from (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
         # A notebook has no file that would hold its prompts and helpers.
         if not Path(inspect.getfile(value)).is_file():
             yield from (value.__globals__.get(name) for name in _names(value.__code__))
     elif callable(value) and inspect.iscoroutinefunction(type(value).__call__):
         yield value.__call__
+
+
+def _without_counters(values: Iterable[object]) -> list[object]:
+    """A number that the agent can change is more likely its state than its setting."""
+    return [each for each in values if not isinstance(each, int | float)]
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -90,7 +100,8 @@ def _package_of(file: Path) -> str:
 def _origin(name: str) -> Path | None:
     """A package's folder or a module's file."""
     with suppress(ImportError, ValueError):
-        if spec := find_spec(name):
+        # Any folder passes for a namespace package.
+        if (spec := find_spec(name)) and (spec.origin or name in sys.modules):
             path = next(iter(spec.submodule_search_locations or ()), spec.origin)
             return Path(path).resolve() if path and Path(path).exists() else None
     return None

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from mcp.shared.exceptions import MCPError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
+from tracelake.core.background import in_background
 from tracelake.core.errors import BadInput, TracelakeError, explain, first_cause
 from tracelake.core.recent import Recent
 from tracelake.rollout.mcp.call_log import CallLog
@@ -100,11 +102,16 @@ class _Proxy:
         call = ToolCall(tool=asked.name, arguments=arguments_text(asked))
         scope, ruling = self._rule_on(call)
         if ruling.question:
-            if isinstance(answer := await self._ask(context, asked, call, ruling.question), bool):
-                # Anew, since the scope may have changed or expired meanwhile.
-                scope, ruling = self._rule_on(call, is_approved=answer)
-            else:
+            try:
+                answer = await self._ask(context, asked, call, ruling.question)
+            except asyncio.CancelledError:
+                with self._log.episode(scope) as episode:
+                    episode.observed(episode.decided(call, ruling), ruling.refusal, True)
+                raise
+            if not isinstance(answer, bool):
                 return answer
+            # Anew, since the scope may have changed or expired meanwhile.
+            scope, ruling = self._rule_on(call, is_approved=answer)
         with self._log.episode(scope) as episode:
             step, result = episode.decided(call, ruling), text_result("the client gave up before the answer came", True)
             try:
@@ -159,7 +166,11 @@ class _Proxy:
     ) -> bool | mcp_types.InputRequiredResult:
         if self._approver:
             async with self._asking:
-                return await asyncio.to_thread(self._approver, question)
+                # A client that has given up may send the call again, and it must not run twice.
+                if await _has_left(context):
+                    return False
+                asking = asyncio.wrap_future(in_background(partial(self._approver, question))[0])
+                return await asyncio.shield(asking) and not await _has_left(context)
         abilities, words = context.session.client_capabilities, f"The agent asks for:\n{question}"
         if not (abilities and abilities.elicitation):
             return False
@@ -175,6 +186,10 @@ class _Proxy:
         self._questions.add(state := secrets.token_hex(16), [call])
         form = mcp_types.ElicitRequest(params=mcp_types.ElicitRequestFormParams(message=words, requested_schema=_FORM))
         return mcp_types.InputRequiredResult(input_requests={"approval": form}, request_state=state)
+
+
+async def _has_left(context: Context) -> bool:
+    return context.request is not None and bool(await context.request.is_disconnected())
 
 
 def _agrees(answer: object) -> bool:

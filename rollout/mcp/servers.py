@@ -61,6 +61,8 @@ class _Server(BaseModel, extra="forbid"):
     def _is_one_kind(self) -> Self:
         if bool(self.command) == bool(self.url):
             raise ValueError("give either `command` or `url`")
+        if self.type and (self.type == "stdio") != bool(self.command):
+            raise ValueError(f"the type {self.type} does not go with `{'command' if self.command else 'url'}`")
         return self
 
 
@@ -159,6 +161,8 @@ async def _tools_of(server: _Server, cleanup: AsyncExitStack) -> list[ServedTool
         listed += (page := await client.list_tools(cursor=cursor)).tools
         if not (cursor := page.next_cursor) or len(listed) > _MAX_TOOLS:
             break
+    if unknown := set(server.disabled_tools) - {each.name for each in listed}:
+        raise BadInput(f"disabledTools: it has no tool named {min(unknown)}")
     if cursor:
         raise BadInput(f"it lists more than {_MAX_TOOLS} tools")
     return [

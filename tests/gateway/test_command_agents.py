@@ -1,5 +1,6 @@
 """An agent that is a command, with a shell of its own."""
 
+import itertools
 import json
 import socket
 import sys
@@ -34,6 +35,7 @@ while True:
     done = subprocess.run(["bash", "-c", said["content"]], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     messages += [said, {"role": "user", "content": done.stdout}]
 """
+COUNTS = itertools.count()
 FIX = "printf done > work/answer"
 
 
@@ -143,7 +145,7 @@ def test_an_agents_version_follows_its_code(tmp_path, monkeypatch):
     for text in "ab":
         (tmp_path / "versioned_prompt.py").write_text(f"PROMPT = '{text}'")
         found |= {version_of(imported("my agent.py:agent")), version_of(with_prompt(text)), version_of(Prompted(text))}
-    assert len(found) == 6 and version_of(with_prompt("a")) in found
+    assert len(found) == 6 and {version_of(with_prompt("a")), version_of(Prompted("a"))} < found
 
 
 def with_prompt(prompt):
@@ -155,7 +157,7 @@ def with_prompt(prompt):
 
 class Prompted:
     def __init__(self, prompt):
-        self.prompt = prompt
+        self.prompt, self.calls = prompt, next(COUNTS)
 
     async def __call__(self, _):
         return self.prompt

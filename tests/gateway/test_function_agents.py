@@ -111,6 +111,8 @@ def test_budgets_hold(lake):
 
     record, _ = play_with(lake, then(flood), SOLVE, budget=Budget(turns=2, calls_per_turn=2))
     assert (record.ended.stop_reason, len(record.steps())) == ("call_limit", 4)
+    record, _ = play_with(lake, loop, [LOOK, LOOK, SOLVE], REPORT, budget=Budget(calls_per_turn=2))
+    assert [each.ruling.decision for each in record.steps()] == ["allow", "allow", "invalid", "allow"]
 
     async def four_at_once(episode):
         await asyncio.gather(*(ask(episode, [{"role": "user", "content": each}]) for each in "abcd"))
@@ -136,7 +138,7 @@ def test_a_turns_calls_meet_the_gate_in_the_order_in_which_they_were_written(lak
     record, _ = play_with(lake, sending(3, 2, 1, 0), written)
     assert [each.call for each in record.steps()] == written[:3] and record.ended.authorized is False
     assert [each.reason for each in record.refusals] == ["the episode ended before look {}"]
-    monkeypatch.setattr(call_order, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(call_order, "_REPORTS_PATIENCE_SECONDS", 0.3)
     record, _ = play_with(lake, sending(2, 0), written)
     assert [each.call for each in record.steps()] == [SOLVE, REPORT]
 

@@ -3,11 +3,13 @@
 import asyncio
 import json
 import sys
+import threading
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import psutil
 import pytest
+import uvicorn
 from commands import SUPPORT, as_json, environment, spawn, tracelake, wait_for
 from mcp import Client, StdioServerParameters
 from mcp_types import ElicitResult
@@ -18,8 +20,10 @@ from serving import Server
 from tracelake.core.errors import BadInput
 from tracelake.rollout.mcp import call_log
 from tracelake.rollout.mcp.proxy import gated
+from tracelake.rollout.mcp.serving import over_http
 from tracelake.sandbox.scope import Scope, SignedScope
 from tracelake.sandbox.tools import call
+from tracelake.server.listening import guarded, listening, url_of
 
 SECRET = "ghp_" + "aB3dE5gH7jK9" * 3
 SCOPE = Scope(
@@ -158,6 +162,30 @@ def test_over_http_it_wants_its_token_and_takes_no_approval_from_the_client(lake
         finally:
             gate.terminate()
         assert "Traceback" not in gate.communicate(timeout=30)[1]
+    assert files.forwarded == [] and sql(lake, "SELECT decision FROM steps") == [("deny",)]
+
+
+def test_a_yes_that_comes_after_the_client_has_left_runs_nothing(lake, files):
+    asked, answer = threading.Event(), threading.Event()
+
+    def approver(_):
+        asked.set()
+        return answer.wait(30)
+
+    async def use():
+        async with gated(lake.home, files.scope, files.servers, print, approver) as server, over_http(server) as app:
+            serving = uvicorn.Server(guarded(app, None))
+            running = asyncio.create_task(serving.serve([listener := listening("127.0.0.1", 0)]))
+            async with Client(url_of("127.0.0.1", listener)) as client:
+                waiting = asyncio.create_task(said(client, "block", address="192.0.2.1"))
+                await asyncio.to_thread(asked.wait, 30)
+                waiting.cancel()
+            await asyncio.sleep(0.2)
+            answer.set()
+            serving.should_exit = True
+            await running
+
+    asyncio.run(use())
     assert files.forwarded == [] and sql(lake, "SELECT decision FROM steps") == [("deny",)]
 
 
