@@ -140,8 +140,8 @@ class EpisodeRecord:
                     turns[-1] = replace(turns[-1], action=action.model_copy(update={"calls": (*action.calls, call)}))
                 case RequestRefused() as refusal:
                     refusals.append(refusal)
-                case AgentExited() as exited:
-                    pass
+                case AgentExited() as left:
+                    exited = left
                 case GateDecided() as ruling if turns:
                     turns[-1].rulings.append(ruling)
                     turns[-1].decided_at.append(event.time)

@@ -11,6 +11,7 @@ for name in (
     "transformers.models.llama.modeling_llama",
     "tracelake.api.client",
     "tracelake.cli.main",
+    "tracelake.rollout.gateway.server",
     "tracelake.server.app",
     "tracelake.training.runner",
 ):
