@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Annotated
 
-from pydantic import Field, StrictBool, field_validator
+from pydantic import Field, StrictBool, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
 from tracelake.core.errors import BadInput, NotFound
 from tracelake.core.types import Label, Settings, Text
@@ -34,9 +34,14 @@ class Annotation(Settings):
     def _stripped(cls, given: object) -> object:
         return given.strip() if isinstance(given, str) else given
 
-    @field_validator("value")
+    @field_validator("value", mode="wrap")
     @classmethod
-    def _readable(cls, value: Value | None) -> Value | None:
+    def _readable(cls, given: object, validate: ValidatorFunctionWrapHandler) -> Value | None:
+        try:
+            value: Value | None = validate(given)
+        except ValidationError:
+            # Pydantic would give one fault for each type of the union.
+            raise ValueError("give a finite number, true, false or a label") from None
         number_and_text(value)
         return value
 

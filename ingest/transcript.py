@@ -73,6 +73,7 @@ class Transcript:
             ToolCall(tool=each.tool, arguments=spelled(each.arguments) or "{}", malformed=each.malformed)
             for each in calls
         )
+        self.unread += [each.unread for each in calls if each.unread]
         said = {"text": text, "reasoning": reasoning or None, "calls": made, "agent": self.agent}
         self.middle.append(ActionProposed.model_validate(said | facts))
         self._model, self._tools = self._model or facts.get("model"), [each.tool for each in calls]

@@ -1,12 +1,13 @@
 """A message of any dialect as a role and its parts, and a list of them as a conversation."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, takewhile
 from typing import Any
 
 from tracelake.ingest.dialects import tags
-from tracelake.ingest.dialects.envelopes import by_role, unwrapped
+from tracelake.ingest.dialects.envelopes import ENDINGS, by_role, unwrapped
 from tracelake.ingest.dialects.parts import (
     Call,
     Part,
@@ -40,7 +41,7 @@ _REASONING = "reasoning_content", "reasoning", "thinking"
 _IMITATE = "weight", "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask", "loss_scale"
 _PLAIN = {"role", "from", "content", "parts", "value", "tool_calls", "tool_call_id", "name"}
 _KNOWN = {*_PLAIN, *_CALLS, *_REASONING, "text", "function_call", "thinking_blocks", "reasoning_details"}
-_KNOWN |= {"toolInvocations", "tool_call_chunks", "content_filter_results"}
+_KNOWN |= {"toolInvocations", "tool_call_chunks", "content_filter_results", "tool_outputs"}
 _HARMLESS = re.compile(
     r"(ids?|name|type|kind|reason|metadata|signature|tokens|status|model|usage|timestamp|_at)$", re.IGNORECASE
 )
@@ -89,8 +90,12 @@ def read_conversation(messages: Iterable[Object], *, has_tags: bool = False) -> 
 
 def joined(pieces: list[Said], *, has_tags: bool = False) -> list[Said]:
     whole: list[Said] = []
-    for said, following in zip(pieces, [*pieces[1:], None], strict=False):
-        _read_tags(said, following, has_tags)
+    for place, said in enumerate(pieces):
+        if said.role == "assistant":
+            if said.parts and isinstance(said.parts[0], str):
+                said.parts[:1] = tags.thought_apart(said.parts[0])
+            if tags.CALL in said.text and not said.calls:
+                _read_tags(said, map(pieces.__getitem__, range(place + 1, len(pieces))), has_tags)
         if whole and _are_one_turn(whole[-1], said):
             whole[-1].extend(said)
         else:
@@ -115,17 +120,17 @@ def read_message(message: Object) -> Said:
     elif role == "tool" and is_plain and isinstance(content, str):
         said.parts = [Result(content, label(message.get("tool_call_id")), tool=label(message.get("name")))]
     elif role == "tool":
-        inner = [each for each in read_parts(content) if isinstance(each, Result)] if isinstance(content, list) else []
-        said.parts = [*inner] or [result_of(message | {"content": content})]
+        inner = read_parts(content) if isinstance(content, list) else []
+        has_results = any(isinstance(each, Result) for each in inner)
+        said.parts = inner if has_results else [result_of(message | {"content": content})]
     else:
         said.parts = read_parts(content)
         _add_fields(said, message)
         if named and named not in _ROLES:
             said.parts.append(Unread(f"a message with the role {named[:80]}"))
         if not is_plain:
-            said.parts += (
-                Unread(f"a message's field {name[:80]}") for name in message if _is_unread(name, message, said)
-            )
+            fields = _additional(message) | message
+            said.parts += (Unread(f"a message's field {key[:80]}") for key in fields if _is_unread(key, fields, said))
     return said
 
 
@@ -137,20 +142,38 @@ def calls_of(message: Object) -> list[Call]:
     return [*map(call_of, listed + older)]
 
 
+def _additional(message: Object) -> Object:
+    """What LangChain has no field for, without its own bookkeeping."""
+    more = message.get("additional_kwargs")
+    return {name: each for name, each in more.items() if not name.startswith("__")} if isinstance(more, dict) else {}
+
+
 def _add_fields(said: Said, message: Object) -> None:
     """What stands beside the content. Some dialects have a call or the reasoning in both places."""
-    calls, have = calls_of(message), {each.id for each in said.calls}
-    said.parts += (each for each in calls if each.id not in have)
+    more = _additional(message)
+    if ran := message.get("tool_outputs") or more.get("tool_outputs"):
+        said.parts[:0] = read_parts(ran)
+    calls, have = calls_of(message), {each.id or each.tool for each in said.calls}
+    if have:
+        # The copy among the parts may be the empty start of a streamed call.
+        full = {each.id: each for each in calls if each.id}
+        said.parts = [
+            full.get(each.id or "", each) if isinstance(each, Call) and not each.arguments else each
+            for each in said.parts
+        ]
+    said.parts += (each for each in calls if (each.id or each.tool) not in have)
     if "toolInvocations" in message and "parts" not in message:
         invocations = objects(message["toolInvocations"], "toolInvocations")
-        said.parts += read_parts([each | {"type": "dynamic-tool"} for each in invocations])
+        steps = read_parts([each | {"type": "dynamic-tool"} for each in invocations])
+        # The content is the last step's text.
+        said.parts = steps + said.parts if steps and isinstance(steps[-1], Result) else said.parts + steps
     if calls:
         said.role = "assistant"
     if said.role == "assistant":
-        thought = first_of(message, *_REASONING) or dig(message, "additional_kwargs", "reasoning_content")
-        if thought and not said.reasoning:
-            said.parts.insert(0, Reasoning(spelled(thought)))
-        if (spoken := message.get("refusal") or dig(message, "audio", "transcript")) and not said.text:
+        if (thought := first_of(message, *_REASONING) or first_of(more, *_REASONING)) and not said.reasoning:
+            is_item = isinstance(thought, dict) and "summary" in thought
+            said.parts[:0] = read_part(thought | {"type": "reasoning"}) if is_item else [Reasoning(spelled(thought))]
+        if (spoken := (more | message).get("refusal") or dig(more | message, "audio", "transcript")) and not said.text:
             said.parts.append(spelled(spoken))
 
 
@@ -169,16 +192,17 @@ def _written(value: object) -> list[Part]:
     return [*thought, *(tags.tagged_calls(str(rest)) if tags.CALL in rest else tags.written_calls(rest))]
 
 
-def _read_tags(said: Said, following: Said | None, has_tags: bool) -> None:
+def _read_tags(said: Said, later: Iterator[Said], has_tags: bool) -> None:
     """A reply may only speak of a tag, so it is a call only if a result follows."""
-    if said.role != "assistant" or tags.CALL not in (text := said.text) or said.calls:
-        return
-    *thought, rest = tags.thought_apart(text)
-    parts, answer = tags.tagged_calls(str(rest)), ""
-    if following and following.role in ("tool", "user"):
-        answer = (following.text or "".join(each.text for each in following.results)).lstrip()
-    if following and answer.startswith(tags.RESPONSE):
-        following.parts = tags.tagged_results(answer)
+    *thought, rest = tags.thought_apart(said.text)
+    parts, following = tags.tagged_calls(str(rest)), next(later, None)
+    # Parallel calls may be answered in a message each.
+    for each in takewhile(lambda each: each.role in ("tool", "user"), chain(filter(None, [following]), later)):
+        answer = (each.text or "".join(result.text for result in each.results)).lstrip()
+        if answer.startswith(tags.RESPONSE):
+            whole, each.parts = each.results, tags.tagged_results(answer)
+            if len(whole) == len(each.parts) == len(each.results) == 1:
+                each.parts = [whole[0]._replace(text=each.results[0].text, tool=whole[0].tool or each.results[0].tool)]
     ends_in_a_call = bool(parts) and isinstance(parts[-1], Call) and not parts[-1].malformed
     if following.results if following else has_tags and ends_in_a_call:
         said.parts = [*(each for each in said.parts if not isinstance(each, str)), *thought, *parts]
@@ -189,10 +213,11 @@ def _read_tags(said: Said, following: Said | None, has_tags: bool) -> None:
 def _facts(message: Object) -> dict[str, Any]:
     about = message.get("response_metadata")
     usage = first_of(message, "usage", "usage_metadata", "usageMetadata") or dig(about, "token_usage")
-    reasons = "finish_reason", "finishReason", "stop_reason", "stopReason"
     facts = {
-        "model": label(first_of(message, "model", "model_name") or dig(about, "model_name")),
-        "finish_reason": finish_reason(first_of(message, *reasons) or dig(about, "finish_reason")),
+        "model": label(
+            first_of(message, "model", "model_name", "modelVersion", "model_version") or dig(about, "model_name")
+        ),
+        "finish_reason": finish_reason(first_of(message, *ENDINGS) or dig(about, "finish_reason")),
         "started_at": moment(first_of(message, "timestamp", "created_at")),
         "cost": cost if (cost := finite(message.get("cost"))) is not None and cost >= 0 else None,
     }

@@ -5,7 +5,8 @@ from typing import Any
 from tracelake.ingest.formats.shapes import Object, decoded, dig, first_of
 
 _LANGCHAIN_TYPES = "human", "ai", "system", "tool", "function", "chat", "AIMessageChunk"
-_OF_A_REPLY = "usage", "usageMetadata", "usage_metadata", "model", "finish_reason", "finishReason", "stopReason"
+ENDINGS = "finish_reason", "finishReason", "stop_reason", "stopReason"
+_OF_A_REPLY = "usage", "usageMetadata", "usage_metadata", "model", "modelVersion", "model_version", *ENDINGS
 _SYSTEM = "system", "system_prompt", "instructions", "system_instruction", "systemInstruction"
 _PYDANTIC_ROLES = {"system-prompt": "system", "user-prompt": "user"}
 

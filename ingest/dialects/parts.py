@@ -14,6 +14,8 @@ class Call(NamedTuple):
     """JSON values, or their text."""
     id: str | None = None
     malformed: str | None = None
+    unread: str | None = None
+    """A field that may hold the arguments, where none that is known does."""
 
 
 class Result(NamedTuple):
@@ -36,14 +38,29 @@ class Unread(NamedTuple):
 Part = str | Reasoning | Call | Result | Unread
 _Reader = Callable[[Object], list[Part]]
 _NAMES = "name", "toolName", "tool_name", "tool.name"
-_ARGUMENTS = "arguments", "input", "args", "parameters", "tool.args", "action", "operation", "queries", "code"
+_ARGUMENTS: tuple[str, ...] = (
+    "arguments",
+    "input",
+    "args",
+    "parameters",
+    "tool.args",
+    "action",
+    "operation",
+    "queries",
+    "code",
+)
+_ARGUMENTS += "params", "tool_input", "partial_json"
+_ABOUT_A_CALL = re.compile(
+    r"(id|name|type|kind|label|status|state|signature|metadata|options|details|description|error|function|custom)$",
+    re.IGNORECASE,
+)
 _IDS = "call_id", "tool_call_id", "toolCallId", "tool_use_id", "toolUseId", "id"
 _OUTPUTS = "content", "output", "response", "result", "results", "outputs", "tools", "error", "errorText"
 _MEDIA_FIELDS = re.compile(
     r"source|data|ur[il]|image|audio|video|file_?(id|url|data)|modality|mime|media", re.IGNORECASE
 )
 _NAMED_CALLS = "tool_call", "function_call", "custom_tool_call", "mcp_call"
-_FAILED = "error", "failed", "denied", "interrupted", "retried"
+_FAILED = "error", "failed", "denied", "interrupted", "retried", "output-error", "output-denied"
 _BESIDE_TEXT = {"text", "thought", "thoughtSignature", "thought_signature", "cache_control", "providerOptions"}
 
 
@@ -51,8 +68,33 @@ def read_parts(content: object) -> list[Part]:
     if isinstance(content, str):
         return [content] if content else []
     if isinstance(content, list):
+        if any(map(_is_interface_call, content)):
+            return _in_steps(content)
         return [part for each in content for part in read_part(each)]
     return read_part(content) if isinstance(content, dict) and _reader(content) else _said(content)
+
+
+def _is_interface_call(part: object) -> bool:
+    return isinstance(part, dict) and ("toolInvocation" in part or ("toolCallId" in part and "state" in part))
+
+
+def _in_steps(content: list[Any]) -> list[Part]:
+    """Vercel's interface keeps each result with its call, though the model saw none before its step was over."""
+    parts: list[Part] = []
+    results: list[Part] = []
+    is_marked, step = any(dig(each, "type") == "step-start" for each in content), None
+    for each in content:
+        if _is_interface_call(each):
+            before, step = step, dig(each.get("toolInvocation", each), "step")
+            is_next = step != before
+        else:
+            is_next = not is_marked or dig(each, "type") == "step-start"
+        if is_next:
+            parts += results
+            results = []
+        for part in read_part(each):
+            (results if isinstance(part, Result) and not dig(each, "providerExecuted") else parts).append(part)
+    return parts + results
 
 
 def read_part(part: object) -> list[Part]:
@@ -84,7 +126,13 @@ def call_of(call: Object) -> Call:
     named = function if isinstance(function, dict) else call
     name = function if isinstance(function, str) else first_of(named, *_NAMES)
     fault = call.get("parse_error") or (call.get("type") == "invalid_tool_call" and (call.get("error") or "invalid"))
-    return Call(spelled(name), first_of(named, *_ARGUMENTS), label(first_of(call, *_IDS)), label(fault or None))
+    # A streamed call begins with empty arguments.
+    arguments = first_of(named, *_ARGUMENTS)
+    arguments = arguments or named.get("partial_json") or first_of(call, *_ARGUMENTS) or arguments
+    others = (key for key, each in (call | named).items() if each and isinstance(each, str | list | dict))
+    unknown = (key for key in others if key not in _OUTPUTS and not _ABOUT_A_CALL.search(key[-20:]))
+    unread = next((f"a call's field {key[:80]}" for key in unknown), None) if arguments is None else None
+    return Call(spelled(name), arguments, label(first_of(call, *_IDS)), label(fault or None), unread)
 
 
 def result_of(holder: Object) -> Result:
@@ -94,11 +142,21 @@ def result_of(holder: Object) -> Result:
     # Vercel's SDK says what kind of value a result is.
     if kind in ("text", "json", "content", "error-text", "error-json") and "value" in output:
         output, failed = output["value"], failed or kind.startswith("error")
+    elif kind == "execution-denied":
+        output, failed = output.get("reason") or kind, True
     text = "" if output is error else text_of(output)
     if error and error is not True and (cause := spelled(dig(error, "message") or error)) not in text:
         text = f"{text}\n{cause}" if text else cause
-    failed = failed or first_of(holder, "status", "outcome") in _FAILED or holder.get("part_kind") == "retry-prompt"
+    failed = failed or _has_failed(holder)
     return Result(text, label(first_of(holder, *_IDS)), bool(failed), label(first_of(holder, *_NAMES)))
+
+
+def _has_failed(holder: Object) -> bool:
+    if kind_of(holder) == "shell_call_output" and isinstance(commands := holder.get("output"), list):
+        return any(dig(each, "outcome", "exit_code") or dig(each, "outcome", "type") == "timeout" for each in commands)
+    is_marked = first_of(holder, "status", "outcome", "state") in _FAILED or holder.get("part_kind") == "retry-prompt"
+    # Gemini's mark is a key of the response.
+    return is_marked or bool(dig(holder, "response", "error"))
 
 
 def _said(value: object) -> list[Part]:
@@ -125,6 +183,8 @@ def _call(part: Object) -> list[Part]:
     if not call.tool and kind_of(part) not in _NAMED_CALLS and kind_of(part).endswith("_call"):
         call = call._replace(tool=kind_of(part).removesuffix("_call"))
     has_run = first_of(part, "output", "outputs", "result", "results", "error", "errorText") is not None
+    # One with a `call_id` gets its result in an item of its own.
+    has_run = has_run or ("call_id" not in part and _has_failed(part))
     return [call, result_of(part)] if has_run and not call.malformed else [call]
 
 
@@ -190,7 +250,7 @@ _BY_KEY: dict[str, _Reader] = {
 def _reader(part: Object) -> _Reader | None:
     if kind := kind_of(part):
         by_ending = (reader for ending, reader in _BY_ENDING.items() if kind.endswith(ending))
-        is_interface_call = kind.startswith("tool-") and "toolCallId" in part and "state" in part
+        is_interface_call = kind.startswith("tool-") and _is_interface_call(part)
         return _BY_TYPE.get(kind) or next(by_ending, _interface_call if is_interface_call else None)
     keys = {key for key, value in part.items() if value is not None}
     if len(others := keys - _BESIDE_TEXT) == 1 and "text" not in keys:

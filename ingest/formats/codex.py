@@ -42,6 +42,8 @@ def read(record: Object) -> Transcript:
                 transcript.timings |= {each.id: timing(asked_at.get(each.id), at) for each in said.results if each.id}
             case "compacted":
                 pieces.append(Said("system", [spelled(payload.get("message"))]))
+            case "event_msg" if payload.get("type") == "thread_rolled_back":
+                pieces.append(Said("", [Unread("a conversation that was rewound")]))
             # The other events repeat the items for the terminal. A count is repeated too, with the same total.
             case "event_msg":
                 info = payload.get("info") if payload.get("type") == "token_count" else None

@@ -1,62 +1,120 @@
 """Chat messages, one conversation a record. OpenAI's is the form that is written; any dialect is read."""
 
+from collections.abc import Collection
 from itertools import count
 
-from tracelake.ingest.dialects.conversation import Said, read_conversation
-from tracelake.ingest.dialects.envelopes import messages_in, system_of
+from tracelake.ingest.dialects.conversation import Said, finish_reason, read_conversation
+from tracelake.ingest.dialects.envelopes import ENDINGS, messages_in, system_of
 from tracelake.ingest.dialects.usage import read_usage
 from tracelake.ingest.formats import provenance
+from tracelake.ingest.formats.leftovers import repeats, unread_fields
 from tracelake.ingest.formats.shapes import Malformed, Object, decoded, dig, first_of, label, objects
-from tracelake.ingest.messages import finite, scored, tool_specs
+from tracelake.ingest.messages import finite, scored, spelled, tool_specs
 from tracelake.ingest.transcript import Transcript
 from tracelake.stream.episode_events import ActionProposed, RequestMessage
 from tracelake.stream.episode_record import EpisodeRecord, Step
 
+_REQUESTS = "request", "input", "inputs", "body", "params"
 _ASKED = "messages", "prompt", "contents", "input", "conversation", "request"
 _ANSWERED = "completion", "preferred_output", "chosen", "response", "output"
+_MAY_BE_ANSWERED = "outputs", "result", "choices", "candidates"
+"""These count only if they hold messages."""
+_BODIES = "body", "inputBodyJson", "outputBodyJson"
+"""Of OpenAI's batches and Bedrock's logs."""
 
 
 def has_messages(record: Object) -> bool:
     is_plain_pair = isinstance(record.get("prompt"), str) and isinstance(first_of(record, "completion", "chosen"), str)
-    return "messages" in record or is_plain_pair or any(messages_in(record.get(name)) for name in (*_ASKED, "chosen"))
+    if "messages" in record or is_plain_pair or any(messages_in(record.get(name)) for name in (*_ASKED, "chosen")):
+        return True
+    request = _with_request(record)
+    return any(messages_in(_with_roles(request.get(name))) for name in ("messages", "contents"))
 
 
 def read(record: Object) -> Transcript:
-    # A preference pair, or a log of requests, has the request one level down.
-    request = first_of(record, "request", "input")
-    record = record | request if isinstance(request, dict) and "messages" not in record else record
-    if "messages" in record:
-        asked = read_conversation(objects(decoded(record["messages"]), "messages"))
+    if "messages" in record or "messages" in (record := _with_request(record)):
+        source, asked = "messages", read_conversation(objects(decoded(record["messages"]), "messages"))
     else:
-        asked = read_conversation(_listed(first_of(record, *_ASKED), "user"))
-    if not (conversation := _with_answer(asked, record)):
+        source = next((name for name in _ASKED if record.get(name) is not None), "")
+        asked = read_conversation(_listed(_with_roles(record.get(source)), "user"))
+    name, conversation = _with_answer(asked, record)
+    taken = {source if asked else "", name}
+    if not conversation:
         raise Malformed("messages is empty")
     system = [each for each in read_conversation(system_of(record)) if each not in conversation[:1]]
     replies = [each for each in conversation if each.role == "assistant"]
     # With several replies in `messages`, the record's usage may be their sum.
     if replies and (len(replies) == 1 or conversation is not asked):
-        replies[-1].facts = read_usage(record.get("usage")) | replies[-1].facts
-    return transcript_of(record, system + conversation)
+        ending = {"finish_reason": reason} if (reason := finish_reason(first_of(record, *ENDINGS))) else {}
+        replies[-1].facts = read_usage(first_of(record, "usage", "usageMetadata")) | ending | replies[-1].facts
+    return transcript_of(record, system + conversation, taken)
 
 
-def _with_answer(asked: list[Said], record: Object) -> list[Said]:
-    """Many records keep the reply apart. A preference pair may give the whole conversation there."""
-    listed = next(filter(None, (_listed(record.get(name), "assistant") for name in _ANSWERED)), [])
-    answer = read_conversation(listed or messages_in({name: record.get(name) for name in ("choices", "candidates")}))
-    if not answer or ("messages" in record and asked and asked[-1].role == "assistant"):
-        return asked
-    return answer if asked and asked[0] in answer[:2] else asked + answer
+def _with_request(record: Object) -> Object:
+    """A preference pair, or a log of requests, has the request one level down."""
+    for name in _REQUESTS:
+        if isinstance(request := _body(record.get(name)), dict) and not request.keys().isdisjoint(_ASKED):
+            return {key: each for key, each in record.items() if key != name} | request
+    return record
+
+
+def _body(value: object) -> object:
+    return next((value[name] for name in _BODIES if isinstance(value, dict) and dig(value, name)), value)
+
+
+def _with_roles(value: object) -> object:
+    """Gemini lets a user's message go without one."""
+    if not isinstance(value, list):
+        return value
+    return [{"role": "user"} | each if isinstance(each, dict) and each.keys() == {"parts"} else each for each in value]
+
+
+def _with_answer(asked: list[Said], record: Object) -> tuple[str, list[Said]]:
+    """Many records keep the reply apart. Gives the field that was read, if any, and the whole conversation."""
+    for name in (*_ANSWERED, *_MAY_BE_ANSWERED):
+        if not (value := _body(record.get(name))):
+            continue
+        value = {name: value} if name in ("choices", "candidates") else value
+        if answer := read_conversation(_listed(value, "assistant") if name in _ANSWERED else messages_in(value)):
+            break
+    else:
+        return "", asked
+    has_reply = bool(asked) and asked[-1].role == "assistant"
+    # A preference pair may give the whole conversation there.
+    is_whole = bool(asked) and asked[0] in answer[:2]
+    if has_reply and "messages" in record:
+        goes_on = answer[: len(asked)] == asked if is_whole else answer[0].role in ("assistant", "tool")
+        if repeats(answer, asked):
+            return name, asked
+        # Beside a reply, plain text may as well be a reference answer.
+        if isinstance(value, str) or not goes_on:
+            return "", asked
+    if is_whole or not has_reply or asked[-1].calls or answer[0].role != "assistant":
+        return name, answer if is_whole else asked + answer
+    return name, [*asked[:-1], _continued(asked[-1], answer[0]), *answer[1:]]
+
+
+def _continued(start: Said, rest: Said) -> Said:
+    """The request ended in the first words of the reply. Some servers send them back."""
+    others = [each for each in (*start.parts, *rest.parts) if not isinstance(each, str)]
+    text = rest.text if rest.text.startswith(start.text) else start.text + rest.text
+    return Said("assistant", [text, *others], start.facts | rest.facts)
 
 
 def _listed(value: object, role: str) -> list[Object]:
-    return messages_in(value) or ([{"role": role, "content": value}] if value and isinstance(value, str) else [])
+    if messages := messages_in(value):
+        return messages
+    if isinstance(value, dict) and value.keys() in ({"text"}, {"content"}):
+        value = first_of(value, "text", "content")
+    are_parts = isinstance(value, list) and all(dig(each, "type") for each in value)
+    return [{"role": role, "content": value}] if value and (are_parts or isinstance(value, str)) else []
 
 
-def transcript_of(record: Object, conversation: list[Said]) -> Transcript:
-    """With what a record says beside its messages."""
-    transcript = Transcript()
+def transcript_of(record: Object, conversation: list[Said], taken: Collection[str]) -> Transcript:
+    """With what a record says beside its messages, which came from the fields that are `taken`."""
+    transcript = Transcript(unread=unread_fields(record, conversation, taken))
     # KTO's label for a reply that is not wanted.
-    if record.get("label") is False or record.get("kto_tag") is False:
+    if any(spelled(record.get(name)).lower() in ("false", "0", "0.0", "-1") for name in ("label", "kto_tag")):
         for said in conversation:
             said.facts["imitate"] = False
     for said in conversation:
@@ -66,7 +124,9 @@ def transcript_of(record: Object, conversation: list[Said]) -> Transcript:
         metadata = {name: value for name, value in metadata.items() if name != "tracelake"}
     named = metadata | record if isinstance(metadata, dict) else record
     tools = first_of(record, "tools", "functions", "tool_defs") or dig(record, "toolConfig", "tools")
-    model = first_of(record, "model", "modelId") or dig(record, "input_metadata", "completion_params", "model")
+    model = first_of(record, "model", "modelId", "modelVersion") or dig(
+        record, "input_metadata", "completion_params", "model"
+    )
     transcript.start |= {
         "tools": tool_specs(decoded(tools)),
         "model": label(model),

@@ -2,7 +2,6 @@
 
 from tracelake.ingest.dialects.conversation import read_conversation
 from tracelake.ingest.dialects.envelopes import system_of
-from tracelake.ingest.dialects.tags import thought_apart
 from tracelake.ingest.formats.openai_chat import transcript_of
 from tracelake.ingest.formats.shapes import Malformed, Object, decoded, first_of, label, objects
 from tracelake.ingest.transcript import Transcript
@@ -19,9 +18,7 @@ def read(record: Object) -> Transcript:
     last = {"from": "gpt", "value": chosen} if isinstance(chosen, str) else chosen
     if isinstance(last, dict) and first_of(last, "from", "role") != "function_call":
         conversation += read_conversation([last])
-    for said in conversation:
-        if said.role == "assistant" and said.parts and isinstance(said.parts[0], str):
-            said.parts[:1] = thought_apart(said.parts[0])
-    transcript = transcript_of(record, conversation)
+    taken = {"conversations" if record.get("conversations") else "messages", "chosen" if isinstance(last, dict) else ""}
+    transcript = transcript_of(record, conversation, taken)
     transcript.start["task_id"] = label(record.get("id")) or transcript.start["task_id"]
     return transcript

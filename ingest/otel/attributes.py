@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from typing import Any, Literal
 
+from tracelake.core.masking import Masker
 from tracelake.core.types import SPLITS
 from tracelake.ingest.formats.provenance import tags_of
 from tracelake.ingest.formats.shapes import Object, decoded, first_of, label
@@ -55,6 +56,8 @@ _SESSIONS = (
     *("gen_ai.conversation.id", "session.id", "langfuse.session.id", "gcp.vertex.agent.session_id"),
     *(each + name for each in _OWN_FIELDS for name in ("session_id", "sessionId", "thread_id")),
 )
+_BUILT_IN_RULES = Masker()
+"""Not the home's masker, since the tables must follow from the events alone."""
 _TAGS = "tag.tags", "langfuse.trace.tags", "langfuse.tags", "ai.telemetry.metadata.tags"
 
 
@@ -121,13 +124,18 @@ def structure(value: Any) -> Any:
 
 
 def with_content(span: SpanReceived) -> Mapping[str, Any]:
-    """LangSmith sends its messages as bytes, which 0.3.0 stored as base64."""
+    """Base64 may have hidden a secret when the span was stored."""
     named = with_details(span)
+    opened = {name: _BUILT_IN_RULES.mask_values(text) for name, text in in_base64(named)}
+    return {**named, **opened} if opened else named
+
+
+def in_base64(named: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """LangSmith sends its messages as bytes, which 0.3.0 stored as base64, and which a collector may pass on so."""
     for name in ("gen_ai.prompt", "gen_ai.completion"):
-        if isinstance(value := named.get(name), str) and value.startswith("eyJ"):
+        if isinstance(value := named.get(name), str) and value.startswith(("eyJ", "W3si")):
             with suppress(ValueError):
-                named = {**named, name: b64decode(value, validate=True).decode()}
-    return named
+                yield name, b64decode(value, validate=True).decode()
 
 
 def under(named: Mapping[str, Any], *prefixes: str) -> Object:

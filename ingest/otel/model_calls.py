@@ -1,5 +1,6 @@
 """What a model's span says was asked and answered. Conventions differ in where they put the messages."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,24 +11,30 @@ from tracelake.ingest.dialects.envelopes import messages_in
 from tracelake.ingest.dialects.parts import Result, Unread, read_parts
 from tracelake.ingest.dialects.usage import read_usage
 from tracelake.ingest.formats.shapes import Object, dig, first_of, label, timing
-from tracelake.ingest.messages import spelled, tool_specs
+from tracelake.ingest.messages import finite, spelled, tool_specs
 from tracelake.ingest.otel.attributes import structure, time_of, under, with_content
 from tracelake.stream.episode_events import SpanReceived, ToolSpec
 
 # In each, the first that is there counts. A name that ends in a dot begins many, one for each field of each message.
 _ASKED = """gen_ai.input.messages llm.input_messages. gen_ai.prompt. ai.prompt.messages gcp.vertex.agent.llm_request
-            gen_ai.prompt ai.prompt input.value langfuse.observation.input mlflow.spanInputs llm.prompts""".split()  # noqa: SIM905
-_REPLIED = """gen_ai.output.messages llm.output_messages. gen_ai.completion. gcp.vertex.agent.llm_response
+            gen_ai.prompt ai.prompt input.value langfuse.observation.input mlflow.spanInputs llm.prompts
+            llm.prompts.""".split()  # noqa: SIM905
+_REPLIED = """gen_ai.output.messages llm.output_messages. gen_ai.completion. gcp.vertex.agent.llm_response llm.choices.
               gen_ai.completion gen_ai.output output.value langfuse.observation.output mlflow.spanOutputs""".split()  # noqa: SIM905
 _TOOLS = "gen_ai.tool.definitions", "ai.prompt.tools"
 _MODELS = "gen_ai.response.model", "ai.response.model", "gen_ai.request.model", "llm.model_name", "ai.model.id"
 _ENDINGS = "gen_ai.response.finish_reasons", "llm.finish_reason", "ai.response.finishReason"
 _USAGE = "gen_ai.usage.", "llm.token_count.", "llm.usage.", "ai.usage."
 _MESSAGE_EVENTS = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
-_WRAPPERS = {"message", "message_content", "tool_call", "tool"}
+_WRAPPERS = {"message", "message_content", "tool_call", "tool", "completion", "prompt"}
 _NUMBER = re.compile(r"[0-9]{1,9}")
 _MAX_SEGMENTS = 16
 _LIKE_MESSAGES = re.compile(r'"(tool_?calls?|function_?call|tool_?use|role|messages|parts)"\s*:', re.IGNORECASE)
+_LIKE_JSON = re.compile(r"""\s*(\[\s*)*\{\s*["']""")
+_LIKE_PARTS = re.compile(
+    r'\[\{\s*"(type|text|role|tool\w+|reasoning\w+)"|\{\s*"(role|content|message|index|tool_calls)"'
+)
+_CUT = "JSON that was cut short"
 _MAY_BE_A_REPLY = re.compile(r"(output|response|completion|reply|answer)s?([._](text|content|messages?|body))?$")
 
 
@@ -66,6 +73,7 @@ def model_call(span: SpanReceived) -> ModelCall:
         facts["finish_reason"] = finish_reason(ending[0] if isinstance(ending, list) else ending)
     texts = () if reply else (name for name, each in named.items() if each and isinstance(each, str))
     unread = [name for name in texts if name not in _REPLIED and _MAY_BE_A_REPLY.search(name[-80:])]
+    unread += ["events"] if _is_cut(named.get("events")) else []
     return ModelCall(span, asked_of(span), reply, facts, [f"a model span's attribute {name[:80]}" for name in unread])
 
 
@@ -78,14 +86,18 @@ def asked_of(span: SpanReceived) -> list[Said]:
 
 
 def _reply(span: SpanReceived, named: Mapping[str, Any]) -> Said | None:
-    told = [_choice(fields) for name, fields in _events(span) if name == "gen_ai.choice"] or _vercel_reply(named)
-    pieces = [each for each in _read(_found(named, _REPLIED, "assistant", told)) if each.parts]
+    choices = [_choice(fields) for name, fields in _events(span) if name == "gen_ai.choice"]
+    found = _found(named, _REPLIED, "assistant", choices or _vercel_reply(named))
+    pieces = [each for each in _read(found) if each.parts]
     # A framework may give the whole conversation, of which the reply is the end.
     if any(each.role == "user" for each in pieces[:-1]):
-        pieces = pieces[-1:]
-    # Several texts are so many choices. Other lists are one reply's reasoning, text and calls.
-    if len(pieces) > 1 and sum(bool(each.text) for each in pieces) > 1 and not any(each.calls for each in pieces):
-        del pieces[1:]
+        del pieces[: max(place for place, each in enumerate(pieces[:-1], 1) if each.role != "assistant")]
+    # Several texts are so many choices, or one reply in pieces. Other lists are one reply's reasoning, text and calls.
+    if sum(bool(each.text) for each in pieces) > 1 and not any(each.calls for each in pieces):
+        if (finite(named.get("gen_ai.request.choice.count")) or 1) > 1:
+            del pieces[1:]
+        else:
+            pieces[0].parts.append(Unread("several replies in one span"))
     for each in pieces[1:]:
         pieces[0].extend(each)
     return pieces[0] if pieces else None
@@ -118,6 +130,7 @@ def _events(span: SpanReceived) -> Iterator[tuple[str, Object]]:
         events += ((spelled(each.get("event.name")), each) for each in listed if isinstance(each, dict))
     for name, fields in events:
         body = structure(fields.get("gen_ai.event.content"))
+        body = {"content": body} if _is_cut(body) else body
         yield name, body if isinstance(body, dict) else {key: each for key, each in fields.items() if "." not in key}
 
 
@@ -138,6 +151,8 @@ def _found(named: Mapping[str, Any], names: list[str], role: str, told: list[Obj
 def _messages(value: Any, role: str, name: str) -> list[Object]:
     if not (found := structure(value)) or value == "__REDACTED__":
         return []
+    if _is_cut(found):
+        return [{"role": role, "content": "", "unread": f"{_CUT} in {name}"}]
     # A model may answer with JSON that only looks like a request.
     if (known := messages_in(found)) and (role == "user" or known[-1].get("role") != "user"):
         return [each if each.keys() & {"role", "type", "lc", "kind"} else {"role": role} | each for each in known]
@@ -149,6 +164,17 @@ def _messages(value: Any, role: str, name: str) -> list[Object]:
         value = next(iter(found.values()))
     is_opaque = isinstance(found, dict | list) and _LIKE_MESSAGES.search(spelled(found))
     return [{"role": role, "content": value} | ({"unread": f"the messages in {name}"} if is_opaque else {})]
+
+
+def _is_cut(value: object) -> bool:
+    """SDKs and collectors limit an attribute's length. Text that goes on after a whole JSON value is only text."""
+    if not isinstance(value, str) or not _LIKE_JSON.match(value):
+        return False
+    try:
+        json.JSONDecoder(strict=False).raw_decode(value.lstrip())
+    except (ValueError, RecursionError):
+        return True
+    return False
 
 
 def _unflattened(fields: Object) -> list[Object]:
@@ -192,7 +218,7 @@ def _read(messages: list[Object]) -> list[Said]:
     if not messages:
         return []
     try:
-        conversation = read_conversation(map(_with_parts, messages))
+        conversation = read_conversation(messages := [*map(_with_parts, messages)])
     except ValueError as error:
         return [Said("user", [Unread(f"a span's messages, where {error}")])]
     if conversation:
@@ -203,6 +229,8 @@ def _read(messages: list[Object]) -> list[Said]:
 def _with_parts(message: Object) -> Object:
     """The content may be a list of parts as JSON text, or text that only looks like one."""
     content = message.get("content")
+    if isinstance(content, str) and message.get("role") != "tool" and _LIKE_PARTS.match(content) and _is_cut(content):
+        return message | {"content": "", "unread": f"{_CUT} in a message"}
     if isinstance(content, str) and content.startswith("[{") and isinstance(listed := structure(content), list):
         readings = [read_parts([each]) for each in listed if isinstance(each, dict)]
         if message.get("role") == "tool":

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from tracelake.core.errors import explain
 from tracelake.ingest.formats.shapes import Malformed, Object
-from tracelake.ingest.otel.attributes import time_of
+from tracelake.ingest.otel.attributes import in_base64, time_of
 from tracelake.stream.episode_events import TRACE_PREFIX, SpanReceived
 from tracelake.stream.event import Event, Versions
 from tracelake.stream.home import Home
@@ -56,6 +56,8 @@ class SpanSealer:
         # Many spans in a row share one.
         if fields["resource"] is not self._resource[0]:
             self._resource = fields["resource"], mask(fields["resource"])
+        events = [each | {"attributes": self._opened(each["attributes"])} for each in fields["events"]]
+        fields = fields | {"attributes": self._opened(fields["attributes"]), "events": events}
         masked = {name: mask(fields[name]) for name in ("name", "error", "attributes", "events") if fields[name]}
         masked["other"] = fields["other"] | {"scope": mask(fields["other"]["scope"])}
         masked["resource"], masked["parent_span_id"] = self._resource[1], _parent(fields["parent_span_id"])
@@ -63,6 +65,11 @@ class SpanSealer:
             return SpanReceived.model_validate(fields | masked)
         except ValidationError as error:
             raise Malformed(explain(error)) from None
+
+    def _opened(self, named: Object) -> Object:
+        """Base64 that hides a secret is stored as its text, which can be masked."""
+        opened = {name: text for name, text in in_base64(named) if self._home.masker.mask_values(text) != text}
+        return named | opened if opened else named
 
 
 def sealed_event(home: Home, episode_id: str, span: SpanReceived) -> Event:

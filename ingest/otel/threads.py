@@ -133,6 +133,10 @@ def _tell(before: Draft, model: ModelCall) -> None:
         return
     answered = max((place for place, each in enumerate(model.asked, 1) if each.role == "assistant"), default=0)
     before.told = [each for each in model.asked[answered:] if answered or each not in last.asked]
+    # So is what was rewritten further up, such as the system prompt.
+    seen = {each.text for each in last.asked}
+    earlier = (each for each in model.asked[:answered] if each.role in ("system", "user") and last.asked)
+    before.told[:0] = [Said(each.role, [each.text]) for each in earlier if each.text and each.text not in seen]
     # The history has the reply that the span of that call left out.
     if answered and not last.reply and len(model.asked) > len(last.asked):
         last.reply = model.asked[answered - 1]

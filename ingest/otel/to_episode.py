@@ -132,7 +132,9 @@ class _Reading:
             for each in slots
         ]
         # What a sender left out must not be learned as an empty reply, or as a call with no arguments.
-        is_recorded = (reply.parts or slots) and all(each.call.arguments is not None for each in slots)
+        is_read = any(not isinstance(each, Unread) for each in reply.parts)
+        is_recorded = (is_read or slots) and all(each.call.arguments is not None for each in slots)
+        self.unread += [each.call.unread for each in slots if each.call.unread and each.call.arguments is None]
         said = {"text": reply.text, "reasoning": reply.reasoning or None, "calls": calls, "agent": agent}
         action = ActionProposed.model_validate((model.facts if model else {}) | said | {"imitate": bool(is_recorded)})
         results = [*filter(None, (_observation(each, step) for step, each in enumerate(slots, self._steps + 1)))]

@@ -10,6 +10,7 @@ from playing import sql
 from traces import otlp, span
 
 from tracelake.core.errors import BadInput
+from tracelake.ingest.otel.attributes import with_content
 from tracelake.ingest.otel.otlp import json_spans
 from tracelake.ingest.otel.receiver import JSON, receive
 from tracelake.ingest.otel.spans import SpanSealer
@@ -163,3 +164,39 @@ def test_messages_come_as_logs_over_grpc_with_the_token(lake):
     assert ExportLogsServiceResponse.FromString(reply).partial_success.rejected_log_records == 1
     receive(lake.home, json.dumps(otlp([made("ab" * 8, 1, CHAT, "")])).encode(), JSON, gzipped=False)
     assert sql(lake, "SELECT text FROM messages ORDER BY position") == [("Port?",), ("password=[masked]",)]
+
+
+def test_a_secret_in_base64_is_masked_when_it_is_stored_and_when_it_is_read(tmp_path):
+    secret = "ghp_" + "a1B2c3D4e5F6" * 3
+    hidden = {"gen_ai.prompt": as_bytes({"messages": [ASKED | {"content": secret}]})["bytesValue"]}
+    with Home(tmp_path) as home:
+        stored = SpanSealer(home).seal(next(json_spans(otlp([made("model", 1, hidden)])))).span
+    for named in (stored.attributes, with_content(stored.model_copy(update={"attributes": hidden}))):
+        assert json.loads(named["gen_ai.prompt"])["messages"][0]["content"] == "[masked]"
+
+
+@pytest.mark.parametrize(
+    ("said", "text", "unread"),
+    [
+        (
+            {"gen_ai.output.messages": json.dumps([REPLY])[:-9]},
+            "",
+            ["JSON that was cut short in gen_ai.output.messages"],
+        ),
+        ({"gen_ai.completion.0.content": '[{"type": "text", "te'}, "", ["JSON that was cut short in a message"]),
+        ({"output.value": '{"port": 22} is it.'}, '{"port": 22} is it.', []),
+        ({"gen_ai.output.messages": [{"content": "A"}, {"content": "B"}]}, "A\nB", ["several replies in one span"]),
+        ({"gen_ai.output.messages": [{"content": "A"}, {"content": "B"}], "gen_ai.request.choice.count": 2}, "A", []),
+        ({"llm.choices.0.completion.text": "A"}, "A", []),
+    ],
+)
+def test_a_span_s_reply_is_read_whole_or_named(read, said, text, unread):
+    record = read(made("model", 1, CHAT | said))
+    action = record.turns[0].action
+    assert (action.text, action.imitate, list(record.started.unread)) == (text, bool(text), unread)
+
+
+def test_a_system_prompt_that_changes_is_kept(read):
+    reply, (one, two) = {"role": "assistant", "content": "22."}, ({"role": "system", "content": each} for each in "12")
+    record = read(chat("a", 1, [one, ASKED], reply), chat("b", 3, [two, ASKED, reply, ASKED], reply))
+    assert [(each.role, each.text) for each in record.turns[0].observations] == [("system", "2"), (None, "Port?")]
