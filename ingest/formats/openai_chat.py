@@ -1,6 +1,6 @@
 """Chat messages, one conversation a record. OpenAI's is the form that is written; any dialect is read."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import count
 
 from tracelake.ingest.dialects.conversation import Said, finish_reason, read_conversation
@@ -11,7 +11,7 @@ from tracelake.ingest.formats.leftovers import repeats, unread_fields
 from tracelake.ingest.formats.shapes import Malformed, Object, decoded, dig, first_of, label, objects
 from tracelake.ingest.messages import finite, scored, spelled, tool_specs
 from tracelake.ingest.transcript import Transcript
-from tracelake.stream.episode_events import ActionProposed, RequestMessage
+from tracelake.stream.episode_events import ActionProposed, Check, RequestMessage
 from tracelake.stream.episode_record import EpisodeRecord, Step
 
 _REQUESTS = "request", "input", "inputs", "body", "params"
@@ -142,8 +142,16 @@ def transcript_of(record: Object, conversation: list[Said], taken: Collection[st
     ]
     transcript.lasted(times)
     transcript.end |= scored(score_of(record))
+    transcript.checks += _named_scores(record)
     provenance.take_up(record, transcript)
     return transcript
+
+
+def _named_scores(record: Object) -> Iterator[Check]:
+    for scores in (record.get("scores"), record.get("metrics"), dig(record, "evaluation_result", "metrics")):
+        for name, value in scores.items() if isinstance(scores, dict) else ():
+            if (score := finite(first_of(value, "score", "value") if isinstance(value, dict) else value)) is not None:
+                yield Check(name=name, passed=score == 1, detail=repr(score))
 
 
 def score_of(record: Object) -> float | None:

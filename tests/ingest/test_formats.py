@@ -54,6 +54,15 @@ def test_an_eval_archive_gives_each_sample_its_score_or_none(lake, tmp_path, zst
     assert sql(lake, "SELECT reward, success FROM episodes ORDER BY task_id") == [*scored, *[(None, None)] * 3]
 
 
+def test_a_chat_records_named_scores_are_annotations(lake):
+    said = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
+    import_records(lake, {"messages": said, "reward": 1, "metrics": {"format": 0.25}, "scores": {"tone": {"value": 4}}})
+    assert sql(lake, "SELECT name, value, kind FROM annotations ORDER BY 1") == [
+        ("format", 0.25, "source"),
+        ("tone", 4, "source"),
+    ]
+
+
 def test_results_find_their_calls_without_ids_late_or_twice(lake):
     def calling(*ids):
         return {"role": "assistant", "tool_calls": [{"id": each, "function": {"name": "f"}} for each in ids]}
