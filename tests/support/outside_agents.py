@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from datetime import UTC, datetime, timedelta
+from tracelake.rollout.episode import Episode
 
 from openai import AsyncOpenAI
 from playing import play
@@ -69,3 +71,14 @@ async def tangled(episode):
     await ask(
         episode, [*opening, {"role": "assistant", "content": "So far: a file."}, {"role": "user", "content": "Go."}]
     )
+
+
+def end_time_soon_after_a_turn(monkeypatch):
+    """A short budget could run out before the first turn, on a busy machine."""
+    propose = Episode.propose
+
+    def propose_late(episode, action):
+        propose(episode, action)
+        episode._deadline = datetime.now(UTC) + timedelta(seconds=1.5)
+
+    monkeypatch.setattr(Episode, "propose", propose_late)

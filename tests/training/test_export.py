@@ -88,7 +88,7 @@ def test_a_folder_needs_nothing_else_in_a_fresh_home(trained, hub, lake, tmp_pat
     lake.refresh()
     config, agent = (
         evaluation_config(lake, [str(out)], []),
-        deployed_agent(lake, str(out), Sources(lake), unreleased=True),
+        deployed_agent(lake, str(out), Sources(lake), unreleased=True)[0],
     )
     assert (config.environment, config.budget.turns, config.evaluation.temperature) == (("toy",), 2, 0.5)
     assert agent.generator.temperature == 0.5
