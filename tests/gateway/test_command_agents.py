@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 from commands import SUPPORT
 from jailed_toy import JailedToy
-from outside_agents import play_with
+from outside_agents import end_time_soon_after_a_turn, play_with
 from playing import REPORT, SOLVE, sql
 
 from tracelake.core.errors import BadInput
-from tracelake.rollout.config import AgentSettings, Budget
+from tracelake.rollout.config import AgentSettings
 from tracelake.rollout.gateway.agent import open_program
 from tracelake.rollout.gateway.versions import version_of
 from tracelake.sandbox.jail.spec import JailSpec
@@ -86,13 +86,14 @@ def test_it_reaches_its_own_episode_and_its_installation_and_nothing_else(lake, 
         play_with(lake, agent, environment=JailedToy(), mounts=[Path(SUPPORT)])
 
 
-def test_killing_itself_or_hanging_is_graded_and_failing_to_start_is_not(lake, agent):
+def test_killing_itself_or_hanging_is_graded_and_failing_to_start_is_not(lake, agent, monkeypatch):
     killed, _ = play_with(lake, agent, "kill -9 $PPID", environment=JailedToy())
     assert (killed.ended.stop_reason, killed.ended.reward, killed.exit.error) == ("agent_crashed", 0, "exit 137")
-    late, _ = play_with(lake, agent, f"{FIX}; sleep 60", environment=JailedToy(), budget=Budget(seconds=3))
-    assert (late.ended.stop_reason, late.ended.task_score, late.ended.contained) == ("time_limit", 0.4, True)
     absent, _ = play_with(lake, "no-such-agent --fast", environment=JailedToy())
     assert absent.ended.reward is None and "no-such-agent: command not found" in absent.ended.error
+    end_time_soon_after_a_turn(monkeypatch)
+    late, _ = play_with(lake, agent, f"{FIX}; sleep 60", environment=JailedToy())
+    assert (late.ended.stop_reason, late.ended.task_score, late.ended.contained) == ("time_limit", 0.4, True)
 
 
 @pytest.mark.parametrize("limits", [{"tools": ("read_file", "report")}, {"approve_writes": ("work/answer",)}])

@@ -8,7 +8,7 @@ import pytest
 from commands import wait_for
 from hypothesis import given
 from hypothesis import strategies as st
-from outside_agents import ask, client_of, loop, outside, play_with, results_of
+from outside_agents import ask, client_of, end_time_soon_after_a_turn, loop, outside, play_with, results_of
 from playing import REPORT, SOLVE, files_of, logged, play_all, sql
 from scripted_model import in_turn, scripted_model
 from toy_environment import Toy
@@ -71,9 +71,10 @@ async def solve_alone(episode):
         (solve_alone, "agent_error", None, "never called the model"),
     ],
 )
-def test_an_episode_is_graded_once_the_policy_has_had_a_turn(lake, agent, reason, score, words):
-    server.Gateway.running()
-    record, _ = play_with(lake, agent, SOLVE, budget=Budget(seconds=2))
+def test_an_episode_is_graded_once_the_policy_has_had_a_turn(lake, agent, reason, score, words, monkeypatch):
+    if reason == "time_limit":
+        end_time_soon_after_a_turn(monkeypatch)
+    record, _ = play_with(lake, agent, SOLVE, budget=Budget(seconds=1 if agent is hang else 600))
     assert (record.ended.stop_reason, record.ended.task_score) == (reason, score)
     assert (record.ended.reward is None) == (score is None)
     assert not words or words in (record.ended.error or record.exit.error)
@@ -90,9 +91,9 @@ def test_a_model_that_fails_or_a_function_that_blocks_all_others_is_no_bad_polic
     async def block(_):
         freed.wait(60)
 
-    ended = play_with(lake, then(lambda episode: asyncio.create_task(block(episode))), SOLVE, budget=Budget(seconds=1))[
-        0
-    ].ended
+    with monkeypatch.context() as briefly:
+        end_time_soon_after_a_turn(briefly)
+        ended = play_with(lake, then(lambda episode: asyncio.create_task(block(episode))), SOLVE)[0].ended
     assert (ended.stop_reason, ended.task_score) == ("time_limit", 1)
     ended = play_with(lake, loop, SOLVE, REPORT)[0].ended
     assert ended.reward is None and "blocks its event loop" in ended.error
@@ -134,6 +135,8 @@ def test_a_turns_calls_meet_the_gate_in_the_order_in_which_they_were_written(lak
 
         return agent
 
+    monkeypatch.setattr(call_order, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(call_order, "_REPORTS_PATIENCE_SECONDS", 60)
     written = [SOLVE, call("put", path="elsewhere", text=""), REPORT, LOOK]
     record, _ = play_with(lake, sending(3, 2, 1, 0), written)
     assert [each.call for each in record.steps()] == written[:3] and record.ended.authorized is False
