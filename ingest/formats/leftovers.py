@@ -14,7 +14,7 @@ _APART = re.compile(
 """Definitions, and what is said about the conversation or was never part of it."""
 _SPOKEN = re.compile(
     r"(message|conversation|dialog(ue)?|chat|history|turn|step|trajectory|transcript|system|instruction|prompt|input"
-    r"|question|query|context|document|content|reasoning|thinking|thought|call|action|observation|tool_?result"
+    r"|question|query|context|document|content|reasoning|thinking|thought|^cot|call|action|observation|tool_?result"
     r"|completion|response|output|reply|generation|chosen)s?$"
 )
 _MAY_ANSWER = re.compile(r"(answer|result|solution|text|assistant)s?$")
@@ -43,7 +43,8 @@ def _may_hold(name: str, value: object, conversation: list[Said]) -> bool:
         return False
     # One word under a longer name, such as `operating_system`, is a label.
     if isinstance(value, str) and value.isascii() and len(value.split()) < 2:
-        return _SPOKEN.fullmatch(name) is not None or (name == "answer" and not _ends_in_a_reply(conversation))
+        may_answer = not _ends_in_a_reply(conversation) and (_MAY_ANSWER.search(name) or _SPOKEN.search(name))
+        return bool(may_answer or _SPOKEN.fullmatch(name))
     if _SPOKEN.search(name) or _has_messages(value):
         return True
     if _ends_in_a_reply(conversation):

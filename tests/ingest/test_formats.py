@@ -63,6 +63,12 @@ def test_a_chat_records_named_scores_are_annotations(lake):
     ]
 
 
+def test_a_reply_of_one_word_under_an_unknown_name_is_named(lake):
+    asked = [{"role": "user", "content": "?"}]
+    import_records(lake, *({"messages": asked, name: "No"} for name in ("final_answer", "model_output", "language")))
+    assert sql(lake, "SELECT count(*) FROM episodes WHERE len(unread) = 1") == [(2,)]
+
+
 def test_results_find_their_calls_without_ids_late_or_twice(lake):
     def calling(*ids):
         return {"role": "assistant", "tool_calls": [{"id": each, "function": {"name": "f"}} for each in ids]}
