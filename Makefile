@@ -33,6 +33,8 @@ test:
 	$(MAKE) --no-print-directory --jobs=2 pytest lint
 
 pytest: install system
+	@# Once, or in a new environment each test process would compile the large libraries at the same time.
+	cd tests/support && ../../$(BIN)/python -c "import preloaded"
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: install

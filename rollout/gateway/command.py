@@ -9,7 +9,6 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-import tracelake
 from tracelake.core.background import in_background
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.types import as_text, fingerprint
@@ -99,8 +98,9 @@ class CommandProgram(Program):
 
 def _code_of(environment: Environment) -> Iterator[Path]:
     """The agent may be installed beside the verifier, the hidden tests and the reference solution."""
-    yield from (Path(each).resolve() for each in tracelake.__path__)
-    yield from (each.parent for each in Path(__file__).resolve().parents[2].glob("*/py.typed"))
+    # A checkout has no py.typed of its own, and an installed package has one beside its parts.
+    root = Path(__file__).resolve().parents[2]
+    yield from (each.parent for each in (*root.glob("py.typed"), *root.glob("*/py.typed")))
     for kind in (type(environment), type(environment.verifier)):
         with suppress(TypeError, OSError):
             file = Path(inspect.getfile(kind)).resolve(strict=True)

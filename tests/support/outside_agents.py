@@ -3,13 +3,13 @@
 import asyncio
 import json
 from datetime import UTC, datetime, timedelta
-from tracelake.rollout.episode import Episode
 
 from openai import AsyncOpenAI
 from playing import play
 from scripted_model import in_turn, scripted_model
 
 from tracelake.rollout.config import AgentSettings
+from tracelake.rollout.episode import Episode
 from tracelake.rollout.gateway.agent import driven_by, open_program
 
 _CLIENT = AsyncOpenAI(api_key="none yet")

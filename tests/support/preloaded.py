@@ -16,5 +16,6 @@ for name in (
     "tracelake.training.runner",
 ):
     import_module(name)
+import_module("tracelake.core.secret_rules").find_secrets("This compiles the rules.")
 gc.freeze()
 atexit.register(gc.unfreeze)
