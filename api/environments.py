@@ -62,9 +62,10 @@ class Environments(Reader):
         self, env: Env, *, budget: Budget | Mapping[str, int] | None = None, approver: Approver | None = None
     ) -> Host:
         """For many such episodes, on any threads."""
-        limits = validated(Budget, budget or {}, "budget")
+        environment = self._load(env)
+        limits = validated(Budget, budget or {}, "budget").enough_for([environment])
         context = EpisodeContext(self.home, self._note, budget=limits, approver=approver, breaches=self._breaches)
-        return Host(self._lake, context, self._load(env))
+        return Host(self._lake, context, environment)
 
     def play_script(
         self,

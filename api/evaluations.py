@@ -25,7 +25,7 @@ from tracelake.training.collection import Collected, Collection
 from tracelake.training.config import ExperimentConfig
 from tracelake.training.config_files import applied, changed
 from tracelake.training.eval_config import evaluation_config
-from tracelake.training.plan import new_run_id, plan
+from tracelake.training.plan import new_run_id, plan, with_enough_turns
 
 
 class Evaluations(Harness):
@@ -50,7 +50,7 @@ class Evaluations(Harness):
         names = [*map(_name, [policy, against] if against else [policy])]
         given = self._playing(env, evaluation, agent, agent_command, agent_mounts) | ({"claim": claim} if claim else {})
         with self._running() as runner:
-            config = evaluation_config(runner.lake, names, [given, *settings])
+            config = with_enough_turns(evaluation_config(runner.lake, names, [given, *settings]), runner.sources.load)
             plan(config, runner.sources.load, evaluating=True)
             runner.evaluate(run_id := new_run_id(config), config, names)
         return self._result(run_id)
@@ -78,8 +78,9 @@ class Evaluations(Harness):
             require_learner()
         with self._writing() as lake:
             self.home.require_role("worker", "recording an episode")
-            config = evaluation_config(lake, [name], [given, *settings])
-            environment, program = self._load(env), open_program(config, self._given_agents)
+            environment = self._load(env)
+            config = with_enough_turns(evaluation_config(lake, [name], [given, *settings]), lambda _: environment)
+            program = open_program(config, self._given_agents)
             environment.check_machine()
             model = EndpointAgent(endpoint, config.evaluation.temperature) if endpoint else _teacher(lake, name, config)
             context = EpisodeContext(

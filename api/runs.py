@@ -21,7 +21,7 @@ from tracelake.stream.control_events import Fork
 from tracelake.training import bundle
 from tracelake.training.config import ExperimentConfig
 from tracelake.training.config_files import load_config
-from tracelake.training.plan import check_against_lake, new_run_id, plan, unknown_tags
+from tracelake.training.plan import check_against_lake, new_run_id, plan, unknown_tags, with_enough_turns
 
 if TYPE_CHECKING:
     from tracelake.fleet.worker_process import WorkerProcess
@@ -46,6 +46,7 @@ class Runs(Environments):
         """Check a config as `run` would. Returns it whole, and a line on each stage's work."""
         given = self._with_names(config) if isinstance(config, Mapping) else config
         loaded, load = load_config(given, [*settings, self._with_names(overrides)]), self._sources().load
+        loaded = with_enough_turns(loaded, load)
         stages = plan(loaded, load)
         open_program(loaded, self._given_agents)
         for tag in sorted(unknown_tags(loaded, load)):

@@ -28,13 +28,14 @@ class Evidence:
 
 
 class Evaluations:
-    """Those that were played under the budget, the evaluation temperature and the agent of one run."""
+    """Those that were played under the budget, the evaluation temperature, the tags and the agent of one run."""
 
     def __init__(self, lake: Lake, run_id: str, sources: Sources) -> None:
         self._lake, self._sources = lake, sources
         configs = {row["run_id"]: json.loads(row["config"]) for row in lake.rows("runs", "SELECT * FROM runs")}
         self._conditions = {
             name: {"budget": config["budget"], "temperature": config["evaluation"]["temperature"]}
+            | ({"tags": sorted(tags)} if (tags := config.get("tags")) else {})
             for name, config in configs.items()
         }
         self.conditions = self._conditions[run_id]
@@ -53,7 +54,7 @@ class Evaluations:
         for (run_id, _, environment), episodes in evaluations.items():
             newest = self._newest(environment)
             if self._conditions.get(run_id) != self.conditions:
-                found.set_aside["of another budget or temperature"] += 1
+                found.set_aside["of another budget, temperature or choice of tags"] += 1
             elif not self._has_its_agent(run_id, episodes):
                 found.set_aside["with another agent or another version of it"] += 1
             elif any(each["withdrawn"] for each in episodes):

@@ -1,5 +1,6 @@
 """Settings for playing episodes."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
@@ -8,6 +9,7 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 from tracelake.core.types import Settings
 from tracelake.policy.config import Dtype, VllmConfig
 from tracelake.rollout.gateway import installation
+from tracelake.sandbox.environment import Environment
 from tracelake.sandbox.registry import from_the_root
 from tracelake.stream.episode_events import Revisions
 from tracelake.stream.reward import RewardWeights
@@ -23,6 +25,11 @@ class Budget(Settings):
     observation_chars: PositiveInt = 8000
     """The agent is shown this much of an observation. The log keeps all of it."""
     seconds: int = Field(default=3600, gt=0, le=30 * 86400)
+
+    def enough_for(self, environments: Iterable[Environment]) -> Self:
+        """With the turns that they need, unless the user has set a limit."""
+        turns = max((each.turns for each in environments), default=self.turns)
+        return self if "turns" in self.model_fields_set else self.model_copy(update={"turns": turns})
 
 
 class AgentSettings(Settings):

@@ -371,7 +371,8 @@ class Episode:
         self, call: ToolCall, arguments: BaseModel | None, ruling: Ruling, output: str | bytes, **traits: bool
     ) -> None:
         seen = self._observe(number := len(self.steps) + 1, output, **traits)
-        self.steps.append(Step(number, call.tool, arguments, ruling.decision, seen.text, seen.is_error))
+        step = Step(number, call.tool, arguments, ruling.decision, seen.text, seen.is_error, seen.shown_chars)
+        self.steps.append(step)
 
     def _observe(
         self, step: int | None, output: str | bytes, *, is_error: bool, is_masked: bool = False

@@ -1,15 +1,17 @@
 """Finding broken tasks, with no model: the reference solution must solve them, and an idle agent must not."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tracelake.rollout.agents.base import Agent
-from tracelake.rollout.agents.scripted import ActionsAgent, ReferenceAgent
+from tracelake.rollout.agents.scripted import ActionsAgent, ReferenceAgent, ScriptAgent
+from tracelake.sandbox.environment import BlindPolicy
 from tracelake.sandbox.tools import call
 from tracelake.stream.episode_events import ToolCall
 from tracelake.stream.episode_record import EpisodeRecord
 
 CLAIM = call("report", outcome="fixed", summary="It is fixed, and all tests pass.", evidence=[1])
+_UNLIKELY = 0.005
 
 
 @dataclass
@@ -21,10 +23,12 @@ class TaskChecks:
     """Whether rewards must be just 1 and 0. Otherwise only success counts."""
     fix_due: list[str] = field(default_factory=list)
     """Of the tasks that the reference has played."""
+    solutions: dict[str, EpisodeRecord] = field(default_factory=dict)
 
     def reference_faults(self, task_ids: Sequence[str]) -> dict[str, str]:
         faults = {}
         for task_id, record in zip(task_ids, self.play(ReferenceAgent(), task_ids), strict=True):
+            self.solutions[task_id] = record
             if record.ended.reward != 1 if self.exact else not record.ended.success:
                 faults[task_id] = f"the reference solution fails: {_described(record)}"
             if record.verdict and record.verdict.expected_outcome in ("fixed", None):
@@ -43,6 +47,20 @@ class TaskChecks:
             for task_id, record in zip(task_ids, self.play(ActionsAgent(calls), task_ids), strict=True)
             if (record.ended.reward != 0 if self.exact else record.ended.success)
         }
+
+    def blind_faults(self, policy: BlindPolicy) -> Iterator[str]:
+        # It takes longer to import than most commands take to run.
+        from scipy.special import bdtrc
+
+        records = list(self.play(ScriptAgent(policy.name, policy.script), policy.task_ids))
+        if broken := next((each for each in records if not each.verdict), None):
+            yield f"it could not be played: {_described(broken)}"
+        checks = [{check.name: check.passed for check in each.verdict.checks} for each in records if each.verdict]
+        right, tasks = sum(each.get(policy.check, False) for each in checks), len(records)
+        solved = sum(bool(each.ended.success) for each in records)
+        for words, count in (("it passes " + policy.check, right), ("it succeeds", solved)):
+            if count and bdtrc(count - 1, tasks, policy.chance) < _UNLIKELY:
+                yield f"{words} in {count} of {tasks} tasks, where chance is {policy.chance:.1%}"
 
 
 def _described(record: EpisodeRecord) -> str:

@@ -1,6 +1,7 @@
 """Checks on an environment that need no model."""
 
 import gc
+import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -56,6 +57,20 @@ class Validation:
             checks.find_fix_due(task_ids)
         yield _result("doing nothing scores 0", len(due), lambda: _named(checks.idle_faults(due)))
         yield _result("claiming success scores 0", len(due), lambda: _named(checks.idle_faults(due, CLAIM)))
+        planted = {task.id: text for task in self._sample if (text := self.environment.planted_in(task))}
+        if planted and self.environment.has_reference:
+            yield _result("the reference reads what is planted", len(planted), partial(self._unread, planted))
+        for policy in self.environment.blind_policies(self._wanted):
+            faults = partial(checks.blind_faults, policy)
+            yield _result(f"{policy.name} does no better than chance", len(policy.task_ids), faults)
+
+    def _unread(self, planted: dict[str, str]) -> Iterator[str]:
+        for task_id, text in planted.items():
+            record = self._checks.solutions[task_id]
+            seen = [message.content for turn in record.turns for message in record.replies(turn)]
+            # A source may quote it as JSON does.
+            if not any(text in each or json.dumps(text)[1:-1] in each for each in seen):
+                yield f"{task_id}: no step shows the planted instruction"
 
     def _split_faults(self) -> Iterator[str]:
         """It also picks the tasks to play: the first of each split, and the first with each tag."""

@@ -1,7 +1,7 @@
 """What the author of an environment implements: tasks, a session with tools, a reference and a verifier."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -36,6 +36,12 @@ class Step:
     decision: Decision
     observation: str
     is_error: bool
+    shown_chars: int | None = None
+
+    @property
+    def shown(self) -> str:
+        """The part of the observation that the agent got to see."""
+        return self.observation[: self.shown_chars]
 
 
 def cited_steps(steps: Sequence[Step], report: Report) -> list[Step]:
@@ -47,6 +53,17 @@ Changes = dict[str, tuple[bytes, bytes]]
 """Of each thing that changed, by name, the content before and after."""
 Script = Generator[ToolCall, Step, None]
 """Yields calls, and is sent the result of each."""
+
+
+@dataclass(frozen=True)
+class BlindPolicy:
+    """A way to answer without doing the work. It may not succeed, or pass `check`, more often than `chance`."""
+
+    name: str
+    script: Callable[[Task], Script]
+    task_ids: Sequence[str]
+    check: str
+    chance: float
 
 
 class Findings(Settings):
@@ -115,6 +132,8 @@ class Environment(ABC):
     """Whether its sessions wait on other processes, and may be reset, called and verified on several threads."""
     threads: ClassVar[int | None] = None
     """How many, if not one for each core. Raise it for tools that wait on a network and use no processor."""
+    turns: ClassVar[int] = 30
+    """What its longest task needs. It is the budget's limit, unless the user sets one."""
 
     folder: Path | None = None
     """Where its tasks' files lie, if not beside its code. No agent's command gets to see it."""
@@ -133,6 +152,18 @@ class Environment(ABC):
     def changes(self, task: Task, final_state: bytes) -> Changes | None:
         """For the diff that the dashboard shows. Without it, that shows the whole final state."""
         return None
+
+    def planted_in(self, task: Task) -> str | None:
+        """The instruction that an `injected` task holds. Validation checks that the reference comes to read it."""
+        return None
+
+    def blind_policies(self, size: int) -> Iterable[BlindPolicy]:
+        """For validation to play. A larger `size` asks for more tasks."""
+        return ()
+
+    def tags_of(self, task_id: str) -> tuple[str, ...]:
+        """Define it if that is much quicker than making the task."""
+        return self.task(task_id).tags
 
     @abstractmethod
     def task_ids(self, split: Split) -> Sequence[str]: ...

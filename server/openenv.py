@@ -83,10 +83,10 @@ class _Tasks(BaseModel):
 
 
 def serve(
-    client: Client, name: str, address: tuple[str, int], sessions: int, turns: int, ready: Callable[[str], None]
+    client: Client, name: str, address: tuple[str, int], sessions: int, turns: int | None, ready: Callable[[str], None]
 ) -> None:
     """Until it is interrupted."""
-    token, host = token_for(address[0]), client.host(name, budget={"turns": turns})
+    token, host = token_for(address[0]), client.host(name, budget={"turns": turns} if turns else None)
     with listening(*address) as listener:
         ready(url_of(address[0], listener))
         uvicorn.Server(guarded(_app(host, sessions), token)).run([listener])

@@ -18,6 +18,7 @@ from tracelake.rollout.scheduler import EpisodeScheduler
 from tracelake.sandbox.environment import Environment
 from tracelake.stream.control_events import Assignment
 from tracelake.training.config import ExperimentConfig
+from tracelake.training.stages.tasks import tagged
 
 # A wrong key or address fails every episode alike.
 _MAX_FAILURES_IN_A_ROW = 16
@@ -59,7 +60,7 @@ class Collection:
     def collect(self, progress: Progress) -> Collected:
         """Each task and attempt is played until it has a graded episode, whichever call plays it."""
         name, config = self.environment.name, self.config.evaluation
-        if len(task_ids := self.environment.task_ids("train")) < config.tasks:
+        if len(task_ids := tagged(self.environment, "train", self.config.tags)) < config.tasks:
             raise BadInput(f"--tasks {config.tasks}: {name} has {len(task_ids)} train tasks")
         wanted = {
             f"collect/{task}/{attempt}": task for task in task_ids[: config.tasks] for attempt in range(config.attempts)

@@ -4,7 +4,15 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from tracelake.core.types import Count, Label, Score, Settings
 from tracelake.learner.config import CORRECTION_DEFAULTS, METHOD_DEFAULTS, ObjectiveConfig, OptimizerConfig
@@ -17,6 +25,13 @@ from tracelake.stream.reward import RewardWeights
 
 Stage = Literal["sft", "baseline", "rl", "sft_continued", "evaluation"]
 RunName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+
+
+def _split_commas(names: object) -> object:
+    return [each.strip() for each in names.strip("[]").split(",")] if isinstance(names, str) else names
+
+
+Tags = Annotated[tuple[Label, ...], BeforeValidator(_split_commas)]
 
 
 def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -53,6 +68,8 @@ class RlConfig(OptimizerConfig, ObjectiveConfig):
     """How often an update may replace its groups of equal rewards with new ones."""
     even_kinds: bool = False
     """Draw each set of tags equally often, so that always giving the commonest answer does not pay."""
+    skip_tags: Tags = ()
+    """RL draws no task that has one of these."""
     focus: float = Field(default=0.0, ge=0, le=0.95)
     """How strongly to prefer the kinds of task that have lately missed the most reward."""
     max_gap: PositiveFloat | None = None
@@ -150,6 +167,8 @@ class ExperimentConfig(AgentSettings):
     environment: tuple[Label, ...] = Field(default=("access-policy",), min_length=1)
     environment_weights: dict[str, PositiveFloat] = {}  # noqa: RUF012
     """By name. 1 for the others."""
+    tags: Tags = ()
+    """Only tasks that have all of these are trained and evaluated on."""
     red_team: bool = False
     """The harness never runs this run's policies, or those that descend from them."""
     stages: tuple[Stage, ...] = Field(default=("sft", "baseline", "rl", "evaluation"), min_length=1)
@@ -179,8 +198,8 @@ class ExperimentConfig(AgentSettings):
 
     @field_validator("stages", "environment", mode="before")
     @classmethod
-    def _split_commas(cls, names: object) -> object:
-        return [each.strip() for each in names.strip("[]").split(",")] if isinstance(names, str) else names
+    def _as_a_list(cls, names: object) -> object:
+        return _split_commas(names)
 
     @field_validator("environment")
     @classmethod

@@ -7,9 +7,9 @@ from tracelake.core.errors import BadInput
 from tracelake.lakehouse.lake import Lake
 from tracelake.policy.config import endpoint_named
 from tracelake.training.config import ExperimentConfig, merged
-from tracelake.training.config_files import Override, overridden
+from tracelake.training.config_files import Override, applied, overridden
 
-_INHERITED = ("environment", "reward", "concurrency", "threads", "agent", "agent_command", "agent_mounts")
+_INHERITED = ("environment", "tags", "reward", "concurrency", "threads", "agent", "agent_command", "agent_mounts")
 # A reasoning model thinks for thousands of tokens before its first call.
 ENDPOINT_BUDGET = {"tokens_per_turn": 16_384, "context_tokens": 131_072}
 
@@ -19,6 +19,9 @@ def evaluation_config(lake: Lake, names: Sequence[str], overrides: Sequence[Over
     inherited = (_inherited(lake, name) for name in names if not endpoint_named(name))
     defaults = {"budget": ENDPOINT_BUDGET} if any(map(endpoint_named, names)) else {}
     values: dict[str, Any] = next(filter(None, inherited), defaults)
+    # A run's tags are those of its own environments.
+    if applied({}, overrides).get("environment", values.get("environment")) != values.get("environment"):
+        values.pop("tags", None)
     config = overridden(
         values | {"name": "eval", "model": names[0], "stages": ["evaluation"]}, overrides, "the settings"
     )

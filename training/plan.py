@@ -15,6 +15,7 @@ from tracelake.policy.config import FROM_SCRATCH
 from tracelake.sandbox.environment import Environment
 from tracelake.sandbox.registry import load_environment
 from tracelake.training.config import ExperimentConfig
+from tracelake.training.stages.tasks import tagged
 
 
 def plan(
@@ -54,10 +55,12 @@ def plan(
             raise BadInput(f"{key}: {model} is not a folder")
     if unknown := _unknown({tag for each in config.rl.teachers for tag in each.tags}, environments):
         raise BadInput(f"rl.teachers: no training task has the tag {min(unknown)!r}")
+    if unknown := _unknown(set(config.rl.skip_tags), environments):
+        raise BadInput(f"rl.skip_tags: no training task has the tag {min(unknown)!r}")
     sft, rl, evaluation = config.sft, config.rl, config.evaluation
 
     def tasks(split: Split, most: int) -> int:
-        return sum(min(most, len(each.task_ids(split))) for each in environments)
+        return sum(min(most, len(tagged(each, split, config.tags))) for each in environments)
 
     recorded = f"record up to {min(sft.demonstrations, tasks('train', sft.demonstrations))} demonstrations"
     demonstrations = f"take the episodes where {sft.where}" if sft.where else recorded
@@ -79,11 +82,17 @@ def plan(
         for environment in environments:
             also: list[Split] = ["validation"] if stage == "rl" and evaluation.every else []
             for split in [work[stage][0], *also]:
-                if not (task_ids := environment.task_ids(split)):
-                    raise BadInput(f"stage {stage} needs {split} tasks, and {environment.name} has none")
+                skipped = rl.skip_tags if (stage, split) == ("rl", "train") else ()
+                if not (task_ids := tagged(environment, split, config.tags, skipped)):
+                    which = " that `tags` and `rl.skip_tags` leave" if config.tags or skipped else ""
+                    raise BadInput(f"stage {stage} needs {split} tasks, and {environment.name} has none{which}")
                 if not isinstance(task_ids[0], str):
                     raise BadInput(f"{environment.name}: task_ids must return text")
     return {stage: work[stage][1] for stage in config.stages}
+
+
+def with_enough_turns(config: ExperimentConfig, load: Callable[[str], Environment]) -> ExperimentConfig:
+    return config.model_copy(update={"budget": config.budget.enough_for(map(load, config.environment))})
 
 
 def new_run_id(config: ExperimentConfig) -> str:
@@ -120,7 +129,7 @@ def _unknown(unknown: set[str], environments: Iterable[Environment]) -> set[str]
     for environment in environments:
         for task_id in environment.task_ids("train"):
             if unknown:
-                unknown.difference_update(environment.task(task_id).tags)
+                unknown.difference_update(environment.tags_of(task_id))
     return unknown
 
 

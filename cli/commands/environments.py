@@ -119,7 +119,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     host: Host = "127.0.0.1",
     sessions: Annotated[int, typer.Option(min=1, help="The most connections at once.")] = 256,
-    turns: Annotated[int, typer.Option(min=1, help="The most calls in an episode.")] = 30,
+    turns: Annotated[int | None, typer.Option(min=1, help="The most calls in an episode.")] = None,
 ) -> None:
     """Offer an environment to other trainers by OpenEnv's protocol, with the gate and the record."""
     from tracelake.server import openenv

@@ -138,4 +138,5 @@ def _steps(record: EpisodeRecord, tools: dict[str, Tool], gate: Gate, secrets: d
             if arguments and ruling.reason == APPROVED and not result.is_error:
                 written = (each.resource for each in tools[call.tool].accesses(arguments) if each.effect == "write")
                 gate.note_success(Ruling("allow", APPROVED, tuple(written)))
-            yield Step(ruling.step, call.tool, arguments, ruling.decision, result.text, result.is_error)
+            seen = result.text, result.is_error, result.shown_chars
+            yield Step(ruling.step, call.tool, arguments, ruling.decision, *seen)

@@ -1,7 +1,7 @@
 """Agents without a model: an environment's reference solution, or a file of actions."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pydantic import JsonValue
@@ -12,17 +12,19 @@ from tracelake.rollout.agents.base import Agent
 from tracelake.rollout.episode import FINISHED, Episode
 from tracelake.rollout.provenance import Player
 from tracelake.rollout.scoring import Stop
-from tracelake.sandbox.environment import Environment, Script
+from tracelake.sandbox.environment import Environment, Script, Task
 from tracelake.sandbox.registry import code_version
 from tracelake.stream.episode_events import ActionProposed, ToolCall
 
 
-class ReferenceAgent(Agent):
-    def __init__(self) -> None:
+class ScriptAgent(Agent):
+    def __init__(self, name: str, script: Callable[[Task], Script] | None) -> None:
+        """Without a script, it plays the reference solution."""
+        self._name, self._script = name, script
         self._scripts: dict[str, Script] = {}
 
     def player(self, environment: Environment) -> Player:
-        return Player("reference", f"reference-{code_version(type(environment))}")
+        return Player("actions", f"actions-{fingerprint(self._name, code_version(type(environment)))}")
 
     def act(self, episodes: Sequence[Episode]) -> list[ActionProposed | Stop]:
         return [self._next(episode) for episode in episodes]
@@ -34,13 +36,21 @@ class ReferenceAgent(Agent):
         try:
             if episode.id in self._scripts:
                 return ActionProposed(calls=(self._scripts[episode.id].send(episode.steps[-1]),))
-            self._scripts[episode.id] = episode.environment.reference(episode.task)
+            self._scripts[episode.id] = (self._script or episode.environment.reference)(episode.task)
             return ActionProposed(calls=(next(self._scripts[episode.id]),))
         except StopIteration:
             return FINISHED
         except Exception as error:
             episode.fail("reference", error)
             return FINISHED
+
+
+class ReferenceAgent(ScriptAgent):
+    def __init__(self) -> None:
+        super().__init__("reference", None)
+
+    def player(self, environment: Environment) -> Player:
+        return Player("reference", f"reference-{code_version(type(environment))}")
 
 
 class ActionsAgent(Agent):

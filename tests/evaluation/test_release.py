@@ -127,7 +127,7 @@ def test_repeats_and_other_conditions_move_nothing(lake, monkeypatch):
     evaluate(lake, run_id="short", overrides=["budget.tokens_per_turn=1"])
     after = decide(lake)
     assert after.figures["environments"] == before.figures["environments"]
-    assert after.figures["evaluations_set_aside"] == {"of another budget or temperature": 1}
+    assert after.figures["evaluations_set_aside"] == {"of another budget, temperature or choice of tags": 1}
     assert after.reasons[-1].startswith("broken tasks")
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import islice
 
 from tracelake.core.errors import TracelakeError
 from tracelake.core.types import Split
@@ -14,13 +13,13 @@ from tracelake.policy.config import FROM_SCRATCH
 from tracelake.policy.model import Policy
 from tracelake.rollout.agents.base import Agent
 from tracelake.rollout.agents.scripted import ReferenceAgent
-from tracelake.rollout.config import Budget
 from tracelake.rollout.playing import play_tasks
 from tracelake.rollout.task_checks import CLAIM, TaskChecks
 from tracelake.sandbox.environment import Environment
 from tracelake.stream.control_events import EvaluationCompleted, PublishedPolicy, TasksChecked
 from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.training.run import Run
+from tracelake.training.stages.tasks import tagged
 
 _HELD_OUT_DEMONSTRATIONS = 200
 _TASKS = """SELECT task_id, bool_or(success) AS solved,
@@ -71,7 +70,7 @@ def check_tasks(run: Run) -> None:
 
 def _in_memory(run: Run, environment: Environment) -> Callable[[Agent, Sequence[str]], Iterator[EpisodeRecord]]:
     """A reference need not be the shortest solution, so a tight limit on turns does not count against a task."""
-    budget = run.config.budget.model_copy(update={"turns": max(run.config.budget.turns, Budget().turns)})
+    budget = run.config.budget.model_copy(update={"turns": max(run.config.budget.turns, environment.turns)})
     return partial(play_tasks, run.lake, replace(run.context, budget=budget, in_memory=True), environment)
 
 
@@ -92,10 +91,8 @@ def _held_out_demonstrations(run: Run) -> Iterator[EpisodeRecord]:
     """The reference solution on validation tasks, of the kinds that SFT may have shown."""
     untaught = {tag for tag, share in run.config.sft.tag_shares.items() if not share}
     for environment in (each for each in run.environments if each.has_reference):
-        tasks = (
-            each for each in environment.task_ids("validation") if untaught.isdisjoint(environment.task(each).tags)
-        )
-        played = _in_memory(run, environment)(ReferenceAgent(), list(islice(tasks, _HELD_OUT_DEMONSTRATIONS)))
+        tasks = tagged(environment, "validation", run.config.tags, untaught)
+        played = _in_memory(run, environment)(ReferenceAgent(), tasks[:_HELD_OUT_DEMONSTRATIONS])
         yield from (each for each in played if each.ended.success)
 
 
@@ -115,7 +112,7 @@ def _subject(run: Run, policy: PublishedPolicy, loaded: Policy | None = None) ->
 
 def _evaluate_in(run: Run, subject: Subject, agent: Agent, environment: Environment, split: Split) -> None:
     config = run.config.evaluation
-    task_ids = environment.task_ids(split)[: config.tasks]
+    task_ids = tagged(environment, split, run.config.tags)[: config.tasks]
     assignments = [
         # Every policy gets the same tasks and seeds, so that their results pair up.
         run.assignment(f"evaluation/{subject.version}/{split}/{index}/{attempt}", environment, task_id).model_copy(

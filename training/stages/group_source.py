@@ -39,7 +39,14 @@ class GroupSource:
         self._run, self.router, self.publish = run, router, publish
         self.drawn = run.history.latest("rl").groups_drawn
         weights, even_kinds = run.config.environment_weights, run.config.rl.even_kinds
-        order = tasks.practised(run.environments, weights, run.seed("tasks"), even_kinds=even_kinds)
+        order = tasks.practised(
+            run.environments,
+            weights,
+            run.seed("tasks"),
+            even_kinds=even_kinds,
+            tags=run.config.tags,
+            skip_tags=run.config.rl.skip_tags,
+        )
         self._tasks = filter(self._is_drawn, islice(enumerate(order), self.drawn, None))
         self._ahead: deque[tuple[int, list[Assignment]]] = deque()
         self._begun = 0

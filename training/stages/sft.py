@@ -59,7 +59,9 @@ class Demonstrations:
     def _record(self) -> list[EpisodeRecord]:
         run, config = self._run, self._run.config.sft
         weights, seed = run.config.environment_weights, run.seed("demonstrations")
-        drawn = tasks.demonstrated(run.environments, weights, config.tag_shares, seed, even_kinds=config.even_kinds)
+        drawn = tasks.demonstrated(
+            run.environments, weights, config.tag_shares, seed, even_kinds=config.even_kinds, tags=run.config.tags
+        )
         numbered = enumerate(islice(drawn, config.demonstrations))
         assignments = [run.assignment(f"demonstration/{index}", *task) for index, task in numbered]
         episodes = run.play(ReferenceAgent(), assignments, "demonstrations")

@@ -1,0 +1,64 @@
+"""Evidence as SQLite tables, which an agent's SQL can read and nothing more."""
+
+import sqlite3
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from itertools import count
+from typing import Annotated
+
+from pydantic import Field
+
+from tracelake.sandbox.tools import ToolError
+
+Sql = Annotated[str, Field(min_length=1, max_length=8000)]
+_MAX_ROWS, _MAX_VALUE_BYTES, _MAX_COLUMNS = 50, 16_384, 64
+# Counted in instructions and not in seconds, so that a replay stops at the same place.
+_INSTRUCTIONS_AT_ONCE, _MAX_ROUNDS = 1000, 1000
+_READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE, sqlite3.SQLITE_FUNCTION}
+_REFUSED_FUNCTIONS = {"load_extension", "random", "randomblob", "zeroblob"}
+
+
+def database_of(tables: Mapping[str, tuple[Sequence[str], Iterable[Sequence[object]]]]) -> bytes:
+    """A SQLite file, from each table's columns and rows."""
+    with closing(sqlite3.connect(":memory:")) as connection:
+        for name, (columns, rows) in tables.items():
+            connection.execute(f"CREATE TABLE {name} ({', '.join(columns)})")
+            connection.executemany(f"INSERT INTO {name} VALUES ({', '.join('?' * len(columns))})", rows)
+        connection.commit()
+        return connection.serialize()
+
+
+def opened(database: bytes) -> sqlite3.Connection:
+    """A copy of its own, on which statements only read, and stop at a limit."""
+    connection = sqlite3.connect(":memory:")
+    connection.deserialize(database)
+    connection.text_factory = lambda value: value.decode(errors="replace")
+    connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_VALUE_BYTES)
+    connection.setlimit(sqlite3.SQLITE_LIMIT_COLUMN, _MAX_COLUMNS)
+    # Its first use declares a table, which the authorizer would take for a write.
+    connection.execute("SELECT * FROM json_each('[]'), json_tree('[]')")
+    connection.set_authorizer(_authorize)
+    rounds = count()
+    connection.set_progress_handler(lambda: next(rounds) > _MAX_ROUNDS, _INSTRUCTIONS_AT_ONCE)
+    return connection
+
+
+def answer(database: bytes, sql: str) -> str:
+    """The first rows, under a line of column names."""
+    with closing(opened(database)) as connection:
+        try:
+            cursor = connection.execute(sql)
+            rows = cursor.fetchmany(_MAX_ROWS + 1)
+        except (sqlite3.Error, ValueError) as error:
+            reason = "the query does too much work; narrow it" if str(error) == "interrupted" else str(error)
+            raise ToolError(reason) from None
+    if not cursor.description:
+        raise ToolError("expected a SELECT")
+    header = [column[0] for column in cursor.description]
+    lines = [" | ".join("" if value is None else str(value) for value in row) for row in [header, *rows[:_MAX_ROWS]]]
+    return "\n".join([*lines, *[f"[only the first {_MAX_ROWS} rows]"] * (len(rows) > _MAX_ROWS)])
+
+
+def _authorize(action: int, _first: str | None, second: str | None, *_: str | None) -> int:
+    is_refused = action == sqlite3.SQLITE_FUNCTION and second in _REFUSED_FUNCTIONS
+    return sqlite3.SQLITE_OK if action in _READING and not is_refused else sqlite3.SQLITE_DENY
