@@ -1,0 +1,1 @@
+"""Close or confirm a security alert from OCSF events, an inventory and change tickets."""
