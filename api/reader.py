@@ -17,6 +17,7 @@ from tracelake.core import display
 from tracelake.core.errors import BadInput, LogUnavailable, NotFound, TracelakeError
 from tracelake.core.progress import Progress
 from tracelake.ingest.lakes import open_lake
+from tracelake.ingest.otel.span_masking import SpanMasker
 from tracelake.lakehouse import status
 from tracelake.lakehouse.lake import Lake, OfflineLake
 from tracelake.lakehouse.materializer import rows
@@ -119,7 +120,10 @@ class Reader:
             read_payload(event, self.home.blobs) for _, event in self._reading().streams([episode_id])[episode_id]
         ]
         kept = [json.loads(each.record) for each in payloads if isinstance(each, SourceKept)]
-        if not (spans := [each.model_dump() for each in payloads if isinstance(each, SpanReceived)]) and not kept:
+        # 0.3.0 stored bytes as base64, without masking them.
+        masker = SpanMasker(self.home.masker)
+        spans = [masker.mask_span(each.model_dump(mode="json")) for each in payloads if isinstance(each, SpanReceived)]
+        if not spans and not kept:
             raise BadInput(f"{episode_id} was not imported; its events are in the table `events`")
         return kept[0] if kept else spans
 

@@ -4,7 +4,6 @@ import base64
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -44,22 +43,24 @@ class Masker:
 
     def mask_json(self, text: str, deepest: int = MAX_NESTING) -> str:
         """Text that may be JSON. It keeps its spelling unless it holds a secret."""
-        with suppress(ValueError):
+        try:
             masked = self.mask_values(values := from_json(text), deepest)
-            # A key that comes twice hides its first value.
-            return text if masked == values and not self._spans(text) else json.dumps(masked, ensure_ascii=False)
-        return self.mask(text)
+        except ValueError:
+            return self.mask(text)
+        # A key that comes twice hides its first value.
+        return text if masked == values and not self._spans(text) else json.dumps(masked, ensure_ascii=False)
 
     def mask_values(self, value: Any, deepest: int = MAX_NESTING, depth: int = 1) -> Any:
         """Mask the strings in parsed JSON, where escapes hide nothing and no quote can be lost. Bytes become base64."""
         if isinstance(value, str):
-            if not value.startswith(("{", "[")):
-                return as_text(self.mask(value))
-            is_plain = "\\" not in value and not self._spans(value)
-            return as_text(value if is_plain else self.mask_json(value, deepest - depth))
+            if value[:1] not in ("{", "["):
+                value = self.mask(value)
+            elif "\\" in value or self._spans(value):
+                value = self.mask_json(value, deepest - depth)
+            return value if value.isascii() else as_text(value)
         if isinstance(value, bytes):
             return base64.b64encode(self.mask_bytes(value)).decode()
-        if not isinstance(value, dict | list):
+        if not isinstance(value, (dict, list)):
             return value
         if depth > deepest:
             raise ValueError(f"nested more than {deepest} deep")

@@ -104,11 +104,12 @@ def find_secrets(text: str) -> list[Span]:
     """They may overlap, and are in no order."""
     if len(text) < _SHORTEST:
         return []
-    content, spans = text.encode("ascii", "replace"), list[Span]()
-    if _any_clue()(content):
-        for source, pattern in _forms().items():
-            if _clue(source)(content):
-                spans += map(span_of, pattern.finditer(text))
+    spans: list[Span] = []
+    if _any_clue()(content := text.encode("ascii", "replace")):
+        if _clue(_form_tails())(content):
+            for source, pattern in _forms().items():
+                if _clue(source)(content):
+                    spans += map(span_of, pattern.finditer(text))
         spans += (each.span(1) for each in _keys(text, content) if is_random(each[1], _SHORTEST_RANDOM))
         spans += (*_private_keys(text), *_named_values(text, content))
     return spans
@@ -225,9 +226,13 @@ def _forms() -> dict[str, re.Pattern[str]]:
 
 @cache
 def _any_clue() -> Callable[[bytes], bool]:
+    return _clue("|".join([_form_tails(), _ANY_KEY, _PEM, _NAMED_CLUE]))
+
+
+@cache
+def _form_tails() -> str:
     """Without the runs that some rules begin with, since counting those at every letter is ten times slower."""
-    tails = (re.sub(r"^\(\?:(?:\[\w+\])?(?:\[[^]]+\]|\\d)\{[\d,]+\}", "(?:", each) for each in _forms())
-    return _clue("|".join([*tails, _ANY_KEY, _PEM, _NAMED_CLUE]))
+    return "|".join(re.sub(r"^\(\?:(?:\[\w+\])?(?:\[[^]]+\]|\\d)\{[\d,]+\}", "(?:", each) for each in _forms())
 
 
 @cache

@@ -22,7 +22,7 @@ from tracelake.ingest.ledger import Known, Ledger
 from tracelake.ingest.messages import spelled
 from tracelake.ingest.otel.logs import OtherLog
 from tracelake.ingest.otel.otlp import json_logs, json_spans
-from tracelake.ingest.otel.spans import Purged, SpanSealer
+from tracelake.ingest.otel.spans import Purged, SealedSpan, SpanSealer, signed_records
 from tracelake.ingest.side_materializer import SideMaterializer
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.erasure import purged_episodes
@@ -102,6 +102,7 @@ class _Importer:
         self._dataset, self._split, self._side = dataset, split, side
         self._journal, self._sealer = lake.home.journal(), SpanSealer(lake.home, purged_episodes(lake))
         self._records: list[tuple[str, bytes]] = []
+        self._spans: list[SealedSpan] = []
         self._bytes = 0
         self._to_label: list[str] = []
         self._to_withdraw: list[str] = []
@@ -135,13 +136,13 @@ class _Importer:
     def flush(self) -> None:
         if self._to_withdraw:
             self._home.record_decision(EpisodesWithdrawn(episode_ids=tuple(self._to_withdraw), reason=_CAME_WITHDRAWN))
-        if self._records:
-            self._home.log.append(self._records)
+        if records := self._records + signed_records(self._home, self._spans):
+            self._home.log.append(records)
         if self._to_label:
             self._home.record_decision(
                 EpisodesLabelled(episode_ids=tuple(self._to_label), dataset=self._dataset, split=self._split)
             )
-        self._records, self._bytes, self._to_label, self._to_withdraw = [], 0, [], []
+        self._records, self._spans, self._bytes, self._to_label, self._to_withdraw = [], [], 0, [], []
 
     def note_unread_spans(self) -> None:
         """What a trace's spans amount to is known only once they are all in, and so are its calls."""
@@ -213,7 +214,9 @@ class _Importer:
                     self._to_label += [sealed.episode_id] if self._dataset or self._split else []
             if self._ledger.is_new_span(sealed.event.stream_id):
                 self._traces.setdefault(sealed.episode_id, origin)
-                self._queue([sealed.record()])
+                self._spans.append(sealed)
+                self._bytes += len(sealed.event.payload)
+                self._flush_if_full()
 
     def _met_again(self, key: str, known: Known) -> None:
         self.report.already_there += 1
@@ -225,7 +228,7 @@ class _Importer:
             self.report.labelled += 1
             self._to_label.append(known.episode_id)
             self._ledger.add(key, Known(known.episode_id, known.dataset or self._dataset, known.split or self._split))
-            self._queue([])
+            self._flush_if_full()
 
     def _count_new(self, form: str) -> None:
         self.report.episodes += 1
@@ -241,7 +244,11 @@ class _Importer:
     def _queue(self, records: list[tuple[str, bytes]]) -> None:
         self._records += records
         self._bytes += sum(len(value) for _, value in records)
-        if len(self._records) + len(self._to_label) >= _RECORDS_AT_ONCE or self._bytes >= _BYTES_AT_ONCE:
+        self._flush_if_full()
+
+    def _flush_if_full(self) -> None:
+        waiting = len(self._records) + len(self._spans) + len(self._to_label)
+        if waiting >= _RECORDS_AT_ONCE or self._bytes >= _BYTES_AT_ONCE:
             self.flush()
             self._side.notify()
             self._note(f"{self.report.episodes} episodes so far")

@@ -1,5 +1,6 @@
 """Writing streams: events are chained as they are added, and many streams share one commit."""
 
+import os
 import secrets
 import threading
 import time
@@ -11,6 +12,8 @@ from tracelake.stream.event import Event, Versions, is_identifier
 from tracelake.stream.keys import SigningKey
 from tracelake.stream.log.base import Log
 from tracelake.stream.payloads import write_payload
+
+_SALTS_AT_ONCE = 64
 
 
 class Journal:
@@ -57,22 +60,27 @@ class Stream:
     ) -> None:
         self.id, self._journal, self._run_id, self._versions = stream_id, journal, run_id, versions
         self._last, self._held = last, 0
+        self._salts: list[str] = []
 
     def add(self, payload: Payload, *, sign: bool = False) -> Event:
         """`sign` is for an event that must count even if no later one comes to vouch for it."""
-        self._last = Event.seal(
-            write_payload(payload, self._journal.blobs),
-            self._journal.key if sign or payload.signed_by else None,
+        journal, last = self._journal, self._last
+        # Many at once, since asking for them hands the interpreter to another thread.
+        self._salts = self._salts or os.urandom(16 * _SALTS_AT_ONCE).hex(" ", 16).split()
+        self._last = event = Event.seal(
+            write_payload(payload, journal.blobs),
+            journal.key if sign or payload.signed_by else None,
             stream_id=self.id,
-            seq=self._last.seq + 1 if self._last else 0,
+            seq=last.seq + 1 if last else 0,
             type=payload.type,
             schema_version=payload.schema_version,
             run_id=self._run_id,
             versions=self._versions,
-            prev_hash=self._last.hash if self._last else None,
+            prev_hash=last.hash if last else None,
+            salt=self._salts.pop(),
         )
-        self._held = self._journal.hold(self._last)
-        return self._last
+        self._held = journal.hold(event)
+        return event
 
     def record(self, payload: Payload) -> Event:
         """Add an event and commit it."""

@@ -1,9 +1,7 @@
 """What kind of work a span stands for, and what it says about its trace, under each convention's names."""
 
 import re
-from base64 import b64decode
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from typing import Any, Literal
@@ -13,10 +11,11 @@ from tracelake.core.types import SPLITS
 from tracelake.ingest.formats.provenance import tags_of
 from tracelake.ingest.formats.shapes import Object, decoded, first_of, label
 from tracelake.ingest.messages import finite, spelled
+from tracelake.ingest.otel.span_masking import text_in_base64
 from tracelake.stream.episode_events import SpanReceived
 
 Kind = Literal["tool", "model", "agent", "other"]
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 _LANGCHAIN = "openinference.instrumentation.langchain"
 _KIND_NAMES = (
     *("gen_ai.operation.name", "openinference.span.kind", "traceloop.span.kind", "ai.operationId"),
@@ -62,7 +61,7 @@ _TAGS = "tag.tags", "langfuse.trace.tags", "langfuse.tags", "ai.telemetry.metada
 
 
 def time_of(nanoseconds: int) -> datetime:
-    return _EPOCH + timedelta(microseconds=nanoseconds // 1000)
+    return _EPOCH + _MICROSECOND * (nanoseconds // 1000)
 
 
 def kind_of(span: SpanReceived) -> Kind | None:
@@ -124,18 +123,15 @@ def structure(value: Any) -> Any:
 
 
 def with_content(span: SpanReceived) -> Mapping[str, Any]:
-    """Base64 may have hidden a secret when the span was stored."""
-    named = with_details(span)
-    opened = {name: _BUILT_IN_RULES.mask_values(text) for name, text in in_base64(named)}
-    return {**named, **opened} if opened else named
-
-
-def in_base64(named: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """LangSmith sends its messages as bytes, which 0.3.0 stored as base64, and which a collector may pass on so."""
+    named = with_details(span)
     for name in ("gen_ai.prompt", "gen_ai.completion"):
-        if isinstance(value := named.get(name), str) and value.startswith(("eyJ", "W3si")):
-            with suppress(ValueError):
-                yield name, b64decode(value, validate=True).decode()
+        if isinstance(value := named.get(name), str) and (text := text_in_base64(value)):
+            # Base64 may have hidden a secret when the span was stored.
+            masked = _BUILT_IN_RULES.mask_values(text)
+            if masked != text or text.startswith(('{"', '[{"')):
+                named = {**named, name: masked}
+    return named
 
 
 def under(named: Mapping[str, Any], *prefixes: str) -> Object:

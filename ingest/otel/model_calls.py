@@ -21,6 +21,7 @@ _ASKED = """gen_ai.input.messages llm.input_messages. gen_ai.prompt. ai.prompt.m
             llm.prompts.""".split()  # noqa: SIM905
 _REPLIED = """gen_ai.output.messages llm.output_messages. gen_ai.completion. gcp.vertex.agent.llm_response llm.choices.
               gen_ai.completion gen_ai.output output.value langfuse.observation.output mlflow.spanOutputs""".split()  # noqa: SIM905
+_FLATTENED = tuple(name for name in (*_ASKED, *_REPLIED) if name.endswith("."))
 _TOOLS = "gen_ai.tool.definitions", "ai.prompt.tools"
 _MODELS = "gen_ai.response.model", "ai.response.model", "gen_ai.request.model", "llm.model_name", "ai.model.id"
 _ENDINGS = "gen_ai.response.finish_reasons", "llm.finish_reason", "ai.response.finishReason"
@@ -34,6 +35,7 @@ _LIKE_JSON = re.compile(r"""\s*(\[\s*)*\{\s*["']""")
 _LIKE_PARTS = re.compile(
     r'\[\{\s*"(type|text|role|tool\w+|reasoning\w+)"|\{\s*"(role|content|message|index|tool_calls)"'
 )
+_Events = list[tuple[str, Object]]
 _CUT = "JSON that was cut short"
 _MAY_BE_A_REPLY = re.compile(r"(output|response|completion|reply|answer)s?([._](text|content|messages?|body))?$")
 
@@ -60,8 +62,8 @@ class ModelCall:
 
 
 def model_call(span: SpanReceived) -> ModelCall:
-    named = with_content(span)
-    reply, ending = _reply(span, named), structure(first_of(named, *_ENDINGS))
+    named, events = with_content(span), _events(span)
+    reply, ending = _reply(named, events), structure(first_of(named, *_ENDINGS))
     usage = under(named, *_USAGE)
     if (cost := first_of(named, "operation.cost", "llm.cost.total")) is not None:
         usage["cost"] = cost
@@ -74,19 +76,24 @@ def model_call(span: SpanReceived) -> ModelCall:
     texts = () if reply else (name for name, each in named.items() if each and isinstance(each, str))
     unread = [name for name in texts if name not in _REPLIED and _MAY_BE_A_REPLY.search(name[-80:])]
     unread += ["events"] if _is_cut(named.get("events")) else []
-    return ModelCall(span, asked_of(span), reply, facts, [f"a model span's attribute {name[:80]}" for name in unread])
+    return ModelCall(
+        span, _asked(named, events), reply, facts, [f"a model span's attribute {name[:80]}" for name in unread]
+    )
 
 
 def asked_of(span: SpanReceived) -> list[Said]:
-    named = with_content(span)
-    told = [{"role": _MESSAGE_EVENTS[name]} | fields for name, fields in _events(span) if name in _MESSAGE_EVENTS]
+    return _asked(with_content(span), _events(span))
+
+
+def _asked(named: Mapping[str, Any], events: _Events) -> list[Said]:
+    told = [{"role": _MESSAGE_EVENTS[name]} | fields for name, fields in events if name in _MESSAGE_EVENTS]
     asked = _read(_found(named, _ASKED, "user", told))
     system = _read([{"role": "system", "content": given}]) if (given := named.get("gen_ai.system_instructions")) else []
     return asked if asked and asked[0].role == "system" else system + asked
 
 
-def _reply(span: SpanReceived, named: Mapping[str, Any]) -> Said | None:
-    choices = [_choice(fields) for name, fields in _events(span) if name == "gen_ai.choice"]
+def _reply(named: Mapping[str, Any], events: _Events) -> Said | None:
+    choices = [_choice(fields) for name, fields in events if name == "gen_ai.choice"]
     found = _found(named, _REPLIED, "assistant", choices or _vercel_reply(named))
     pieces = [each for each in _read(found) if each.parts]
     # A framework may give the whole conversation, of which the reply is the end.
@@ -123,23 +130,28 @@ def _vercel_reply(named: Mapping[str, Any]) -> list[Object]:
     return [{"role": "assistant"} | fields] if any(fields.values()) else []
 
 
-def _events(span: SpanReceived) -> Iterator[tuple[str, Object]]:
+def _events(span: SpanReceived) -> _Events:
     """Older Pydantic AI lists them in an attribute."""
     events = [(each.name, each.attributes) for each in span.events]
     if isinstance(listed := structure(span.attributes.get("events")), list):
         events += ((spelled(each.get("event.name")), each) for each in listed if isinstance(each, dict))
-    for name, fields in events:
-        body = structure(fields.get("gen_ai.event.content"))
-        body = {"content": body} if _is_cut(body) else body
-        yield name, body if isinstance(body, dict) else {key: each for key, each in fields.items() if "." not in key}
+    return [(name, _event_body(fields)) for name, fields in events]
+
+
+def _event_body(fields: Object) -> Object:
+    body = structure(fields.get("gen_ai.event.content"))
+    body = {"content": body} if _is_cut(body) else body
+    return body if isinstance(body, dict) else {key: each for key, each in fields.items() if "." not in key}
 
 
 def _found(named: Mapping[str, Any], names: list[str], role: str, told: list[Object]) -> list[Object]:
     """`told` are those of the span's events, which come second only to the current convention."""
+    # Few spans have flattened messages, and looking for each kind takes a pass over all attributes.
+    flattened = {name: named[name] for name in named if name.startswith(_FLATTENED)}
     for name in names:
         if name in named:
             messages = _messages(named[name], role, name)
-        elif name[-1] == "." and (fields := under(named, name)):
+        elif flattened and name[-1] == "." and (fields := under(flattened, name)):
             messages = [_from_flattened(each, role) for each in _unflattened(fields)]
         else:
             messages = []

@@ -3,7 +3,7 @@
 import base64
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -34,8 +34,10 @@ def protobuf_spans(body: bytes) -> Iterator[Object]:
         for scope in each.scope_spans:
             library = scope.scope.name
             for span in scope.spans:
-                status = span.status
-                links = [[link.trace_id.hex(), link.span_id.hex()] for link in span.links]
+                status, events, links = span.status, span.events, span.links
+                # Even an empty list of protobuf's is slow to go through, and most are empty.
+                events = [{"name": it.name, "attributes": _pairs(it.attributes)} for it in events] if events else []
+                links = [[link.trace_id.hex(), link.span_id.hex()] for link in links] if links else []
                 yield {
                     "trace_id": span.trace_id.hex(),
                     "span_id": span.span_id.hex(),
@@ -45,7 +47,7 @@ def protobuf_spans(body: bytes) -> Iterator[Object]:
                     "end_ns": span.end_time_unix_nano,
                     "error": status.message if status.code == _ERROR else None,
                     "attributes": _pairs(span.attributes),
-                    "events": [{"name": event.name, "attributes": _pairs(event.attributes)} for event in span.events],
+                    "events": events,
                     "resource": resource,
                     "other": {"kind": span.kind, "scope": library, "links": links},
                 }
@@ -131,8 +133,8 @@ def _json_span(span: Object, library: str) -> Object:
     }
 
 
-def _pairs(pairs: Iterable[Any]) -> Object:
-    return {each.key: each.value.string_value or _value(each.value) for each in pairs}
+def _pairs(pairs: Sequence[Any]) -> Object:
+    return {each.key: each.value.string_value or _value(each.value) for each in pairs[:]}
 
 
 def _value(value: Any) -> Any:

@@ -4,33 +4,34 @@ from dataclasses import replace
 
 from pydantic import TypeAdapter
 
-from tracelake.ingest.otel.spans import sealed_event
+from tracelake.ingest.otel.spans import SealedSpan, sealed_span, signed_records
 from tracelake.stream.episode_events import ActionProposed, EpisodeStarted, ObservationReturned, SpanReceived
 from tracelake.stream.episode_record import EpisodeRecord, Turn
 from tracelake.stream.event import Event
 from tracelake.stream.home import Home
 
-_Reading = tuple[EpisodeStarted, list[tuple[ActionProposed, list[ObservationReturned]]]]
+_READING = TypeAdapter(
+    tuple[EpisodeStarted, list[tuple[ActionProposed, list[ObservationReturned]]]], config={"defer_build": True}
+)
 
 
 def keep_readings(home: Home, records: list[EpisodeRecord]) -> list[EpisodeRecord]:
     """Adds each reading to its trace, and returns the records as they end in it. The same one is stored once."""
-    kept = [replace(each, last=_sealed(home, each)) for each in records]
-    if kept:
-        home.log.append([(each.id, each.last.encode()) for each in kept])
-    return kept
+    if sealed := [_sealed(home, each) for each in records]:
+        home.log.append(signed_records(home, sealed))
+    return [replace(each, last=kept.event) for each, kept in zip(records, sealed, strict=True)]
 
 
 def as_read(record: EpisodeRecord, event: Event, reading: str) -> EpisodeRecord:
-    started, turns = TypeAdapter(_Reading).validate_json(reading)
+    started, turns = _READING.validate_json(reading)
     return replace(
         record, last=event, started=started, turns=[Turn(action, observations=told) for action, told in turns]
     )
 
 
-def _sealed(home: Home, record: EpisodeRecord) -> Event:
+def _sealed(home: Home, record: EpisodeRecord) -> SealedSpan:
     reading = record.started, [(each.action, each.observations) for each in record.turns]
-    other = {"reading": TypeAdapter(_Reading).dump_json(reading).decode(), "of": record.last.hash}
+    other = {"reading": _READING.dump_json(reading).decode(), "of": record.last.hash}
     empty: dict[str, object] = {
         "span_id": "",
         "parent_span_id": None,
@@ -44,4 +45,4 @@ def _sealed(home: Home, record: EpisodeRecord) -> Event:
     span = SpanReceived.model_validate(
         empty | {"trace_id": record.id, "name": "reading", "end_ns": end, "other": other}
     )
-    return sealed_event(home, record.id, span)
+    return sealed_span(home, record.id, span)

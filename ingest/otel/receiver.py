@@ -15,7 +15,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
 from tracelake.ingest.formats.shapes import Malformed, Object
 from tracelake.ingest.json_stream import parse
 from tracelake.ingest.otel import otlp
-from tracelake.ingest.otel.spans import SpanSealer
+from tracelake.ingest.otel.spans import SpanSealer, signed_records
 from tracelake.stream.home import Home
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
@@ -53,7 +53,7 @@ def receive(
         if len(sealed) + rejected > otlp.MAX_SPANS:
             raise Malformed(f"more than the limit of {otlp.MAX_SPANS} spans")
     if sealed:
-        home.log.append([each.record() for each in sealed])
+        home.log.append(signed_records(home, sealed))
     return _reply(content_type, signal, rejected, cause)
 
 

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 
 from tracelake.core.errors import LogUnavailable, TracelakeError
 from tracelake.stream.log.base import Log
@@ -13,21 +14,40 @@ from tracelake.stream.log.base import Log
 _PAUSE_SECONDS = 0.25
 
 
+class _WaitingTasks:
+    def __init__(self, outcome: Future[None], loop: asyncio.AbstractEventLoop) -> None:
+        self.outcome, self.loop, self.are_woken = outcome, loop, False
+        self.futures: list[asyncio.Future[None]] = []
+        outcome.add_done_callback(self._tell_loop)
+
+    def _tell_loop(self, _: object) -> None:
+        # The loop may have closed.
+        with suppress(RuntimeError):
+            self.loop.call_soon_threadsafe(self._wake)
+
+    def _wake(self) -> None:
+        self.are_woken, error = True, self.outcome.exception()
+        for future in self.futures:
+            if not future.done():
+                future.set_exception(error) if error else future.set_result(None)
+
+
 class SharedCommits:
     def __init__(self, log: Log, timeout: float) -> None:
         self._log, self._timeout = log, timeout
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._waiting: list[tuple[str, bytes]] = []
         self._next: Future[None] | None = None
         self._closed = False
         self.unconfirmed = 0
-        self._wrapped: tuple[Future[None], asyncio.Future[None]] | None = None
+        self._tasks: _WaitingTasks | None = None
         self._writer = threading.Thread(target=self._write, name="tracelake-commits", daemon=True)
         self._writer.start()
 
     def submit(self, records: Sequence[tuple[str, bytes]]) -> Future[None]:
         """The future is done once these, and all before them, are durable. If it fails, they go with the next write."""
-        with self._changed:
+        with self._lock:
             if self._closed and records:
                 raise TracelakeError("the recorder is closed")
             self._waiting += records
@@ -39,10 +59,12 @@ class SharedCommits:
 
     def on_this_loop(self, outcome: Future[None]) -> asyncio.Future[None]:
         """The tasks that wait for one write wake their loop once."""
-        wrapped = self._wrapped
-        if wrapped is None or wrapped[0] is not outcome or wrapped[1].get_loop() is not asyncio.get_running_loop():
-            wrapped = self._wrapped = outcome, asyncio.wrap_future(outcome)
-        return asyncio.shield(wrapped[1])
+        tasks, loop = self._tasks, asyncio.get_running_loop()
+        if tasks is None or tasks.outcome is not outcome or tasks.loop is not loop or tasks.are_woken:
+            tasks = self._tasks = _WaitingTasks(outcome, loop)
+        # Each has its own, since a task that is cancelled cancels it.
+        tasks.futures.append(future := loop.create_future())
+        return future
 
     def close(self) -> None:
         """After one more try at whatever is unconfirmed."""

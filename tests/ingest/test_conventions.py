@@ -1,5 +1,6 @@
 import base64
 import json
+from base64 import b64encode
 from types import SimpleNamespace
 
 import grpc
@@ -9,13 +10,15 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from playing import sql
 from traces import otlp, span
 
+from tracelake.api.reader import Reader
 from tracelake.core.errors import BadInput
 from tracelake.ingest.otel.attributes import with_content
 from tracelake.ingest.otel.otlp import json_spans
 from tracelake.ingest.otel.receiver import JSON, receive
-from tracelake.ingest.otel.spans import SpanSealer
+from tracelake.ingest.otel.spans import SpanSealer, sealed_span, signed_records
 from tracelake.ingest.otel.to_episode import assemble
 from tracelake.server.otlp_grpc import serving_grpc
+from tracelake.stream.episode_events import SpanReceived
 from tracelake.stream.home import Home
 
 ASKED, ARGUMENTS = {"role": "user", "content": "Port?"}, '{"of": "ssh"}'
@@ -173,6 +176,19 @@ def test_a_secret_in_base64_is_masked_when_it_is_stored_and_when_it_is_read(tmp_
         stored = SpanSealer(home).seal(next(json_spans(otlp([made("model", 1, hidden)])))).span
     for named in (stored.attributes, with_content(stored.model_copy(update={"attributes": hidden}))):
         assert json.loads(named["gen_ai.prompt"])["messages"][0]["content"] == "[masked]"
+
+
+def test_plain_text_in_base64_hides_no_secret_in_a_new_span_or_in_the_source_of_an_old_one(lake):
+    hidden, harmless = (b64encode(each).decode() for each in (b"export DB_PASSWORD=hunter2x9", b"nothing to hide"))
+    given, masked = {"a": hidden, "b": [hidden], "c": harmless}, "export DB_PASSWORD=[masked]"
+    fields = next(json_spans(otlp([made("model", 1, {})])))
+    fields |= {"attributes": given, "resource": given, "events": [{"name": "said", "attributes": given}]}
+    new = SpanSealer(lake.home).seal(fields)
+    lake.home.log.append(signed_records(lake.home, [sealed_span(lake.home, new.episode_id, SpanReceived(**fields))]))
+    with Reader(lake.home.path) as reader:
+        for each in (new.span.model_dump(), *reader.source(new.episode_id)):
+            for named in (each["attributes"], each["resource"], each["events"][0]["attributes"]):
+                assert named == {"a": masked, "b": [masked], "c": harmless}
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_resent_events_are_stored_once(any_lake):
 
 
 def test_what_cannot_be_read_is_kept_whole_and_blocks_nothing(any_lake):
-    junk = [b"\xff\0 not an event", b'{"format":2,"future":true}']
+    junk = [b"\xff\0 not an event", b'{"format":3,"future":true}']
     any_lake.home.log.append([("k", value) for value in junk])
     any_lake.refresh()
     record(any_lake.home, tasks=TASKS)

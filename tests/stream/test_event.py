@@ -1,3 +1,4 @@
+import base64
 import hashlib
 import json
 
@@ -8,7 +9,7 @@ from pydantic import ValidationError
 
 from tracelake.core.errors import MalformedEvent
 from tracelake.stream.episode_events import EpisodeEnded, ObservationReturned
-from tracelake.stream.event import Event, Versions
+from tracelake.stream.event import Event, Versions, sign_together
 from tracelake.stream.keys import SigningKey
 from tracelake.stream.payloads import read_record
 
@@ -27,8 +28,9 @@ def test_any_text_survives_the_round_trip(text, signed):
     assert json.loads(event.encode())["payload"]["text"] == text.encode(errors="backslashreplace").decode()
 
 
-def test_a_change_to_any_one_byte_is_noticed():
-    record = sealed('{"a":1}').encode()
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_change_to_any_one_byte_is_noticed(is_shared):
+    record = (signed_together(3)[1] if is_shared else sealed('{"a":1}')).encode()
     for place in range(len(record)):
         with pytest.raises(MalformedEvent):
             Event.decode(record[:place] + bytes([record[place] ^ 0x10]) + record[place + 1 :])
@@ -77,3 +79,32 @@ def test_a_type_from_a_later_release_is_kept_if_it_is_json():
     for payload in ('{"x":1},"seq":9', "[" * 100_000):
         with pytest.raises(MalformedEvent, match="not JSON"):
             read_record(sealed(payload, kind="new.thing").encode())
+
+
+def signed_together(count, key=KEY):
+    drafts = [Event.unsigned("{}", KEY.public, vars(sealed()) | {"seq": seq}) for seq in range(count)]
+    sign_together(drafts, key)
+    return drafts
+
+
+def test_events_that_share_a_signature_are_each_checked_alone_and_keep_their_hashes():
+    events = signed_together(13)
+    assert [json.loads(each.encode())["format"] for each in events] == [2] * 12 + [1]
+    for each in events:
+        assert Event.decode(each.encode()) == Event.intact(vars(each)) == each
+        assert Event.unsigned(each.payload, KEY.public, dict(each)).hash == each.hash
+
+
+def test_a_shared_signature_vouches_for_nothing_else():
+    shared, stranger = signed_together(3)[0].signature, sealed()
+    signature, hashes = shared.split(".")
+    widened = base64.b64encode(base64.b64decode(hashes) + bytes.fromhex(stranger.hash)).decode()
+    forgeries = [stranger.model_copy(update={"signature": each}) for each in (shared, f"{signature}.{widened}")]
+    for each in (*forgeries, *signed_together(2, SigningKey())):
+        with pytest.raises(MalformedEvent, match="signature"):
+            Event.decode(each.encode(), KEY)
+        with pytest.raises(MalformedEvent, match="signature"):
+            Event.intact(vars(each), KEY)
+    for event, wrong in (stranger, b"2"), (signed_together(2)[0], b"1"):
+        with pytest.raises(MalformedEvent, match="spelled"):
+            Event.decode(b'{"format":' + wrong + event.encode()[11:])
