@@ -100,7 +100,7 @@ class Event(Header):
     @classmethod
     def seal(cls, payload: str, key: SigningKey | None, **fields: Any) -> Self:
         """Make an event from its header's fields, less signer and payload digest. Time and salt may be given too."""
-        event = cls.unsigned(payload, key and key.public, fields)
+        event = cls.unsigned(payload, key.public if key else None, fields)
         if key:
             sign_together([event], key)
         return event
