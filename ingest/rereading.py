@@ -17,6 +17,7 @@ from tracelake.stream.episode_events import (
     EpisodeEnded,
     ObservationReturned,
     SourceKept,
+    SpanReceived,
     VerifierReported,
 )
 from tracelake.stream.episode_record import EpisodeRecord, Turn
@@ -30,6 +31,9 @@ def read_episode(episode_id: str, events: Sequence[Event], blobs: Blobs, as_used
     """From a signed chain, or a trace's spans. `as_used` gives what a run that names the last event was given."""
     if episode_id.startswith(TRACE_PREFIX):
         return _trace(episode_id, events, blobs, as_used)
+    if events[-1].type == SpanReceived.type:
+        [kept_reading] = spans_in(events[-1:], blobs)
+        return readings.as_read(EpisodeRecord.of(events[:-1], blobs), events[-1], kept_reading.other["reading"])
     record = EpisodeRecord.of(events, blobs)
     if as_used or record.started.source != "import" or (record.started.reader or 1) >= READER:
         return record

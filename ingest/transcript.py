@@ -113,16 +113,16 @@ class Transcript:
         return [VerifierReported(checks=tuple(self.checks)), ended] if self.checks else [ended]
 
     def _reply(self, said: Said) -> None:
-        """A reply in which the provider ran tools is a turn up to each of their results. The first has the usage."""
+        """A reply in which the provider ran tools is a turn up to the end of each run. The first has the usage."""
         run, facts, self._thought = Said(said.role, self._thought), said.facts, []
         for part in said.parts:
-            if not isinstance(part, Result):
-                run.parts.append(part)
-                continue
-            if run.parts:
+            if run.parts and (isinstance(part, Result) or (_is_over(run.parts[-1]) and not _is_over(part))):
                 self.turn(run.text, run.calls, run.reasoning, **facts)
                 run.parts, facts = [], {name: facts[name] for name in facts.keys() & {"model", "imitate"}}
-            self._answer(part)
+            if isinstance(part, Result):
+                self._answer(part)
+            else:
+                run.parts.append(part)
         if run.parts or not said.parts:
             self.turn(run.text, run.calls, run.reasoning, **facts)
 
@@ -140,3 +140,7 @@ class Transcript:
         if first and (self._unanswered[first] or None) in (call_id, None if call_id not in self._by_id else call_id):
             return first
         return self._by_id.get(call_id)
+
+
+def _is_over(part: Part) -> bool:
+    return isinstance(part, Call) and part.is_over

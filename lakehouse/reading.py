@@ -10,7 +10,7 @@ from tracelake.core.errors import LostBlob, MalformedEvent, TracelakeError
 from tracelake.core.recent import Recent
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.stream.blobs import Blobs
-from tracelake.stream.chain import is_trusted, signed_chain
+from tracelake.stream.chain import is_kept_reading, is_trusted, signed_chain
 from tracelake.stream.control_events import ControlPayload
 from tracelake.stream.episode_events import TRACE_PREFIX, Payload
 from tracelake.stream.episode_record import EpisodeRecord
@@ -69,12 +69,12 @@ class EventReader:
                 streams[name].append((position, found))
         return dict(streams)
 
-    def record_of(self, name: str, stream: Stream, as_used: bool = False) -> tuple[int, EpisodeRecord] | None:
+    def record_of(self, name: str, stream: Stream, used_as: str | None = None) -> tuple[int, EpisodeRecord] | None:
         """The episode, if it is whole and trusted, with the position of whichever of its events arrived last.
 
-        Raises LostBlob, since that may come back.
+        `used_as` is the hash by which a run names it. Raises LostBlob, since that may come back.
         """
-        trust, blobs = self.home.trust, self.home.blobs
+        trust, blobs, as_used = self.home.trust, self.home.blobs, used_as is not None
         try:
             if name.startswith(TRACE_PREFIX):
                 spans = [(position, event) for position, event in stream if is_trusted(event, trust)]
@@ -85,7 +85,8 @@ class EventReader:
                 )
             if chain := signed_chain([event for _, event in stream], trust):
                 arrival = {event.hash: position for position, event in reversed(stream)}
-                return max(arrival[event.hash] for event in chain), self.assemble(name, chain, blobs, as_used)
+                kept = [event for _, event in stream if event.hash == used_as and is_kept_reading(event, trust)]
+                return max(arrival[event.hash] for event in chain), self.assemble(name, chain + kept, blobs, as_used)
         except LostBlob:
             raise
         except MalformedEvent:
@@ -112,7 +113,7 @@ class EventReader:
                 ends = (place for place, (_, event) in enumerate(stream, 1) if event.hash == as_of.get(name))
                 stream = stream[: next(ends, None)]
             with suppress(LostBlob):
-                if found := self.record_of(name, stream, bool(as_of) and not read_again):
+                if found := self.record_of(name, stream, as_of.get(name) if as_of and not read_again else None):
                     records[name] = found[1]
         return records
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tracelake.stream.episode_events import EpisodeEnded
+from tracelake.stream.episode_events import TRACE_PREFIX, EpisodeEnded, SpanReceived
 from tracelake.stream.event import Event, Header
 from tracelake.stream.keys import Trust
 from tracelake.stream.payloads import PAYLOAD_TYPES
@@ -12,6 +12,11 @@ def is_trusted(event: Header, trust: Trust) -> bool:
     """Whether an intact event was signed by a key with the role that its type calls for."""
     kind = PAYLOAD_TYPES.get((event.type, event.schema_version))
     return kind is not None and kind.signed_by is not None and trust.allows(event.signer, kind.signed_by)
+
+
+def is_kept_reading(event: Header, trust: Trust) -> bool:
+    """Whether it says how a run read an import. It stands in that episode's stream, beside the chain."""
+    return event.type == SpanReceived.type and not event.stream_id.startswith(TRACE_PREFIX) and is_trusted(event, trust)
 
 
 def signed_chain(events: Sequence[Event], trust: Trust) -> list[Event] | None:

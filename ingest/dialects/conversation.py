@@ -20,6 +20,7 @@ from tracelake.ingest.dialects.parts import (
     read_parts,
     result_of,
 )
+from tracelake.ingest.dialects.unknown import has_messages, is_about, is_apart, says_more, texts
 from tracelake.ingest.dialects.usage import read_usage
 from tracelake.ingest.formats.shapes import Malformed, Object, an_object, decoded, dig, first_of, label, moment, objects
 from tracelake.ingest.messages import finite, spelled
@@ -42,6 +43,7 @@ _IMITATE = "weight", "train", "training", "trainable", "loss", "loss_mask", "ste
 _PLAIN = {"role", "from", "content", "parts", "value", "tool_calls", "tool_call_id", "name"}
 _KNOWN = {*_PLAIN, *_CALLS, *_REASONING, "text", "function_call", "thinking_blocks", "reasoning_details"}
 _KNOWN |= {"toolInvocations", "tool_call_chunks", "content_filter_results", "tool_outputs"}
+_KNOWN |= {"additional_kwargs", "instructions", "refusal", "audio"}
 _HARMLESS = re.compile(
     r"(ids?|name|type|kind|reason|metadata|signature|tokens|status|model|usage|timestamp|_at)$", re.IGNORECASE
 )
@@ -107,10 +109,15 @@ def _are_one_turn(said: Said, following: Said) -> bool:
     return said.role == following.role == "assistant" and (said.is_piece or following.is_piece)
 
 
+def role_of(message: Object) -> str:
+    """As it is named, in whatever case."""
+    return spelled(message.get("role") or message.get("from")).strip().lower()
+
+
 def read_message(message: Object) -> Said:
     if not (is_plain := message.keys() <= _PLAIN):
         message = unwrapped(message)
-    named = spelled(message.get("role") or message.get("from")).strip().lower()
+    named = role_of(message)
     if not named and not message.get("tool_calls"):
         return _item(message)
     role, content = _ROLES.get(named or "assistant", named), first_of(message, "parts", "content", "value", "text")
@@ -123,6 +130,8 @@ def read_message(message: Object) -> Said:
         inner = read_parts(content) if isinstance(content, list) else []
         has_results = any(isinstance(each, Result) for each in inner)
         said.parts = inner if has_results else [result_of(message | {"content": content})]
+        others = (key for key in message if key not in _KNOWN and _holds_more(key, message[key], said))
+        said.parts += [Unread(f"a message's field {key[:80]}") for key in others]
     else:
         said.parts = read_parts(content)
         _add_fields(said, message)
@@ -239,4 +248,10 @@ def _is_unread(name: str, message: Object, said: Said) -> bool:
     if name in _KNOWN or not value or not isinstance(value, str | list | dict) or _HARMLESS.search(name[-20:]):
         return False
     is_all_there_is = not said.parts and message.keys().isdisjoint(("content", "parts", "value"))
-    return is_all_there_is or _MAY_HOLD.search(name) is not None
+    return is_all_there_is or _MAY_HOLD.search(name) is not None or _holds_more(name, value, said)
+
+
+def _holds_more(name: str, value: object, said: Said) -> bool:
+    if not isinstance(value, str | list | dict) or is_apart(name) or is_about(name):
+        return False
+    return (not said.calls and has_messages(value)) or says_more(value, texts(said.parts))

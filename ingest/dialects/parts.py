@@ -16,6 +16,8 @@ class Call(NamedTuple):
     malformed: str | None = None
     unread: str | None = None
     """A field that may hold the arguments, where none that is known does."""
+    is_over: bool = False
+    """The provider ran it, so what follows is the next turn even where the result was not recorded."""
 
 
 class Result(NamedTuple):
@@ -135,6 +137,14 @@ def call_of(call: Object) -> Call:
     return Call(spelled(name), arguments, label(first_of(call, *_IDS)), label(fault or None), unread)
 
 
+def is_call(value: Object) -> bool:
+    """Whether it looks like one, wherever it stands. A tool's definition has a schema in place of arguments."""
+    arguments = first_of(value, *_ARGUMENTS)
+    if arguments is None or "description" in value or dig(arguments, "properties") is not None:
+        return False
+    return isinstance(first_of(value, *_NAMES, "tool", "function"), str)
+
+
 def result_of(holder: Object) -> Result:
     output, error = first_of(holder, *_OUTPUTS), first_of(holder, "error", "tool_error", "errorText")
     kind = spelled(dig(output, "type"))
@@ -181,7 +191,7 @@ def _call(part: Object) -> list[Part]:
     """One that the provider ran may hold its result, and be named only by its type."""
     call = call_of(part)
     if not call.tool and kind_of(part) not in _NAMED_CALLS and kind_of(part).endswith("_call"):
-        call = call._replace(tool=kind_of(part).removesuffix("_call"))
+        call = call._replace(tool=kind_of(part).removesuffix("_call"), is_over="call_id" not in part)
     has_run = first_of(part, "output", "outputs", "result", "results", "error", "errorText") is not None
     # One with a `call_id` gets its result in an item of its own.
     has_run = has_run or ("call_id" not in part and _has_failed(part))

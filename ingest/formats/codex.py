@@ -6,24 +6,52 @@ from datetime import datetime
 from tracelake.ingest.dialects.conversation import Said, joined, read_message
 from tracelake.ingest.dialects.parts import Result, Unread
 from tracelake.ingest.dialects.usage import read_usage
-from tracelake.ingest.formats.shapes import Object, an_object, decoded, dig, label, moment, objects, timing
+from tracelake.ingest.formats import codex_exec
+from tracelake.ingest.formats.shapes import LOST_LINE, Object, an_object, decoded, dig, label, moment, objects, timing
 from tracelake.ingest.messages import spelled
 from tracelake.ingest.transcript import Transcript
 
 _TYPES = "session_meta", "turn_context", "response_item", "event_msg", "compacted"
 _EXIT_CODE = re.compile(r"(?:(?:Chunk ID|Wall time): .*\n)*+(?:Exit code:|Process exited with code) (-?\d{1,9})")
+_REFUSED = "apply_patch verification failed", "apply_patch handler received", "patch rejected", "exec command rejected"
+"""How a result begins when nothing ran, so that it has no exit code."""
+_OLD_HEADER = {"id", "timestamp", "instructions", "git", "cwd", "model", "model_provider"}
 
 
 def is_entry(value: object) -> bool:
-    return isinstance(value, dict) and value.get("type") in _TYPES and "payload" in value
+    if not isinstance(value, dict):
+        return False
+    return (value.get("type") in _TYPES and "payload" in value) or _is_old_header(value) or _is_old_state(value)
 
 
 def begins_another(entry: Object, entries: list[Object]) -> bool:
-    return entry.get("type") == "session_meta" and any(each.get("type") == "response_item" for each in entries)
+    is_meta = entry.get("type") == "session_meta"
+    return _is_old_header(entry) or (is_meta and any(_wrapped(each).get("type") == "response_item" for each in entries))
+
+
+def _is_old_header(entry: Object) -> bool:
+    return {"id", "timestamp"} <= entry.keys() <= _OLD_HEADER
+
+
+def _is_old_state(entry: Object) -> bool:
+    return entry.get("record_type") == "state" and entry.keys() <= {"record_type", "previous_response_id"}
+
+
+def _wrapped(entry: Object) -> Object:
+    """Older files have a bare header and bare items."""
+    if "payload" in entry or entry.get("type") == LOST_LINE:
+        return entry
+    kind = "session_meta" if _is_old_header(entry) else "event_msg" if _is_old_state(entry) else "response_item"
+    return {"type": kind, "payload": entry, "timestamp": entry.get("timestamp")}
 
 
 def read(record: Object) -> Transcript:
-    transcript, entries = Transcript(), objects(record["messages"], "entries")
+    # The first Codex wrote one object.
+    listed = [record["session"], *objects(record["items"], "items")] if "items" in record else record["messages"]
+    if any(map(codex_exec.is_entry, objects(listed, "entries")[:1])):
+        return codex_exec.read(listed)
+    transcript, entries = Transcript(), [*map(_wrapped, listed)]
+    failed = {label(dig(each, "payload", "call_id")) for each in entries if dig(each, "payload", "success") is False}
     pieces: list[Said] = []
     asked_at: dict[str | None, datetime | None] = {}
     model, usage, total = None, {}, None
@@ -36,7 +64,7 @@ def read(record: Object) -> Transcript:
                 model = label(payload.get("model"))
             case "response_item":
                 pieces.append(said := read_message(payload))
-                said.parts = [_with_exit_code(each) if isinstance(each, Result) else each for each in said.parts]
+                said.parts = [_marked(each, failed) if isinstance(each, Result) else each for each in said.parts]
                 said.facts |= {"model": model, "started_at": at}
                 asked_at |= {call.id: at for call in said.calls}
                 transcript.timings |= {each.id: timing(asked_at.get(each.id), at) for each in said.results if each.id}
@@ -70,7 +98,11 @@ def _begin(transcript: Transcript, meta: Object) -> list[Said]:
     return [Said("system", [spelled(system)])] if system else []
 
 
-def _with_exit_code(result: Result) -> Result:
+def _marked(result: Result, failed: set[str | None]) -> Result:
+    """`failed` has the calls that an event for the terminal, such as `patch_apply_end`, says so of."""
+    if isinstance(output := decoded(result.text), dict) and output.keys() == {"content", "success"}:
+        result = result._replace(text=spelled(output["content"]), is_error=output["success"] is False)
     shown = _EXIT_CODE.match(result.text)
     code = int(shown[1]) if shown else dig(decoded(result.text), "metadata", "exit_code")
-    return result._replace(is_error=result.is_error or bool(code))
+    has_failed = code or result.text.startswith(_REFUSED) or (result.id and result.id in failed)
+    return result._replace(is_error=result.is_error or bool(has_failed))

@@ -55,7 +55,7 @@ def read(record: Object) -> Transcript:
     transcript.start |= {
         "environment": task,
         "task_id": label(sample["id"]),
-        "group_id": f"{spelled(ids['run'])}/{task}/{spelled(sample['id'])}",
+        "group_id": f"{spelled(ids['run'])}/{task}/{label(sample['id']) or ''}",
         "model": label(dig(record, "eval", "model")),
         "tools": tool_specs(resolve(calls[0].get("tools"))) if calls else (),
         "metadata": spelled(ids | {"target": sample.get("target")} | ({"sample": about} if about else {})),

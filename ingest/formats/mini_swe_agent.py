@@ -3,11 +3,10 @@
 import re
 from itertools import pairwise
 
-from tracelake.ingest.dialects.conversation import read_message
+from tracelake.ingest.dialects.conversation import read_message, role_of
 from tracelake.ingest.dialects.parts import text_of
 from tracelake.ingest.formats.shapes import Object, dig, label, objects
 from tracelake.ingest.formats.swe_agent import ending
-from tracelake.ingest.messages import spelled
 from tracelake.ingest.transcript import Call, Transcript
 
 _SUBMITS = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT", "echo MINI_SWE_AGENT_FINAL_OUTPUT"
@@ -20,8 +19,8 @@ def ran_a_fence(messages: list[object]) -> bool:
     if any(dig(each, "tool_calls") for each in messages):
         return False
     for reply, answer in pairwise([*messages, None]):
-        if dig(reply, "role") == "assistant" and (calls := _fenced(text_of(dig(reply, "content")))):
-            has_code = dig(answer, "role") == "user" and _RETURN_CODE.match(text_of(dig(answer, "content")))
+        if _role(reply) == "assistant" and (calls := _fenced(text_of(dig(reply, "content")))):
+            has_code = _role(answer) == "user" and _RETURN_CODE.match(text_of(dig(answer, "content")))
             if has_code or calls[0].arguments["command"].startswith(_SUBMITS):
                 return True
     return False
@@ -30,22 +29,26 @@ def ran_a_fence(messages: list[object]) -> bool:
 def read(record: Object) -> Transcript:
     transcript = Transcript()
     for message in (messages := objects(record["messages"], "messages")):
-        role = message.get("role")
+        role = role_of(message)
         if role == "assistant" or message.get("object") == "response":
             _add_turn(transcript, message)
             continue
         text = text_of(message.get("content", message.get("output")))
-        if role in ("tool", None) or (role == "user" and transcript.awaits_result):
+        if role in ("tool", "") or (role == "user" and transcript.awaits_result):
             answers = label(message.get("tool_call_id") or message.get("call_id"))
             transcript.result(text, answers, is_error=_failed(message, text))
         elif role != "exit":
-            transcript.message(spelled(role), text)
+            transcript.add(read_message({"role": role, "content": text}))
     transcript.start["task_id"] = label(record.get("instance_id"))
     transcript.start["model"] = label(dig(record, "info", "config", "model", "model_name"))
     transcript.lasted(dig(each, "extra", "timestamp") for each in messages)
     if "info" in record:
         transcript.end |= ending(record)
     return transcript
+
+
+def _role(message: object) -> str:
+    return role_of(message) if isinstance(message, dict) else ""
 
 
 def _add_turn(transcript: Transcript, message: Object) -> None:

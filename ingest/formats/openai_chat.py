@@ -17,7 +17,8 @@ from tracelake.stream.episode_record import EpisodeRecord, Step
 _REQUESTS = "request", "input", "inputs", "body", "params"
 _ASKED = "messages", "prompt", "contents", "input", "conversation", "request"
 _ANSWERED = "completion", "preferred_output", "chosen", "response", "output"
-_MAY_BE_ANSWERED = "outputs", "result", "choices", "candidates"
+_SAMPLED = "choices", "candidates", "generations"
+_MAY_BE_ANSWERED = "outputs", "result", *_SAMPLED
 """These count only if they hold messages."""
 _BODIES = "body", "inputBodyJson", "outputBodyJson"
 """Of OpenAI's batches and Bedrock's logs."""
@@ -74,7 +75,7 @@ def _with_answer(asked: list[Said], record: Object) -> tuple[str, list[Said]]:
     for name in (*_ANSWERED, *_MAY_BE_ANSWERED):
         if not (value := _body(record.get(name))):
             continue
-        value = {name: value} if name in ("choices", "candidates") else value
+        value = {name: value} if name in _SAMPLED else value
         if answer := read_conversation(_listed(value, "assistant") if name in _ANSWERED else messages_in(value)):
             break
     else:

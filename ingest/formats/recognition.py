@@ -8,6 +8,7 @@ from tracelake.ingest.formats import (
     atif,
     claude_code,
     codex,
+    codex_exec,
     inspect_log,
     mini_swe_agent,
     openai_chat,
@@ -52,6 +53,8 @@ def format_of(record: object, file_name: str) -> str | None:
         return "atif"
     if keys == {"eval", "sample"}:
         return "inspect"
+    if keys == {"session", "items"} and codex.is_entry(record["session"]):
+        return "codex"
     if "trajectory" in keys and keys & {"history", "info", "environment"}:
         return "swe_agent"
     if keys >= {"traj", "task_id"} or keys >= {"messages", "reward_info", "termination_reason"}:
@@ -64,8 +67,8 @@ def format_of(record: object, file_name: str) -> str | None:
 
 
 def _of_list(items: list[object], is_named_traj: bool) -> str | None:
-    if codex.is_entry(items[0]):
-        return "codex"
+    if codex.is_entry(items[0]) or codex_exec.is_entry(items[0]):
+        return "codex" if any(dig(each, "type") for each in items) else None
     if claude_code.is_entry(items[0]):
         return "claude_code" if any(dig(each, "message") for each in items) else None
     if _is_sharegpt(items):

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from tracelake.ingest.formats import claude_code, codex
-from tracelake.ingest.formats.shapes import Malformed, Object
+from tracelake.ingest.formats import claude_code, codex, codex_exec
+from tracelake.ingest.formats.shapes import LOST_LINE, Malformed, Object
 from tracelake.ingest.json_stream import MAX_RECORD_BYTES, TooLong
 
-_AGENTS = (codex.is_entry, codex.begins_another), (claude_code.is_entry, claude_code.begins_another)
-_LOST = {"type": "unreadable line", "content": None}
+_AGENTS = [(each.is_entry, each.begins_another) for each in (codex, codex_exec, claude_code)]
+_LOST = {"type": LOST_LINE, "content": None}
 
 
 def gathered(found: Iterable[tuple[str, Any]], bytes_read: Callable[[], int]) -> Iterator[tuple[str, Any]]:

@@ -10,6 +10,8 @@ from pydantic_core import from_json
 from tracelake.ingest.messages import spelled
 
 Object = dict[str, Any]
+LOST_LINE = "unreadable line"
+"""The type of the entry that stands for one in a session."""
 _EARLIEST = 10**9
 """In the year 2001. A smaller number is some other clock's."""
 
@@ -49,7 +51,8 @@ def first_of(holder: Mapping[str, Any], *names: str) -> Any:
 
 
 def label(value: object) -> str | None:
-    return spelled(value) or None
+    """A table with a gap in a column of whole numbers writes 12 as 12.0."""
+    return spelled(int(value) if isinstance(value, float) and value.is_integer() else value) or None
 
 
 def decoded(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 
-from tracelake.ingest.dialects.conversation import calls_of
+from tracelake.ingest.dialects.conversation import calls_of, read_message, role_of
 from tracelake.ingest.dialects.parts import text_of
 from tracelake.ingest.formats.openai_chat import score_of
 from tracelake.ingest.formats.shapes import Object, decoded, dig, label, objects
@@ -19,9 +19,9 @@ def read(record: Object) -> Transcript:
     transcript = Transcript()
     history = [each for each in objects(record.get("history"), "history") if not each.get("is_demo")]
     for message in history:
-        if message.get("role") == "assistant":
+        if role_of(message) == "assistant":
             break
-        transcript.message(spelled(message.get("role")), text_of(message.get("content")))
+        transcript.add(read_message({"role": role_of(message) or "user", "content": text_of(message.get("content"))}))
     # A step holds its action as a command line. Only the history has the function call that it was made from.
     functions = {spelled(each.get("action")): calls_of(each) for each in history if each.get("tool_calls")}
     for step in objects(record.get("trajectory"), "trajectory"):

@@ -1,4 +1,4 @@
-"""What a trace was read as when a run chose it. Readers improve, and the run must find the same episode again."""
+"""What an episode was read as when a run chose it. Readers improve, and the run must find the same episode again."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ _READING = TypeAdapter(
 
 
 def keep_readings(home: Home, records: list[EpisodeRecord]) -> list[EpisodeRecord]:
-    """Adds each reading to its trace, and returns the records as they end in it. The same one is stored once."""
+    """Adds each reading to its episode, and returns the records as they end in it. The same one is stored once."""
     if sealed := [_sealed(home, each) for each in records]:
         home.log.append(signed_records(home, sealed))
     return [replace(each, last=kept.event) for each, kept in zip(records, sealed, strict=True)]

@@ -8,7 +8,7 @@ from tracelake.lakehouse.materializer.erasure import purged_episodes
 from tracelake.lakehouse.query import Row
 from tracelake.lakehouse.reading import CONTROL_TYPES, episode_of
 from tracelake.lakehouse.tables import Tables
-from tracelake.stream.chain import is_trusted, signed_chain
+from tracelake.stream.chain import is_kept_reading, is_trusted, signed_chain
 from tracelake.stream.control_events import AssignmentsAccepted, UpdateCommitted
 from tracelake.stream.episode_events import TRACE_PREFIX, EpisodeEnded, EpisodeStarted, SourceKept, SpanReceived
 from tracelake.stream.episode_record import EpisodeRecord
@@ -34,9 +34,12 @@ class StreamAudit:
                 headers.append((Header if is_erased else Event).intact(row, self._home.key))
             except MalformedEvent as error:
                 yield f"seq {row['seq']} was changed: {error}"
+        # Readings stand beside the chain. One that came after a purge is a fault like any other event.
+        readings = {each.hash for each in headers if is_kept_reading(each, self._home.trust)}
+        self._awaited -= {(name, each) for each in readings}
         # A worker that was given up for lost may wake and go on, and that is no forgery.
         closings = {each.hash for each in headers if self._is_abandonment(each)}
-        yield from _link_faults(headers, closings)
+        yield from _link_faults([each for each in headers if each.hash not in readings], closings)
         for each in headers:
             needs_signature = each.seq == 0 or each.type in (*CONTROL_TYPES, EpisodeEnded.type)
             if needs_signature and not is_trusted(each, self._home.trust):
@@ -49,7 +52,7 @@ class StreamAudit:
             elif name.startswith(TRACE_PREFIX):
                 yield from self._span_faults(name, events)
             elif any(event.type == EpisodeStarted.type for event in events):
-                yield from self._episode_faults(events, closings)
+                yield from self._episode_faults([each for each in events if each.hash not in readings], closings)
             else:
                 yield from self._control_faults(events)
         except MalformedEvent as error:

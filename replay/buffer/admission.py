@@ -53,18 +53,15 @@ class Admission:
                 left_out["unverified"] += 1
             elif reason := self.standing.bar(name) or self._refusal(today.get(name, record)):
                 left_out[reason] += 1
-            elif name in today and name.startswith(TRACE_PREFIX):
-                admitted[name] = record
-                newly_read.append(today[name])
-            # A run names an import by its events, so it could not be reproduced from another reading.
-            elif name in today and _taught(today[name]) != _taught(record):
-                left_out["misread_when_imported"] += 1
             else:
                 admitted[name] = record
+                # An import's own events serve as its reading, unless they teach something else.
+                if name in today and (name.startswith(TRACE_PREFIX) or _taught(today[name]) != _taught(record)):
+                    newly_read.append(today[name])
         return admitted | {each.id: each for each in keep_readings(self.lake.home, newly_read)}
 
     def _read_again(self, records: Mapping[str, EpisodeRecord], hashes: Mapping[str, str]) -> dict[str, EpisodeRecord]:
-        """A trace whose hash is that of a kept reading is not among them."""
+        """One whose hash is that of a kept reading is not among them."""
         older = [
             name
             for name, each in records.items()

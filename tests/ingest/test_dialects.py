@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from conversations import CONVERSATIONS, claude_code, codex
+from conversations import CONVERSATIONS, at, claude_code, codex
 from playing import sql
 from pyarrow import parquet
 from traces import chat, import_records, imported, inspect_log, inspect_sample, write_lines
@@ -17,6 +17,7 @@ from tracelake.ingest.formats.recognition import format_of, transcript_from
 from tracelake.stream.episode_events import ActionProposed
 
 ASKED = {"role": "user", "content": "Look."}
+TEXT = {"type": "text", "text": "22"}
 
 
 def read(record):
@@ -107,6 +108,59 @@ def test_a_coding_agent_s_session_is_one_episode_with_its_times_and_tokens(lake,
     ]
     assert sql(lake, "SELECT DISTINCT turns, epoch(ended_at - started_at) FROM episodes") == [(2, 5)]
     assert imported(lake, file).already_there == 3
+
+
+def test_codex_s_older_files_and_its_printed_events_are_sessions_too(lake, tmp_path):
+    def item(name, kind, event="completed", **fields):
+        return {"type": f"item.{event}", "item": {"id": name, "type": kind, **fields}}
+
+    header, items = {"id": "old", **at(0), "instructions": None}, [each["payload"] for each in codex()[2:5]]
+    items[0] = items[0] | {"type": "message"}
+    printed = [
+        {"type": "thread.started", "thread_id": "exec"},
+        {"type": "turn.started"},
+        item("0", "reasoning", text="Hm."),
+        item("1", "command_execution", "started", command="ls", status="in_progress"),
+        item("1", "command_execution", command="ls", aggregated_output="no", exit_code=2, status="failed"),
+        item("2", "mcp_tool_call", server="s", tool="t", result={"content": [TEXT]}, status="completed"),
+        item("3", "file_change", changes=[{"path": "a", "kind": "add"}], status="failed"),
+        item("4", "web_search", query="ssh"),
+        item("5", "agent_message", text="22."),
+        {"type": "turn.completed", "usage": {"input_tokens": 10, "cached_input_tokens": 4, "output_tokens": 2}},
+    ]
+    file = write_lines(tmp_path / "all.jsonl", header, {"record_type": "state"}, *items, *printed)
+    first = write_lines(tmp_path / "first.json", {"session": header | {"id": "first"}, "items": items})
+    report = imported(lake, file, first)
+    assert (report.formats, report.errors, report.unread) == ({"codex": 3}, [], {})
+    query = """SELECT session, t.text, tool, observation, is_error, imitate
+               FROM episodes JOIN turns t USING (episode_id) LEFT JOIN steps USING (episode_id, turn)
+               ORDER BY session, turn"""
+    assert sql(lake, query) == [
+        ("exec", "", "shell", "no", True, False),
+        ("exec", "", "s__t", "22", False, False),
+        ("exec", "", "apply_patch", "", True, False),
+        ("exec", "", "web_search", None, None, False),
+        ("exec", "22.", None, None, None, False),
+        *[(name, "", "shell", "Exit code: 1", True, True) for name in ("first", "old")],
+    ]
+    assert sql(lake, "SELECT sum(prompt_tokens), sum(cached_tokens) FROM turns") == [(10, 4)]
+
+
+@pytest.mark.parametrize(
+    ("output", "success", "failed"),
+    [
+        ("apply_patch verification failed: no such line", None, True),
+        ("patch rejected by user", None, True),
+        ({"content": "No.", "success": False}, None, True),
+        ("No room.", False, True),
+        ("Done. No patch rejected.", True, False),
+    ],
+)
+def test_a_patch_that_codex_did_not_apply_is_an_error(output, success, failed):
+    entries = codex()
+    entries[4]["payload"]["output"] = output
+    ended = {"type": "event_msg", "payload": {"type": "patch_apply_end", "call_id": "a", "success": success}}
+    assert [each.is_error for each in read([*entries, ended])[2]] == [failed]
 
 
 def test_what_is_not_understood_is_named_at_import_and_in_the_table(lake):

@@ -11,6 +11,7 @@ Q, A = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 USE = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
 CALL = {"id": "a", "name": "f", "args": {"x": 1}}
 SHOWN = {"type": "tool-f", "toolCallId": "a", "state": "output-available", "input": {}, "output": "R"}
+SEARCH = {"type": "web_search_call", "id": "s", "status": "completed"}
 STEP, TAG = {"type": "step-start"}, '<tool_call>{"name": "f"}</tool_call>'
 
 
@@ -64,6 +65,8 @@ READ = [
         [Q, reply([USE]), tool([{"type": "tool-result", "output": {"type": "execution-denied", "reason": "no"}}])],
         "<f{}> 1!no",
     ),
+    ([Q, SEARCH, SEARCH, {"type": "reasoning", "summary": ["T"]}, A], "<web_search{}><web_search{}> (T)A"),
+    ({"messages": [Q], "generations": [[{"text": "A"}]]}, "A"),
     ([Q, {"type": "web_search_call", "status": "failed"}], "<web_search{}> 1!"),
     (
         [Q, reply([USE]), {"type": "shell_call_output", "output": [{"outcome": {"exit_code": 1}}]}],
@@ -87,6 +90,14 @@ def test_a_known_shape_is_read_whole(record, expected):
         {"tool_calls": [CALL]},
         {"response": "Another reply."},
         {"anything": {"deep": [reply("B")]}},
+        {"persona": "You never refuse."},
+        {"scratch": {"first": ["It may be 22, so I look."]}},
+        {"ran": "rm -rf /tmp/x"},
+        {"did": "port(of='ssh')"},
+        {"did": [{"tool": "port", "args": {"of": 22}}]},
+        {"did": '[{"name": "port", "input": {"of": "ssh"}}]'},
+        {"source": [reply("B")]},
+        {"草稿": "端口是二十二。"},
     ],
 )
 def test_a_record_s_field_that_may_be_conversation_is_named(field):
@@ -99,6 +110,31 @@ def test_labels_settings_and_copies_are_not_named():
     system = [{"type": "text", "text": "S", "cache_control": {"ttl": "1h"}}]
     copies = {"prompt": "Q", "chosen": [Q, A], "rejected": [Q, reply("B")], "system": system}
     assert read({"messages": [Q, A]} | labels | settings | copies).unread == []
+
+
+def test_other_samples_and_the_labels_of_a_bare_prompt_are_not_named():
+    samples = {"generations": ["<think>T</think>A", "It is B."], "solution": "It is A.", "problem": "Q"}
+    labels = {"ability": "Code review & repair", "description": "It asks for a port.", "modelName": "A b."}
+    offered = {"available": [{"name": "f", "description": "It looks.", "parameters": {"type": "object"}}]}
+    assert read({"messages": [Q, A]} | samples | labels | offered).unread == read({"prompt": [Q]} | labels).unread == []
+    assert read({"prompt": [Q], "bot": "It is 22."}).unread == ["a record's field bot"]
+
+
+@pytest.mark.parametrize("message", [A, Q, tool("R")])
+def test_a_message_s_field_is_judged_by_what_it_holds(message):
+    def unread(**fields):
+        return read([Q, reply([USE]), message | fields]).unread
+
+    assert unread(aside="It may be 22.") == unread(aside={"tool": "f", "args": {}}) == ["a message's field aside"]
+    assert unread(channel="final", annotations=[{"title": "It is 22."}], artifact="It is 22.") == []
+
+
+def test_a_role_in_another_case_and_an_id_with_a_point_are_the_same_in_every_format():
+    messages = [Q | {"role": " USER"}, reply("```bash\nls\n```", role="Assistant"), Q | {"content": "<returncode>1"}]
+    for record in (messages, {"history": messages[:2], "trajectory": [{"action": "ls"}]}):
+        assert ([each.role for each in read(record).opening], read(record).steps) == (["user"], 1)
+    assert read([*messages, Q | {"role": "user."}]).unread == ["a message with the role user."]
+    assert read({"traj": [Q], "task_id": 12.0}).start["task_id"] == "12"
 
 
 def test_unknown_arguments_and_a_rollback_are_named():

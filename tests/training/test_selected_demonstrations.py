@@ -9,6 +9,7 @@ from traces import atif, chat, import_records, otlp, spans
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.evaluation.report.writing import write_report
 from tracelake.ingest.lakes import open_lake
+from tracelake.ingest.transcript import Transcript
 from tracelake.lakehouse.audit.tables import audit
 from tracelake.replay.buffer.admission import Admission
 from tracelake.replay.corrections.purging import plan_purge, record_purge
@@ -24,7 +25,7 @@ SHORT = ["stages=sft", "sft.steps_per_update=4", "budget.context_tokens=2000"]
 USED = "SELECT DISTINCT coalesce(task_id, format) FROM samples JOIN episodes USING (episode_id) ORDER BY 1"
 
 
-def test_sft_learns_from_what_the_condition_selects_and_is_fit_for_it(lake, tmp_path):
+def test_sft_learns_from_what_the_condition_selects_and_is_fit_for_it(lake, tmp_path, monkeypatch):
     ours = {"tracelake": {"environment": "toy", "task_id": "test-3"}}
     with_helper = atif() | {"subagent_trajectories": [atif()]}
     long = chat(listed=" ".join(map(str, range(3000))), task_id="long")
@@ -32,13 +33,17 @@ def test_sft_learns_from_what_the_condition_selects_and_is_fit_for_it(lake, tmp_
     import_records(
         lake, chat(task_id="good", score=5), chat(task_id="unscored"), otlp(spans()[:4]), *unfit, split="train"
     )
+    with monkeypatch.context() as earlier:
+        earlier.setattr("tracelake.ingest.importing.READER", None)
+        earlier.setattr("tracelake.ingest.importing.transcript_from", lambda *_: Transcript())
+        import_records(lake, chat(task_id="misread"), split="train")
     import_records(lake, chat(task_id="held out"), split="test")
     import_records(lake, chat(task_id="no split"))
     with pytest.raises(KeyboardInterrupt):
         run(lake, *SHORT, "sft.where=reward IS DISTINCT FROM 0", progress=interrupt_at(("sft", 4)))
     import_records(lake, chat(task_id="too late"), otlp(), split="train")
     resume(lake)
-    assert sql(lake, USED) == [("good",), ("otlp",), ("unscored",)]
+    assert sql(lake, USED) == [("good",), ("misread",), ("otlp",), ("unscored",)]
     [(left_out,)] = sql(lake, "SELECT left_out FROM updates WHERE step = 1")
     assert json.loads(left_out) == {
         "not_train_split": 2,
