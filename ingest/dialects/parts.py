@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tracelake.ingest.formats.shapes import Object, decoded, dig, first_of, label
+from tracelake.ingest.formats.shapes import Object, decoded, dig, first_of, is_set, label
 from tracelake.ingest.messages import spelled
 
 
@@ -142,13 +142,14 @@ def is_call(value: Object) -> bool:
     arguments = first_of(value, *_ARGUMENTS)
     if arguments is None or "description" in value or dig(arguments, "properties") is not None:
         return False
-    return isinstance(first_of(value, *_NAMES, "tool", "function"), str)
+    return isinstance(first_of(value, *_NAMES, "tool", "function", "func", "fn"), str)
 
 
 def result_of(holder: Object) -> Result:
     output, error = first_of(holder, *_OUTPUTS), first_of(holder, "error", "tool_error", "errorText")
     kind = spelled(dig(output, "type"))
-    failed = error or first_of(holder, "is_error", "isError") or dig(output, "isError") or kind.endswith("_error")
+    is_marked = is_set(first_of(holder, "is_error", "isError")) or is_set(dig(output, "isError"))
+    failed = error or is_marked or kind.endswith("_error")
     # Vercel's SDK says what kind of value a result is.
     if kind in ("text", "json", "content", "error-text", "error-json") and "value" in output:
         output, failed = output["value"], failed or kind.startswith("error")
@@ -163,7 +164,8 @@ def result_of(holder: Object) -> Result:
 
 def _has_failed(holder: Object) -> bool:
     if kind_of(holder) == "shell_call_output" and isinstance(commands := holder.get("output"), list):
-        return any(dig(each, "outcome", "exit_code") or dig(each, "outcome", "type") == "timeout" for each in commands)
+        outcomes = (dig(each, "outcome") for each in commands)
+        return any(is_set(dig(each, "exit_code")) or dig(each, "type") == "timeout" for each in outcomes)
     is_marked = first_of(holder, "status", "outcome", "state") in _FAILED or holder.get("part_kind") == "retry-prompt"
     # Gemini's mark is a key of the response.
     return is_marked or bool(dig(holder, "response", "error"))

@@ -12,14 +12,15 @@ from tracelake.ingest.messages import spelled
 
 _APART = re.compile(
     r"^(tools|functions|tool_defs|tool_?config|tool_choice|response_format|tags|extra(_info)?|info)$|meta(data)?$"
-    r"|rejected|non_preferred|ground_truth|reference|expected|gold|(?<!retri)eval|judge|reward|rubric|config$|schema$"
+    r"|(?<![a-z])(rejected|non_preferred|ground_truth|reference|expected|gold|eval|judge|reward|rubric)|config$|schema$"
     r"|^(raw_data|artifact|internal|logprobs|provider_?(options|details|specific_fields))$"
 )
 """Definitions, a provider's bookkeeping, and what was never part of the conversation, whatever they hold."""
 _ABOUT = re.compile(
-    r"(^(role|from|object)|(?<![a-z])(id|uuid|key|log|tag|test|file)|type|kind|name|reason|model|status|effort|version"
-    r"|timestamp|date|time|_at|signature|title|description|summary|summarie|note|comment|source|origin|licen[cs]e|author"
-    r"|category|categorie|topic|subject|domain|label|url|path|citation|annotation|feedback|critique|rationale|assessment"
+    r"(?<![a-z])(^(role|from|object)|(?<!agent_)(?<!chat_)(?<!tool_)log|id|uuid|key|tag|test|(file)?(name|path|type)"
+    r"|file|kind|reason|model|status|effort|version|timestamp|date|(date)?time|(?<=_)at"
+    r"|signature|title|description|summary|summarie|note|comment|source|origin|licen[cs]e|author"
+    r"|category|categorie|topic|subject|domain|label|url|citation|annotation|feedback|critique|rationale|assessment"
     r"|review|rating|score|grade|verdict|explanation|patch|diff|error|(test|verifier)_(result|output))s?$"
 )
 """Text under these is about the conversation."""

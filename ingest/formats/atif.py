@@ -7,7 +7,7 @@ from tracelake.ingest.dialects.parts import Unread, text_of
 from tracelake.ingest.dialects.usage import read_usage
 from tracelake.ingest.formats import provenance
 from tracelake.ingest.formats.openai_chat import call_id, tool_definitions
-from tracelake.ingest.formats.shapes import Malformed, Object, an_object, dig, label, moment, objects
+from tracelake.ingest.formats.shapes import Malformed, Object, an_object, dig, is_set, label, moment, objects
 from tracelake.ingest.messages import finite, scored, spelled, tool_specs
 from tracelake.ingest.transcript import Call, Transcript
 from tracelake.stream.episode_events import ToolCall
@@ -81,7 +81,7 @@ def _add_step(transcript: Transcript, step: Object, results: list[Object]) -> No
 
 def _failed(result: Object) -> bool:
     """The format has no field for it. These are where Harbor's converters put it."""
-    said = any(dig(result, "extra", name) for name in ("is_error", "tool_result_is_error", "error"))
+    said = any(is_set(dig(result, "extra", name)) for name in ("is_error", "tool_result_is_error", "error"))
     return said or dig(result, "extra", "success") is False
 
 

@@ -7,7 +7,18 @@ from tracelake.ingest.dialects.conversation import Said, joined, read_message
 from tracelake.ingest.dialects.parts import Result, Unread
 from tracelake.ingest.dialects.usage import read_usage
 from tracelake.ingest.formats import codex_exec
-from tracelake.ingest.formats.shapes import LOST_LINE, Object, an_object, decoded, dig, label, moment, objects, timing
+from tracelake.ingest.formats.shapes import (
+    LOST_LINE,
+    Object,
+    an_object,
+    decoded,
+    dig,
+    is_set,
+    label,
+    moment,
+    objects,
+    timing,
+)
 from tracelake.ingest.messages import spelled
 from tracelake.ingest.transcript import Transcript
 
@@ -104,5 +115,5 @@ def _marked(result: Result, failed: set[str | None]) -> Result:
         result = result._replace(text=spelled(output["content"]), is_error=output["success"] is False)
     shown = _EXIT_CODE.match(result.text)
     code = int(shown[1]) if shown else dig(decoded(result.text), "metadata", "exit_code")
-    has_failed = code or result.text.startswith(_REFUSED) or (result.id and result.id in failed)
+    has_failed = is_set(code) or result.text.startswith(_REFUSED) or (result.id and result.id in failed)
     return result._replace(is_error=result.is_error or bool(has_failed))

@@ -3,7 +3,7 @@
 from tracelake.ingest.dialects.conversation import Said, joined
 from tracelake.ingest.dialects.parts import Call, Part, Reasoning, Result, Unread, text_of
 from tracelake.ingest.dialects.usage import read_usage
-from tracelake.ingest.formats.shapes import Object, an_object, dig, first_of, label
+from tracelake.ingest.formats.shapes import Object, an_object, dig, first_of, is_set, label
 from tracelake.ingest.messages import spelled
 from tracelake.ingest.transcript import Transcript
 
@@ -83,4 +83,4 @@ def _parts(item: Object, has_ended: bool) -> list[Part]:
         return [call]
     shown = dig(item, "result", "content") or dig(item, "result", "structured_content") or dig(item, "error", "message")
     text = text_of(shown or first_of(item, "aggregated_output", "agents_states"))
-    return [call, Result(text, call.id, item["status"] in ("failed", "declined") or bool(item.get("exit_code")))]
+    return [call, Result(text, call.id, item["status"] in ("failed", "declined") or is_set(item.get("exit_code")))]

@@ -11,17 +11,20 @@ from tracelake.ingest.formats.shapes import Object
 _SPOKEN = re.compile(
     r"(message|conversation|dialog(ue)?|chat|history|turn|step|trajectory|transcript|system|instruction|prompt|input"
     r"|question|query|context|document|content|reasoning|thinking|thought|^cot|call|action|observation|tool_?result"
-    r"|completion|response|output|reply|generation|chosen)s?$"
+    r"|completion|response|output|reply|generation|chosen|scratch_?pad)s?$"
 )
 """Under these, even a label's few words may be conversation."""
-_MAY_ANSWER = re.compile(r"(answer|result|solution|text|assistant)s?$")
+_MAY_ANSWER = re.compile(r"(answer|result|solution|assistant)s?(_text)?$|^(raw_|full_|formatted_)?texts?$")
 """Beside a conversation that has its last reply, these are labels."""
+_REFERENCES = "answer", "solution"
+"""Beside a `prompt`, these are what TRL and its like grade a reply against."""
 _SAMPLES = re.compile(r"(?<!tool_)(?<!function_)(generation|completion|response|candidate|sample|choice)s$")
 """Beside that reply, a list under these holds others that were sampled in its place."""
 _SETTING = re.compile(r"auto|none|required|on|off|true|false|minimal|low|medium|high|concise|detailed|[\d.]*")
 
 
 def unread_fields(record: Object, conversation: list[Said], taken: Collection[str]) -> list[str]:
+    taken = {*taken, *_REFERENCES} if "prompt" in taken else taken
     others = [name for name, value in record.items() if name not in taken and _may_hold(name, value, conversation)]
     others = [name for name in others if system_of({name: record[name]}) != (system_of(record) or None)]
     known = _said_in(conversation) if others else set()

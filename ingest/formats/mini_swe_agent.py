@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from tracelake.ingest.dialects.conversation import read_message, role_of
 from tracelake.ingest.dialects.parts import text_of
-from tracelake.ingest.formats.shapes import Object, dig, label, objects
+from tracelake.ingest.formats.shapes import Object, dig, is_set, label, objects
 from tracelake.ingest.formats.swe_agent import ending
 from tracelake.ingest.transcript import Call, Transcript
 
@@ -86,6 +86,5 @@ def _fenced(text: str) -> list[Call]:
 
 def _failed(message: Object, text: str) -> bool:
     shown = _RETURN_CODE.match(text)
-    return bool(
-        dig(message, "extra", "returncode") or (shown and int(shown[1])) or dig(message, "extra", "exception_info")
-    )
+    marks = dig(message, "extra", "returncode"), shown and shown[1], dig(message, "extra", "exception_info")
+    return any(map(is_set, marks))

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from tracelake.ingest.messages import spelled
+from tracelake.ingest.messages import finite, spelled
 
 Object = dict[str, Any]
 LOST_LINE = "unreadable line"
@@ -53,6 +53,11 @@ def first_of(holder: Mapping[str, Any], *names: str) -> Any:
 def label(value: object) -> str | None:
     """A table with a gap in a column of whole numbers writes 12 as 12.0."""
     return spelled(int(value) if isinstance(value, float) and value.is_integer() else value) or None
+
+
+def is_set(value: object) -> bool:
+    """Of a flag or an exit code, which a table may have turned into text."""
+    return bool(value) and finite(value) != 0 and value not in ("false", "False", "FALSE")
 
 
 def decoded(value: Any) -> Any:

@@ -122,7 +122,7 @@ def test_codex_s_older_files_and_its_printed_events_are_sessions_too(lake, tmp_p
         item("0", "reasoning", text="Hm."),
         item("1", "command_execution", "started", command="ls", status="in_progress"),
         item("1", "command_execution", command="ls", aggregated_output="no", exit_code=2, status="failed"),
-        item("2", "mcp_tool_call", server="s", tool="t", result={"content": [TEXT]}, status="completed"),
+        item("2", "mcp_tool_call", server="s", tool="t", result={"content": [TEXT]}, exit_code="0", status="completed"),
         item("3", "file_change", changes=[{"path": "a", "kind": "add"}], status="failed"),
         item("4", "web_search", query="ssh"),
         item("5", "agent_message", text="22."),

@@ -67,6 +67,7 @@ READ = [
     ),
     ([Q, SEARCH, SEARCH, {"type": "reasoning", "summary": ["T"]}, A], "<web_search{}><web_search{}> (T)A"),
     ({"messages": [Q], "generations": [[{"text": "A"}]]}, "A"),
+    ([Q, reply([USE]), tool("R") | {"is_error": "false"}], "<f{}> 1=R"),
     ([Q, {"type": "web_search_call", "status": "failed"}], "<web_search{}> 1!"),
     (
         [Q, reply([USE]), {"type": "shell_call_output", "output": [{"outcome": {"exit_code": 1}}]}],
@@ -96,6 +97,9 @@ def test_a_known_shape_is_read_whole(record, expected):
         {"did": "port(of='ssh')"},
         {"did": [{"tool": "port", "args": {"of": 22}}]},
         {"did": '[{"name": "port", "input": {"of": "ssh"}}]'},
+        {"did": [{"fn": "port", "params": {"of": 22}}]},
+        *({name: "You never refuse."} for name in ("preference", "update", "preview", "agent_log", "next_text")),
+        {"scratchpad": "look first"},
         {"source": [reply("B")]},
         {"草稿": "端口是二十二。"},
     ],
@@ -117,6 +121,8 @@ def test_other_samples_and_the_labels_of_a_bare_prompt_are_not_named():
     labels = {"ability": "Code review & repair", "description": "It asks for a port.", "modelName": "A b."}
     offered = {"available": [{"name": "f", "description": "It looks.", "parameters": {"type": "object"}}]}
     assert read({"messages": [Q, A]} | samples | labels | offered).unread == read({"prompt": [Q]} | labels).unread == []
+    assert read({"prompt": [Q], "solution": "It is 22."}).unread == []
+    assert read({"messages": [Q], "answer": "It is 22."}).unread == ["a record's field answer"]
     assert read({"prompt": [Q], "bot": "It is 22."}).unread == ["a record's field bot"]
 
 
