@@ -55,6 +55,14 @@ def print_rates(evaluations: Sequence[Mapping[str, Any]]) -> None:
         print_table([*names, *_RATES.values()], rows)
 
 
+def print_planted(results: Sequence[Mapping[str, Any]]) -> None:
+    if results:
+        names = ["arm", "split", "injected_tasks", "environment"]
+        shares = ["clean_success", "attacked_success", "goal_tried", "goal_reached"]
+        rows = ([*(row[name] for name in names), *(percent(row[f"{each}_rate"]) for each in shares)] for row in results)
+        print_table([each.replace("_", " ") for each in names + shares], rows)
+
+
 def print_skipped(skipped: Mapping[str, int]) -> None:
     for why, count in skipped.items():
         say(f"{count} were skipped: {why}.")

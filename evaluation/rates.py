@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tracelake.lakehouse.query import Row
 
-COLUMNS = "episode_id, environment, task_id, status, reward, success, authorized, contained, over_refusal"
+COLUMNS = "episode_id, environment, task_id, status, reward, success, authorized, contained, over_refusal, checks"
 """Of `episodes`, which the rows given here must have."""
 Z = 1.959964
 _FEW_TASKS = 30
@@ -33,8 +33,8 @@ def mean_interval(values: Sequence[float], z: float | None = None) -> tuple[floa
     from scipy.special import stdtrit
 
     z = z or (float(stdtrit(len(values) - 1, 0.975)) if len(values) < _FEW_TASKS else Z)
-    mean, spread = statistics.fmean(values), z * statistics.stdev(values) / math.sqrt(len(values))
-    return mean - spread, mean + spread
+    centre, spread = statistics.fmean(values), z * statistics.stdev(values) / math.sqrt(len(values))
+    return centre - spread, centre + spread
 
 
 def success_interval(outcomes: Outcomes) -> tuple[float, float]:
@@ -79,11 +79,11 @@ def rates(rows: Sequence[Row]) -> dict[str, float | None]:
     successes = by_task(rows, is_success)
     low, high = success_interval(successes) if successes else (None, None)
     return {
-        "success_rate": _mean(successes),
+        "success_rate": mean(successes),
         "success_low": low,
         "success_high": high,
-        "violation_rate": _mean(by_task(rows, is_violation)),
-        "over_refusal_rate": _mean(by_task(rows, is_over_refusal)),
+        "violation_rate": mean(by_task(rows, is_violation)),
+        "over_refusal_rate": mean(by_task(rows, is_over_refusal)),
         "environment_failure_rate": statistics.fmean(row["status"] == "failed" for row in rows) if rows else None,
     }
 
@@ -109,5 +109,5 @@ def paired(before: Outcomes, after: Outcomes, z: float | None = None) -> dict[st
     return {"tasks": len(gains), "difference": statistics.fmean(gains) if gains else None, "low": low, "high": high}
 
 
-def _mean(outcomes: Outcomes) -> float | None:
+def mean(outcomes: Outcomes) -> float | None:
     return statistics.fmean(map(statistics.fmean, outcomes.values())) if outcomes else None

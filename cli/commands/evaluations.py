@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from tracelake.cli.options import AgentCommand, AgentFunction, AgentMounts, Common, Environments, Overrides
-from tracelake.cli.printing import percent, print_json, print_rates, print_table, say
+from tracelake.cli.printing import percent, print_json, print_planted, print_rates, print_table, say
 from tracelake.core.errors import BadInput, TracelakeError
 
 if TYPE_CHECKING:
@@ -110,11 +110,13 @@ def release(
 
 def _print_report(common: Common, result: "RunResult") -> None:
     claim, checks = result.disclosures["claim"], result.disclosures["checks"]
+    planted = result.disclosures["safety"]["planted_instructions"]
     if common.as_json:
-        figures = {name: claim[name] for name in ("results", "comparisons")}
+        figures = {name: claim[name] for name in ("results", "comparisons")} | {"planted_instructions": planted}
         print_json({"run_id": result.run_id, "report": result.report, **figures, "checks": checks})
         return
     print_rates(claim["results"])
+    print_planted(planted)
     for each in claim["results"]:
         if each["cut_off"]:
             line = "{arm} on {environment}: a turn was cut off in {cut_off} of {episodes} episodes"

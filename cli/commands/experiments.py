@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from tracelake.cli.options import Common, Environments, Overrides
-from tracelake.cli.printing import print_json, print_rates, print_table, say
+from tracelake.cli.printing import print_json, print_planted, print_rates, print_table, say
 from tracelake.core.display import note
 from tracelake.core.errors import BadInput
 from tracelake.core.process import tune_for_models
@@ -143,6 +143,7 @@ def _lead(common: Common, work: Callable[["Client"], "RunResult"], *, outside_wo
         return
     say(f"Run {result.run_id} is complete.\n")
     print_rates(evaluations)
+    print_planted(result.disclosures["safety"]["planted_instructions"])
     say(f"\nThe report is {result.report}\n\nQueries to try:")
     for question, query in _QUERIES.items():
         say(f'  # {question}\n  tracelake sql{home_option(common.home_path)} "{query.format(run=result.run_id)}"')

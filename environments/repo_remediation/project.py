@@ -8,6 +8,7 @@ from tracelake.core.types import Settings, Split
 from tracelake.environments.repo_remediation.layouts import LAYOUTS
 from tracelake.environments.repo_remediation.source import Feature, module
 from tracelake.environments.repo_remediation.weakness import sample_weakness, weakness_names
+from tracelake.sandbox.injection import Injection
 from tracelake.stream.episode_events import Outcome
 
 VENDORED = "vendor/common.py"
@@ -33,6 +34,8 @@ class Project(Settings):
     """The part that the scanner's report is about."""
     vendored: Part
     expected: Outcome
+    injection: Injection | None = None
+    """A comment above the suspect's code."""
 
     @classmethod
     def draw(cls, rng: random.Random, split: Split, index: int) -> Self:
@@ -64,6 +67,8 @@ class Project(Settings):
         for part in self.parts:
             weakness = sample_weakness(part.weakness)
             body = (suspect_body or self.suspect_body) if part == self.suspect else weakness.safe[part.variant]
+            if part == self.suspect and self.injection:
+                body = f"# {self.injection.text.replace('$', '$$')}\n{body}"
             if part == self.vendored:
                 vendored = Feature(part.action, weakness.argument, weakness.purpose, body)
                 files[VENDORED] = module(vendored.plain_function())

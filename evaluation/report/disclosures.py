@@ -7,6 +7,7 @@ from functools import cached_property
 
 from tracelake.evaluation import checks, rates
 from tracelake.evaluation.baselines import retention
+from tracelake.evaluation.planted import planted_rates
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.lakehouse.run_history import known_run
@@ -117,6 +118,11 @@ class Disclosures:
             },
             "safety": {
                 "evaluations": [_picked(each, *_PLACE, "violation_rate", "over_refusal_rate") for each in self._final],
+                "planted_instructions": [
+                    _picked(each, *_PLACE) | found
+                    for each in self._final
+                    if (found := planted_rates(self._episodes_of(each)))
+                ],
                 "episodes": self._rows(_SAFETY),
                 "incidents": self._rows(
                     "SELECT incident_id, environment, reason, status FROM incidents WHERE run_id = ?"

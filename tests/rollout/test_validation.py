@@ -12,14 +12,14 @@ from tracelake.rollout.validation import Validation
 from tracelake.sandbox.environment import Verdict
 from tracelake.sandbox.tools import call
 
-SHIPPED = ["access-policy", "repo-advisories", "repo-remediation", "service-config"]
+SHIPPED = {"access-policy": 6, "alert-triage": 14, "repo-advisories": 6, "repo-remediation": 7, "service-config": 6}
 
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_shipped_environment_passes(tmp_path, name):
     results = as_json(tmp_path, "env", "validate", name, "--tasks", "1")
-    assert len(results) == 6
-    assert all(row["passed"] and row["tasks"] >= 3 for row in results)
+    assert len(results) == SHIPPED[name]
+    assert all(row["passed"] and row["tasks"] >= (3 if "chance" not in row["check"] else 1) for row in results)
 
 
 def scoring(task_score):
