@@ -64,6 +64,7 @@ class DiskForensics(Investigation[Persistence]):
     }
     levels = len(LEVELS)
     programs: ClassVar = {"mke2fs": "e2fsprogs", "debugfs": "e2fsprogs", "fls": "sleuthkit"}
+    volatile = (r"ils\|jail\|\|\d+",)
     threaded = True
     turns = 120
 
