@@ -39,7 +39,11 @@ def try_on_next_day(story: Hunt, expression: str) -> Trial:
     attack, legitimate = next_day(story)
     capture = capture_of([*attack, *legitimate])
     with Workspace({FILE: capture.pcap}).open() as jail:
-        matched = matching(jail, expression)
+        try:
+            matched = matching(jail, expression)
+        except ToolError:
+            # It ran when it was submitted, but the agent may have put another kind of capture there.
+            matched = set()
     return Trial(
         missed=[flow for flow in attack if capture.frames[flow][0].time not in matched],
         blocked_in_error=[flow for flow in legitimate if any(each.time in matched for each in capture.frames[flow])],
