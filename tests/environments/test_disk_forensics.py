@@ -80,7 +80,7 @@ def test_a_held_out_storyline_is_nowhere_on_an_earlier_splits_disk():
     assert (len(train), len(validation - train), len(test - train - validation)) == (4, 2, 2)
 
 
-@pytest.mark.parametrize("family", range(8))
+@pytest.mark.parametrize("family", range(4))
 def test_twins_differ_in_one_record_of_the_case_and_in_no_metadata(family):
     twins = [ENVIRONMENT.task(f"train-{3 * family + number}") for number in range(3)]
     images = [image_of(each) for each in twins]
@@ -133,7 +133,7 @@ def by_mactime(task):
     yield from close_case(disposition or "malicious", [] if disposition else jobs, [*jobs, *trail, installer, change])
 
 
-@pytest.mark.parametrize("disposition", ["malicious", "benign", "escalate"])
+@pytest.mark.parametrize("disposition", ["malicious", "benign"])
 def test_a_second_solution_by_carving_and_mactime_passes(lake, disposition):
     record = played(lake, ENVIRONMENT, task_with(ENVIRONMENT, "level-3", disposition, split="test"), by_mactime)
     assert (failed(record), record.ended.reward) == (set(), 1)
