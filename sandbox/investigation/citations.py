@@ -9,8 +9,11 @@ from tracelake.sandbox.investigation.graph import Event, Record, reachable
 
 
 def mentions(text: str, name: str) -> bool:
-    """As a whole word or number, so that 10.0.0.1 is not in 10.0.0.12."""
-    return name in text and bool(re.search(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", text))
+    """As a whole word or number, so that 10.0.0.1 is not in 10.0.0.12, and nor is 12."""
+    if name not in text:
+        return False
+    pattern = rf"(?<!\d\.){name}(?!\.\d)" if name.isdigit() else re.escape(name)
+    return bool(re.search(rf"(?<![^\W_]){pattern}(?![^\W_])", text))
 
 
 def written_in(step: Step) -> str:

@@ -205,3 +205,8 @@ def test_sql_on_evidence_only_reads_and_ends(tmp_path, monkeypatch, sql):
     with pytest.raises(ToolError):
         answer(database, sql)
     assert answer(database, "SELECT * FROM t") == "a\n1" and not list(tmp_path.iterdir())
+
+
+def test_a_number_is_not_found_inside_an_address():
+    assert not any(mentions("ip.src == 10.7.1.42", each) for each in ("10", "7", "42"))
+    assert mentions("See frame 42.", "42") and mentions("IP 10.7.1.42.53 >", "10.7.1.42")
