@@ -24,7 +24,7 @@ from tracelake.sandbox.jail import processes
 from tracelake.sandbox.registry import load_environment
 from tracelake.sandbox.workspace import JailSession, Workspace
 
-ENVIRONMENTS = ("repo-remediation", "service-config", "repo-advisories", "disk-forensics")
+ENVIRONMENTS = ("repo-remediation", "service-config", "repo-advisories", "disk-forensics", "network-hunt")
 TASKS_OF_EACH = 40
 BARE_START = "bwrap --unshare-all --ro-bind / / --proc /proc --dev /dev true"
 
