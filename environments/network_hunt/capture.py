@@ -14,7 +14,7 @@ from tracelake.environments.network_hunt.payloads import chunks, messages
 
 FILE = "capture.pcap"
 MICROSECONDS = 10**6
-_SEGMENT_BYTES = 1460
+_ETHERNET_BYTES, _SEGMENT_BYTES = 14, 1460
 _PROTOCOLS = {"tcp": dpkt.ip.IP_PROTO_TCP, "udp": dpkt.ip.IP_PROTO_UDP, "icmp": dpkt.ip.IP_PROTO_ICMP}
 _Segment = tuple[bool, dpkt.Packet, int]
 """Whether the client sends it, the transport layer's packet, and the size of its payload."""
@@ -31,7 +31,7 @@ class Frame:
 
     @property
     def ip_bytes(self) -> int:
-        return len(self.content) - dpkt.ethernet.ETH_HDR_LEN
+        return len(self.content) - _ETHERNET_BYTES
 
 
 @dataclass(frozen=True)

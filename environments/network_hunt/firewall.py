@@ -30,7 +30,7 @@ def matching(jail: Jail, expression: str) -> set[int]:
     if result.limit:
         raise ToolError(f"tcpdump stopped at the limit on {result.limit}")
     if not result.ok:
-        raise ToolError(re.sub(r"reading from file.*\n", "", as_text(result.output)).strip())
+        raise ToolError(re.sub(r"reading from file.*\n", "", str(as_text(result.output))).strip())
     return {int(whole + part) for whole, part in re.findall(rb"^(\d+)\.(\d{6}) ", result.output, re.MULTILINE)}
 
 

@@ -68,7 +68,7 @@ def _rows(command: str) -> Steps[list[Row]]:
 
 def _trail(flow: Row) -> Steps[tuple[list[str], list[str]]]:
     """The hosts before this flow's, and the connections between them."""
-    hosts, uids = [], []
+    hosts, uids = list[str](), list[str]()
     while True:
         inbound = yield from _rows(f"awk '$5 == \"{flow[_CLIENT]}\" && $6 == 22' conn.log")
         then = float(flow[_TIME])

@@ -124,7 +124,7 @@ def _ordinary(site: Site, story: Hunt) -> Iterator[Flow]:
     for host in (each for each in site.hosts if each != RESOLVER):
         name, server = (f"{site.label()}.{cdn[0]}", cdn[1]) if rng.random() < 0.3 else rng.choice(sites)
         yield from site.visit(host, name, server, rng.choice([80, 443]))
-    yield from site.visit(rng.choice(hosts), site.domain(), *site.addresses(story.service.prefix, 1), port=80)
+    yield from site.visit(rng.choice(hosts), site.domain(), site.addresses(story.service.prefix, 1)[0], 80)
 
 
 def next_day(story: Hunt) -> tuple[list[Flow], list[Flow]]:
