@@ -104,7 +104,7 @@ class BubblewrapJail(Jail):
 
     def _uses_too_much_memory(self, pid: int) -> bool:
         """`ulimit` bounds only each process, and a user without root has no cgroup to bound their sum."""
-        return processes.memory_bytes(processes.descendants(pid)) > self.spec.limits.memory_mb * MEBIBYTE
+        return processes.memory_below(pid) > self.spec.limits.memory_mb * MEBIBYTE
 
     def _own_mounts(self, housekeeping: bool) -> list[str]:
         mounts = ["--ro-bind", f"{_STORE}/etc", "/etc", "--ro-bind-try", "/etc/alternatives", "/etc/alternatives"]

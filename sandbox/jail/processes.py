@@ -68,8 +68,19 @@ def descendants(root: int) -> list[int]:
     return found
 
 
-def memory_bytes(pids: list[int]) -> int:
-    """Without the program files that they map, which the kernel can drop."""
+def _listed_descendants(root: int) -> list[int]:
+    """By the kernel's own lists, which spares reading every process of the machine."""
+    found = [root]
+    for pid in found:
+        with suppress(OSError):
+            for thread in Path(f"/proc/{pid}/task").iterdir():
+                found += map(int, _read(pid, f"task/{thread.name}/children").split())
+    return [*dict.fromkeys(found[1:])]
+
+
+def memory_below(root: int) -> int:
+    """The bytes that its descendants hold, without the program files that they map, which the kernel can drop."""
+    pids = _listed_descendants(root) if Path("/proc/thread-self/children").exists() else descendants(root)
     lines = (line for pid in pids for line in _read(pid, "status").split(b"\n"))
     return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith((b"RssAnon:", b"RssShmem:")))
 
