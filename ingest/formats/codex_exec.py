@@ -61,7 +61,7 @@ def read(entries: list[Object]) -> Transcript:
 
 
 def _with_results_apart(said: Said) -> list[Said]:
-    asked = [each for each in said.parts if not isinstance(each, Result)]
+    asked: list[Part] = [each for each in said.parts if not isinstance(each, Result)]
     sides = Said(said.role, asked, said.facts, is_piece=True), Said("tool", [*said.results])
     return [each for each in sides if each.parts]
 
