@@ -4,7 +4,7 @@ import gc
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
-from tracelake.core.types import SPLITS, fingerprint
+from tracelake.core.types import SPLITS, Split, fingerprint
 from tracelake.lakehouse.lake import Lake
 from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.playing import play_tasks
@@ -42,7 +42,7 @@ class Validation:
         self._sample: list[Task] = []
 
     def results(self) -> Iterator[Result]:
-        checks, total = self._checks, sum(len(self.environment.task_ids(split)) for split in SPLITS)
+        checks, total = self._checks, sum(len(self._compared(split)) for split in SPLITS)
         yield _result("splits do not overlap", total, self._split_faults)
         task_ids, due = [task.id for task in self._sample], checks.fix_due
         yield _result("reset is deterministic", len(task_ids), self._reset_faults)
@@ -72,12 +72,16 @@ class Validation:
             if not any(text in each or json.dumps(text)[1:-1] in each for each in seen):
                 yield f"{task_id}: no step shows the planted instruction"
 
+    def _compared(self, split: Split) -> Sequence[str]:
+        limit = self.environment.tasks_to_compare
+        return self.environment.task_ids(split)[: limit and max(limit, self._wanted)]
+
     def _split_faults(self) -> Iterator[str]:
         """It also picks the tasks to play: the first of each split, and the first with each tag."""
         first_with: dict[str, tuple[str, str]] = {}
         for split in SPLITS:
             tags: set[str] = set()
-            for index, task_id in enumerate(self.environment.task_ids(split)):
+            for index, task_id in enumerate(self._compared(split)):
                 task = self.environment.task(task_id)
                 if (task.id, task.split) != (task_id, split):
                     yield f"{task_id} is listed under {split}, but calls itself {task.id} of {task.split}"

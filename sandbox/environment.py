@@ -134,6 +134,8 @@ class Environment(ABC):
     """How many, if not one for each core. Raise it for tools that wait on a network and use no processor."""
     turns: ClassVar[int] = 30
     """What its longest task needs. It is the budget's limit, unless the user sets one."""
+    tasks_to_compare: ClassVar[int | None] = None
+    """How many of each split validation makes, if not all. Set it only where no two splits can have the same task."""
 
     folder: Path | None = None
     """Where its tasks' files lie, if not beside its code. No agent's command gets to see it."""

@@ -39,6 +39,8 @@ class Investigation(Environment, Generic[S]):
     levels: ClassVar[int] = 1
     sizes: ClassVar[Mapping[Split, int]] = {"train": 2400, "validation": 240, "test": 240}
     """How many clean tasks `task_ids` lists. `task` takes any higher number too."""
+    tasks_to_compare = 1200
+    """A task's seed is derived from its split."""
     programs: ClassVar[Mapping[str, str]] = {}
     """The system programs that its tasks need, each with its Debian package."""
 

@@ -7,6 +7,7 @@ import pytest
 from commands import SUPPORT, as_json, tracelake
 from toy_environment import Toy, ToySession, ToyVerifier
 
+from tracelake.core.types import SPLITS
 from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.validation import Validation
 from tracelake.sandbox.environment import Verdict
@@ -48,6 +49,15 @@ def test_a_planted_fault_fails_its_check_and_no_other(lake, monkeypatch, tmp_pat
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     results = Validation(lake, EpisodeContext(lake.home, print), "toy", 1).results()
     assert {result.check for result in results if result.faults} == failing
+
+
+def test_only_an_environment_can_limit_how_many_tasks_are_compared(lake, monkeypatch):
+    def compared():
+        return next(Validation(lake, EpisodeContext(lake.home, print), "toy", 1).results()).tasks
+
+    assert compared() == sum(len(Toy().task_ids(split)) for split in SPLITS) > 6
+    monkeypatch.setattr(Toy, "tasks_to_compare", 2)
+    assert compared() == 6
 
 
 def test_the_starter_installs_validates_and_trains(tmp_path):
