@@ -127,7 +127,7 @@ class Table:
         # If another process creates it first, opening it shows whether all is well.
         with suppress(DeltaError):
             once = CommitProperties(max_commit_retries=0)
-            DeltaTable.create(
+            return DeltaTable.create(
                 uri, SCHEMAS[self.name], configuration=_PROPERTIES, commit_properties=once, storage_options=options
             )
         return DeltaTable(uri, storage_options=options)
