@@ -1,7 +1,13 @@
 import gc
+import multiprocessing
 import os
 import shutil
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
 
+import forking
 import pytest
 from hypothesis import HealthCheck, settings
 from toy_environment import Toy, ToyVerifier
@@ -22,11 +28,23 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Nor may an agent library report its use.
 os.environ |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false", "FASTMCP_CHECK_FOR_UPDATES": "off"}
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Importing the libraries makes millions of objects, and next to no garbage.
+gc.set_threshold(50_000)
+forking.start_server()
+multiprocessing.set_executable(forking.PYTHON)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Parallel test processes share one broker."""
+    if config.getoption("numprocesses", None) and not hasattr(config, "workerinput"):
+        config.add_cleanup((cleanup := ExitStack()).close)
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        os.environ["SHARED_BROKER"] = cleanup.enter_context(Broker(folder, port=0)).address
 
 
 def pytest_sessionfinish():
@@ -36,13 +54,15 @@ def pytest_sessionfinish():
 @pytest.fixture(scope="module", autouse=True)
 def _quick_collections():
     """Walking all that is imported would take a quarter of each toy run."""
-    gc.set_threshold(50_000)
     gc.collect()
     gc.freeze()
 
 
 @pytest.fixture(scope="session")
 def broker(tmp_path_factory):
+    if address := os.environ.get("SHARED_BROKER"):
+        yield SimpleNamespace(address=address)
+        return
     with Broker(tmp_path_factory.mktemp("broker"), port=0) as running:
         yield running
 

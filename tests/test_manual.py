@@ -35,7 +35,7 @@ def blocks(page, language):
 
 def follow(lake, program, script, **more):
     variables = environment(lake.home.path, CHECKOUT=str(ROOT), **more)
-    command = script if program == "sh" else shlex.join(["python", "-c", script])
+    command = script if program == "sh" else shlex.join(["forked", "-c", script])
     done = shell(command, lake.home.path.parent, variables)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

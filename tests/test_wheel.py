@@ -36,6 +36,17 @@ def install(folder, requirement):
     subprocess.run([*UV, "venv", "--allow-existing", "--python", sys.executable, folder / "venv"], check=True)
     options = ["--python", folder / "venv" / "bin" / "python", "--constraint", ROOT / "constraints.txt"]
     subprocess.run([*UV, "pip", "install", *options, requirement], check=True)
+    lend_bytecode(next(folder.glob("venv/lib/*/site-packages")))
+
+
+def lend_bytecode(libraries):
+    """Compiling them would take most of the test. Python uses a file only if its source has the same time and size."""
+    ours = Path(pytest.__file__).parents[1]
+    for package in (each for each in libraries.iterdir() if each.name != "tracelake"):
+        for file in (ours / package.name).rglob("*.pyc"):
+            if (link := libraries / file.relative_to(ours)).parents[1].is_dir() and not link.exists():
+                link.parent.mkdir(exist_ok=True)
+                link.symlink_to(file)
 
 
 def installed(folder, *words, exits=0):
@@ -76,7 +87,7 @@ def test_the_base_install_needs_no_torch_and_the_extra_trains(project, tmp_path,
         finally:
             server.terminate()
     assert "the extra `learn`" in installed(tmp_path, "run", "quickstart", exits=2)
-    # The two sources give the same files, and a new environment spends long compiling torch.
+    # The two sources give the same files.
     if source == "wheel":
         install(tmp_path, f"tracelake[learn] @ {place}")
         short = ["sft.demonstrations=16", "sft.updates=1", "sft.steps_per_update=2", "rl.updates=1", "rl.batch_size=8"]

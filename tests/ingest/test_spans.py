@@ -9,7 +9,7 @@ import sqlite3
 from contextlib import ExitStack, closing
 
 import traces
-from commands import wait_for
+from commands import spawn, wait_for
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http import Compression
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -125,9 +125,9 @@ def test_a_span_too_deep_to_read_back_is_rejected_and_not_acknowledged(lake):
 
 
 def test_bad_requests_are_refused_under_a_cap_on_memory_and_bad_spans_are_counted(lake):
-    with serving(lake.home.path) as server:
-        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (3 * 2**30,) * 2)
-        resource.prlimit(server.process.pid, resource.RLIMIT_CPU, (60, 60))
+    with serving(lake.home.path, by=spawn) as server:
+        resource.prlimit(server.pid, resource.RLIMIT_DATA, (3 * 2**30,) * 2)
+        resource.prlimit(server.pid, resource.RLIMIT_CPU, (60, 60))
 
         def status(body, kind=JSON, **headers):
             return server.ask("/v1/traces", body, Content_Type=kind, **headers).status

@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 import pytest
-from commands import TOY_EXPERIMENT, spawn
+from commands import TOY_EXPERIMENT, fork
 from playing import REPORT, SOLVE, play, sql
 from playwright.sync_api import expect, sync_playwright
 from running import from_folder
@@ -65,7 +65,7 @@ def test_watch_a_live_run_open_an_episode_follow_its_lineage_and_query_it(lake, 
     page.goto("/")
     expect(page.get_by_text("No run yet")).to_be_visible()
     settings = [*from_folder(toy_model), "environment=toy-slow", "rl.updates=2"]
-    with spawn(
+    with fork(
         lake.home.path, "run", TOY_EXPERIMENT, *(f"--set={each}" for each in settings), TOY_HOLD=str(hold)
     ) as run:
         try:

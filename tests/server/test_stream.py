@@ -6,7 +6,7 @@ from contextlib import ExitStack, aclosing, closing
 from itertools import islice
 from pathlib import Path
 
-from commands import wait_for
+from commands import spawn, wait_for
 from playing import logged, record
 from serving import serving
 from toy_environment import Toy
@@ -122,7 +122,7 @@ def test_what_was_purged_while_nobody_listened_is_not_sent_again(lake):
 
 def test_a_client_that_reads_nothing_holds_up_nobody_and_costs_no_memory(lake):
     def resident_mib():
-        return int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[1]) // 256
+        return int(Path(f"/proc/{server.pid}/statm").read_text().split()[1]) // 256
 
     def flood(count):
         for _ in range(count):
@@ -130,7 +130,7 @@ def test_a_client_that_reads_nothing_holds_up_nobody_and_costs_no_memory(lake):
             assert next(quick)[1]["stream_id"] == stream.id
 
     stream = lake.home.journal().new_stream("ep", None)
-    with serving(lake.home.path) as server, server.listen() as quick, ExitStack() as stack:
+    with serving(lake.home.path, by=spawn) as server, server.listen() as quick, ExitStack() as stack:
         stalled = [stack.enter_context(server.listen()) for _ in range(40)]
         flood(50)
         before = resident_mib()

@@ -7,10 +7,11 @@ import sys
 import time
 from pathlib import Path
 
-from forking import Forked, forked_for_shells
+from forking import PYTHON, Forked
 
 SUPPORT = str(Path(__file__).parent)
 TOY_EXPERIMENT = str(Path(SUPPORT, "toy.toml"))
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
 
 def environment(home, **more):
@@ -19,12 +20,20 @@ def environment(home, **more):
 
 def spawn(home, *arguments, **variables):
     command = [Path(sys.executable).with_name("tracelake"), *map(str, arguments)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command, env=environment(home, **variables), text=True, **pipes)
+    return subprocess.Popen(command, env=environment(home, **variables), **PIPES)
 
 
 def fork(home, *arguments, **variables):
-    return Forked([*map(str, arguments)], environment(home, **variables))
+    command = [PYTHON.with_name("tracelake"), *map(str, arguments)]
+    return Forked(command, env=environment(home, **variables), stdin=subprocess.DEVNULL, **PIPES)
+
+
+def torchrun(home, *arguments):
+    """With two ranks, on loopback."""
+    command = [PYTHON, Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *arguments]
+    variables = environment(home, GLOO_SOCKET_IFNAME="lo", PYTHON_EXEC=str(PYTHON))
+    return subprocess.run(command, env=variables, timeout=300, **PIPES)
 
 
 def tracelake(home, *arguments, exits=0, **variables):
@@ -38,9 +47,8 @@ def tracelake(home, *arguments, exits=0, **variables):
 
 
 def shell(script, folder, variables):
-    with forked_for_shells() as forking:
-        command, variables = ["bash", "-ec", script], variables | forking
-        return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=600)
+    variables = variables | {"PATH": f"{PYTHON.parent}:{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    return subprocess.run(["bash", "-ec", script], cwd=folder, env=variables, timeout=600, **PIPES)
 
 
 def as_json(home, *arguments, **options):

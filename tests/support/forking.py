@@ -1,129 +1,150 @@
-"""The `tracelake` command in a process that is forked from one with the slow libraries already imported.
+"""A server that imports the slow libraries once, and forks a process for each program that a test starts.
 
-Importing them takes longer than most tests' commands do. `spawn` and the wheel's tests start the real program.
+`bin/forked` takes Python's arguments and stands in for that process: it hands over its files, passes on signals and
+ends the same way. `bin/tracelake` does so for the command. `spawn` and the wheel's tests start the real program.
 """
 
 import atexit
+import fcntl
 import json
 import multiprocessing
 import os
+import runpy
+import select
 import signal
 import socket
-import socketserver
 import subprocess
 import sys
 import tempfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from multiprocessing import forkserver
-from multiprocessing.connection import Connection
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
-from unittest.mock import patch
+from types import ModuleType
 
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["preloaded"])
-
-
-def _started(*arguments):
-    # The server reads no sys.path but this.
-    with patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parent)):
-        forkserver.ensure_running()
-    (process := PROCESSES.Process(target=_run, args=arguments)).start()
-    return process
+PYTHON = Path(__file__).with_name("bin") / "forked"
 
 
-class Forked:
-    """As much of `subprocess.Popen` as the tests use."""
-
-    def __init__(self, arguments, environment):
-        (out, their_out), (err, their_err) = PROCESSES.Pipe(duplex=False), PROCESSES.Pipe(duplex=False)
-        with out, err, their_out, their_err:
-            self._process = _started(arguments, environment, their_out, their_err)
-            self.stdout, self.stderr = (os.fdopen(os.dup(each.fileno())) for each in (out, err))
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.stdout.close()
-        self.stderr.close()
-        self.wait(60)
-
-    @property
-    def returncode(self):
-        return self._process.exitcode
-
-    def poll(self):
-        return self.returncode
-
-    def wait(self, timeout=None):
-        self._process.join(timeout)
-        if self.returncode is None:
-            self._give_up(timeout)
-        return self.returncode
-
-    def communicate(self, timeout=None):
-        with self.stdout, self.stderr, ThreadPoolExecutor() as readers:
-            try:
-                texts = tuple(readers.map(lambda stream: stream.read(), (self.stdout, self.stderr), timeout=timeout))
-            except TimeoutError:
-                self._give_up(timeout)
-        self.wait(timeout)
-        return texts
-
-    def send_signal(self, number):
-        if self.poll() is None:
-            os.kill(self._process.pid, number)
+class Forked(subprocess.Popen):
+    """Its `pid` is that of the stand-in."""
 
     def kill(self):
-        self.send_signal(signal.SIGKILL)
-
-    def _give_up(self, timeout):
-        """Its children may hold the pipes too."""
-        os.killpg(self._process.pid, signal.SIGKILL)
-        raise subprocess.TimeoutExpired("tracelake", timeout)
+        """The stand-in turns this into SIGKILL, and outlives the process, so that `wait` can be trusted."""
+        self.send_signal(signal.SIGUSR2)
 
 
-@contextmanager
-def forked_for_shells():
-    """Variables under which a shell's `tracelake` is forked too."""
+def start_server():
+    """One serves all test processes. It imports nothing until it is first asked, and ends when this process does."""
+    if "FORKING_SOCKET" in os.environ:
+        return
+    folder = tempfile.TemporaryDirectory()
+    os.environ["FORKING_SOCKET"] = f"{folder.name}/socket"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(os.environ["FORKING_SOCKET"])
+        listener.listen()
+        command, kept = [sys.executable, __file__, str(listener.fileno())], [listener.fileno()]
+        server = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=kept, start_new_session=True)
+    atexit.register(folder.cleanup)
+    atexit.register(server.communicate)
 
-    class Handler(socketserver.BaseRequestHandler):
-        def handle(self):
-            request, streams, *_ = socket.recv_fds(self.request, 2**20, 2)
-            with Connection(streams[0]) as out, Connection(streams[1]) as err:
-                process = _started(*json.loads(request), out, err)
-            process.join()
-            self.request.send(b"%d" % process.exitcode)
 
-    class Server(socketserver.ThreadingUnixStreamServer):
-        socket_type = socket.SOCK_SEQPACKET
-
-    with tempfile.TemporaryDirectory() as folder, Server(f"{folder}/socket", Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        folders = Path(__file__).with_name("bin"), Path(sys.executable).parent, os.environ["PATH"]
+def _serve(listener):
+    """Returns only in a new process, with its request."""
+    running = {}
+    while sys.stdin not in (ready := select.select([sys.stdin, listener, *running], [], [])[0]):
+        for ended in running.keys() & ready:
+            pid, client = running.pop(ended)
+            os.close(ended)
+            with client, suppress(OSError):
+                client.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        if listener not in ready:
+            continue
+        import_module("preloaded")
+        client, _ = listener.accept()
         try:
-            yield {"FORKING_SOCKET": server.server_address, "PATH": ":".join(map(str, folders))}
-        finally:
-            server.shutdown()
+            request, files, *_ = socket.recv_fds(client, 2**20, 64)
+        except OSError:
+            continue
+        if request and not (pid := os.fork()):
+            listener.close()
+            for ended, (_, other) in running.items():
+                os.close(ended)
+                other.close()
+            return client, json.loads(request), files
+        if request:
+            running[os.pidfd_open(pid)] = pid, client
+        for file in files:
+            os.close(file)
+    for pid, _ in running.values():
+        with suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+    os._exit(0)
 
 
-def _run(arguments, environment, out, err):
-    from tracelake.cli.main import main
-
+def _take_over(client, request, files):
     os.setpgrp()
-    for number, pipe in enumerate((out, err), 1):
-        os.dup2(pipe.fileno(), number)
-        pipe.close()
-    sys.stdout = os.fdopen(1, "w", closefd=False)
+    # The kernel kills this process when the stand-in's end of the socket closes.
+    fcntl.fcntl(client, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(client, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(client, fcntl.F_SETFL, os.O_ASYNC)
+    client.send(b"%d" % os.getpid())
+    files = [client.detach(), *files]
+    _, *moved = (fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, max(*files, *request["files"]) + 1) for file in files)
+    for file in files:
+        os.close(file)
+    for file, number in zip(moved, request["files"], strict=True):
+        os.dup2(file, number)
+        os.close(file)
+    sys.stdin, sys.stdout = os.fdopen(0, closefd=False), os.fdopen(1, "w", closefd=False)
     sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.clear()
-    os.environ.update(environment)
-    os.chdir(environment.get("PWD", ".") if "FORKING_SOCKET" in environment else ".")
-    sys.path[:0] = filter(None, environment["PYTHONPATH"].split(":"))
-    sys.argv = ["tracelake", *arguments]
+    os.environ.update(request["variables"])
+    os.chdir(request["folder"])
+    sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(":"))
+
+
+def _run(program, *arguments):
+    # Validation needs a process that orders sets in another way.
+    if "validate" not in arguments:
+        multiprocessing.set_executable(PYTHON)
+    if Path(program).name == "tracelake":
+        arguments = Path(sys.executable).with_name("tracelake"), *arguments
+    match arguments[arguments[0] == "-u" :]:
+        case "-c", code, *rest:
+            sys.argv, sys.modules["__main__"] = ["-c", *rest], ModuleType("__main__")
+            sys.path.insert(0, "")
+            exec(compile(code, "<string>", "exec"), vars(sys.modules["__main__"]))
+        case "-m", module, *rest:
+            sys.argv = [module, *rest]
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+        case script, *rest:
+            sys.argv = [str(script), *rest]
+            runpy.run_path(str(script), run_name="__main__")
+
+
+def _main():
+    client, request, files = _serve(socket.socket(fileno=int(sys.argv[1])))
+    status = 0
     try:
-        main()
-    finally:
-        atexit._run_exitfuncs()
+        _take_over(client, request, files)
+        _run(*request["arguments"])
+    except SystemExit as end:
+        status = end.code or 0
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        status = 1
+    if not isinstance(status, int):
+        print(status, file=sys.stderr)
+        status = 1
+    # As the interpreter ends, without taking torch's modules apart.
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    _main()

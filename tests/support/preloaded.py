@@ -4,13 +4,19 @@ import atexit
 import gc
 from importlib import import_module
 
+gc.set_threshold(50_000)
 for name in (
     "great_expectations",
     "kafka",
     "openai",
+    "pandas",
+    "peft",
+    "pyarrow.dataset",
+    "torch.distributed.run",
     "transformers.models.llama.modeling_llama",
     "tracelake.api.client",
     "tracelake.cli.main",
+    "tracelake.fleet.local_workers",
     "tracelake.rollout.gateway.server",
     "tracelake.server.app",
     "tracelake.training.runner",

@@ -19,8 +19,8 @@ def run(lake, *overrides, run_id="toy", progress=quietly, **options):
     Runner(lake, progress, Sources(lake), **options).start(run_id, load_config(TOY_EXPERIMENT, overrides))
 
 
-def resume(lake, run_id="toy"):
-    Runner(lake, quietly, Sources(lake)).resume(run_id)
+def resume(lake, run_id="toy", progress=quietly):
+    Runner(lake, progress, Sources(lake)).resume(run_id)
 
 
 def from_folder(folder):

@@ -5,12 +5,13 @@ import json
 from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
-from commands import spawn
+from commands import fork
+from forking import Forked
 
 
 @contextmanager
-def serving(home, *options, **variables):
-    with spawn(home, "serve", "--port=0", "--json", *options, **variables) as process:
+def serving(home, *options, by=fork, **variables):
+    with by(home, "serve", "--port=0", "--json", *options, **variables) as process:
         try:
             line = process.stdout.readline()
             assert line, process.stderr.read()
@@ -24,6 +25,11 @@ def serving(home, *options, **variables):
 class Server:
     def __init__(self, url, process):
         self.url, self.process = url, process
+
+    @property
+    def pid(self):
+        assert not isinstance(self.process, Forked), "only with by=spawn is it the server's own"
+        return self.process.pid
 
     def open(self, path, body=None, **headers):
         connection = http.client.HTTPConnection("127.0.0.1", urlsplit(self.url).port, timeout=60)

@@ -1,11 +1,8 @@
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
-from commands import as_json, environment, tracelake
+from commands import as_json, torchrun, tracelake
 from playing import sql
 from running import checkpoint, folder_of, from_folder, quietly, run, weights
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -107,11 +104,7 @@ def leveldb_records(content):
 def test_two_ranks_train_as_one_does_and_take_over_from_it(lake, toy_model, more):
     settings = ["rl.method=hybrid", "rl.critic.warmup_updates=1", "rl.microbatch_tokens=150", "rl.updates=4"]
     run(lake, *from_folder(toy_model), *settings, *more)
-    torchrun = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*torchrun, *loopback, "-m", "tracelake.cli.main", "resume", "toy", "--from-step", "2", "--json"]
-    variables = environment(lake.home.path, GLOO_SOCKET_IFNAME="lo")
-    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
+    done = torchrun(lake.home.path, "-m", "tracelake.cli.main", "resume", "toy", "--from-step", "2", "--json")
     assert done.returncode == 0, done.stderr
     sharded = json.loads(done.stdout)["run_id"]
     lake.refresh()

@@ -72,13 +72,17 @@ def test_the_documented_query_leads_from_the_checkpoint_to_all_that_made_it(fini
     assert any(row[3] == ["put: allow", "report: allow"] and row[1] == 1 for row in found)
 
 
-@pytest.mark.parametrize("place", [("sft", 16), ("rl", 2)])
-def test_an_interrupted_run_resumes_to_the_same_weights(finished, lake, place):
+def test_a_run_interrupted_in_sft_and_in_rl_resumes_to_the_same_weights_whatever_is_forged(finished, lake):
     with pytest.raises(KeyboardInterrupt):
-        run(lake, progress=interrupt_at(place))
+        run(lake, progress=interrupt_at(("sft", 16)))
+    with pytest.raises(KeyboardInterrupt):
+        resume(lake, progress=interrupt_at(("rl", 2)))
+    forged = Journal(lake.home.log, lake.home.blobs, SigningKey()).new_stream("ctl", "toy")
+    for _ in range(4):
+        forged.record([*lake.run_payloads("toy", UpdateCommitted)].pop())
     resume(lake)
     assert weights(lake) == weights(finished)
-    assert sql(lake, "SELECT status, attempts FROM runs") == [("completed", 2)]
+    assert sql(lake, "SELECT status, attempts FROM runs") == [("completed", 3)]
 
 
 def test_resuming_a_complete_run_adds_nothing(finished):
@@ -87,24 +91,15 @@ def test_resuming_a_complete_run_adds_nothing(finished):
     assert sql(finished, "SELECT count(*) FROM events") == before
 
 
-def test_forged_updates_do_not_change_what_is_learned(finished, lake):
-    with pytest.raises(KeyboardInterrupt):
-        run(lake, progress=interrupt_at(("rl", 2)))
-    forged = Journal(lake.home.log, lake.home.blobs, SigningKey()).new_stream("ctl", "toy")
-    for _ in range(4):
-        forged.record([*lake.run_payloads("toy", UpdateCommitted)].pop())
-    resume(lake)
-    assert weights(lake) == weights(finished)
-
-
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
-def test_a_changed_checkpoint_is_not_resumed_from(lake, name):
+def test_a_changed_checkpoint_is_not_resumed_from(lake):
     with pytest.raises(KeyboardInterrupt):
         run(lake, progress=interrupt_at(("sft", 16)))
-    file = max(lake.home.path.glob(f"runs/toy/checkpoints/*/{name}"))
-    file.write_bytes(file.read_bytes()[:-4] + bytes(4))
-    with pytest.raises(TracelakeError, match="not those that the log names"):
-        resume(lake)
+    for name in ("model.safetensors", "config.json"):
+        file = max(lake.home.path.glob(f"runs/toy/checkpoints/*/{name}"))
+        file.write_bytes((whole := file.read_bytes())[:-4] + bytes(4))
+        with pytest.raises(TracelakeError, match="not those that the log names"):
+            resume(lake)
+        file.write_bytes(whole)
 
 
 def test_one_learner_at_a_time_holds_a_run(lake):
