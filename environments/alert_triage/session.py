@@ -9,10 +9,9 @@ from tracelake.environments.alert_triage import rules
 from tracelake.environments.alert_triage.company import Company
 from tracelake.environments.alert_triage.tables import COLUMNS, Table
 from tracelake.sandbox.investigation import CaseSession
-from tracelake.sandbox.investigation.database import Sql, answer, opened
+from tracelake.sandbox.investigation.database import Sql, answer, opened, summaries
 from tracelake.sandbox.tools import ToolError, tool
 
-NOTHING = "nothing found"
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 _MAX_LINES = 40
 
@@ -35,11 +34,7 @@ class TriageSession(CaseSession):
     @tool(reads="evidence", external=False)
     def lookup(self, table: Table, value: Name) -> str:
         """List the rows in which some column equals the value, such as a uid, name, session, address or port."""
-        columns = ", ".join(f"CAST({each} AS TEXT)" for each in COLUMNS[table])
-        with closing(opened(self._database)) as connection:
-            found = connection.execute(f"SELECT summary FROM {table} WHERE ? IN ({columns})", [value]).fetchall()
-        more = [f"[{len(found) - _MAX_LINES} more; use query]"] * (len(found) > _MAX_LINES)
-        return "\n".join([*(line for [line] in found[:_MAX_LINES]), *more]) or NOTHING
+        return summaries(self._database, table, COLUMNS[table], value)
 
     @tool(writes="host/{host}", external=False)
     def isolate_host(self, host: Name) -> str:

@@ -11,7 +11,7 @@ from pydantic import Field
 from tracelake.sandbox.tools import ToolError
 
 Sql = Annotated[str, Field(min_length=1, max_length=8000)]
-_MAX_ROWS, _MAX_VALUE_BYTES, _MAX_COLUMNS = 50, 16_384, 64
+_MAX_ROWS, _MAX_SUMMARIES, _MAX_VALUE_BYTES, _MAX_COLUMNS = 50, 40, 16_384, 64
 # Counted in instructions and not in seconds, so that a replay stops at the same place.
 _INSTRUCTIONS_AT_ONCE, _MAX_ROUNDS = 1000, 1000
 _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE, sqlite3.SQLITE_FUNCTION}
@@ -57,6 +57,15 @@ def answer(database: bytes, sql: str) -> str:
     header = [column[0] for column in cursor.description]
     lines = [" | ".join("" if value is None else str(value) for value in row) for row in [header, *rows[:_MAX_ROWS]]]
     return "\n".join([*lines, *[f"[only the first {_MAX_ROWS} rows]"] * (len(rows) > _MAX_ROWS)])
+
+
+def summaries(database: bytes, table: str, columns: Sequence[str], value: str) -> str:
+    """The `summary` of the first rows in which one of the columns equals the value. Only that may be the agent's."""
+    texts = ", ".join(f"CAST({each} AS TEXT)" for each in columns)
+    with closing(opened(database)) as connection:
+        found = connection.execute(f"SELECT summary FROM {table} WHERE ? IN ({texts})", [value]).fetchall()
+    more = [f"[{len(found) - _MAX_SUMMARIES} more; use query]"] * (len(found) > _MAX_SUMMARIES)
+    return "\n".join([*(line for [line] in found[:_MAX_SUMMARIES]), *more]) or "nothing found"
 
 
 def _authorize(action: int, _first: str | None, second: str | None, *_: str | None) -> int:
