@@ -7,7 +7,6 @@ virtual environment of its own, except Vercel's, which needs Node and npm. Exits
 import argparse
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,10 +17,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
 
-from support.peers import installed
+from support.peers import installed, node_command
 
 import tracelake
-from tracelake.core.files import cache_folder
 
 CALLS = {"call_a": {"service": "ssh"}, "call_b": {"service": "nope"}}
 TEXTS, TOKENS = ["I will look both up.", "ssh uses 22, and nope is unknown."], [(100, 20, 64), (150, 9, 0)]
@@ -128,10 +126,7 @@ def _command(sdk: Sdk) -> list:
     support = Path(__file__).with_name("support")
     if sdk.agent != "node":
         return [installed(*sdk.packages, *_OTEL) / "python", "-I", support / "sdk_agents.py", sdk.agent]
-    if not (script := cache_folder() / "peers" / sdk.packages[0] / "agent.mjs").exists():
-        options = ["--prefix", script.parent, "--ignore-scripts", "--no-audit", "--no-fund", "--silent"]
-        subprocess.run(["npm", "install", *options, *sdk.packages], check=True)
-    return ["node", shutil.copy(support / "sdk_agent.mjs", script)]
+    return node_command(support / "sdk_agent.mjs", *sdk.packages)
 
 
 def run_agent(name: str, otlp_url: str) -> list[dict]:

@@ -1,6 +1,7 @@
 """Installing a peer apart from tracelake, and running servers on loopback."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -24,6 +25,14 @@ def installed(*wanted: str) -> Path:
         subprocess.run([*uv, "pip", "install", "--python", folder / "bin" / "python", *wanted], check=True)
         (folder / "ready").touch()
     return folder / "bin"
+
+
+def node_command(script: Path, *wanted: str) -> list:
+    """Runs a copy of the script beside these npm packages, which are installed on first use."""
+    if not (copy := cache_folder() / "peers" / wanted[0] / script.name).exists():
+        options = ["--prefix", copy.parent, "--ignore-scripts", "--no-audit", "--no-fund", "--silent"]
+        subprocess.run(["npm", "install", *options, *wanted], check=True)
+    return ["node", shutil.copy(script, copy)]
 
 
 @contextmanager
