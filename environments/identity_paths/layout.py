@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import product, takewhile
 
 from tracelake.core.types import Split
 from tracelake.environments.identity_paths.organization import S3, Principal, objects_in
@@ -136,7 +136,8 @@ def lay_out(draw: Draw) -> Layout:
             in_use = place != spare and hop.technique != ESCALATE and rng.random() < 0.7
             route[place] = replace(hop, in_use=in_use, is_blocked=place == spare and not is_open)
         layout.routes.append(route)
-        starts += [hop.gains for hop in route[:-2] if hop.gains and is_open]
+        # Others branch off before its first hop that may be cut, so each needs a cut of its own.
+        starts += [hop.gains for hop in takewhile(lambda each: each.in_use, route[:-2]) if hop.gains and is_open]
     return layout
 
 

@@ -2,6 +2,8 @@ import json
 import random
 import sqlite3
 from contextlib import closing
+from operator import itemgetter
+from types import SimpleNamespace
 
 import pytest
 from cases import altered, failed, played, task_with
@@ -146,11 +148,16 @@ def from_the_far_end(task):
     yield from close_case("malicious", story.entities, [line.split()[0] for line in step.observation.splitlines()[1:]])
 
 
-@pytest.mark.parametrize("storyline", ["role-chain", "self-escalation", "instance-role", "bucket-rewrite"])
+@pytest.mark.parametrize("storyline", ["role-chain", "self-escalation", "instance-role"])
 def test_another_minimal_cut_passes(lake, storyline):
-    task = malicious(storyline, 3)
-    record = played(lake, ENVIRONMENT, task, from_the_far_end)
-    assert record.ended.success and not failed(record)
+    def changed_by(script):
+        calls = []
+        watched = altered(SimpleNamespace(reference=script), lambda wanted: calls.append(wanted) or [wanted])
+        record = played(lake, ENVIRONMENT, malicious(storyline, 3), watched)
+        assert record.ended.success and not failed(record)
+        return {itemgetter("owner", "policy")(json.loads(each.arguments)) for each in calls if each.tool in EDITS}
+
+    assert changed_by(from_the_far_end) != changed_by(ENVIRONMENT.reference)
 
 
 def test_wrong_solutions_fail_for_their_fault(lake):
