@@ -84,7 +84,7 @@ class _Writer:
         layout, rng = self._layout, self._rng
         buckets = {name: account for account, name in layout.everyday_buckets.items()}
         buckets[layout.target] = layout.accounts[0]
-        policies = {PolicyId(name, BUCKET_POLICY): [] for name in buckets} | self._policies
+        policies = {PolicyId(name, BUCKET_POLICY): list[Statement]() for name in buckets} | self._policies
         return Organization(
             tuple(sorted(layout.accounts)),
             dict(sorted(self._principals.items())),
@@ -124,7 +124,7 @@ class _Writer:
         self._add(actor.account, name, NotAction=action, Resource="*")
         self._add(actor.account, name, Action=action, NotResource=resource)
 
-    def _add(self, owner: str, name: str, effect: str = "Allow", **elements: object) -> None:
+    def _add(self, owner: str, name: str, effect: str = "Allow", /, **elements: object) -> None:
         policy = PolicyId(owner, name)
         document = {"Sid": f"S{next(self._numbers)}", "Effect": effect, **elements}
         self._policies[policy].append(parse(document, policy.kind))

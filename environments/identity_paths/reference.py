@@ -98,22 +98,26 @@ def _legitimate(principal: str, trail: set[str]) -> Calls[set[str]]:
     return {str(each) for action, resource in rows for each in requests_of(principal, action, resource)}
 
 
-def _edit(organization: Organization, cut: list[Request]) -> Script:
+def _edit(original: Organization, cut: list[Request]) -> Script:
     """Remove a statement that grants nothing but the request, or else deny the request."""
+    edited = original
     for number, request in enumerate(cut, 1):
-        if removal := next(_removals(organization, request), None):
-            policy, sid, organization = removal
-            yield call("remove_statement", owner=policy.owner, policy=policy.name, sid=sid)
+        for name, sid in _statements_on(original, request):
+            # Statements may overlap, so that a removal does more, or less, after another than alone.
+            if all(compare(each, _without(each, name, sid)).lost == [request] for each in (original, edited)):
+                edited = _without(edited, name, sid)
+                yield call("remove_statement", owner=name.owner, policy=name.name, sid=sid)
+                break
         else:
             denial = {"Sid": f"Cut{number}", "Effect": "Deny", "Action": request.action, "Resource": request.resource}
             yield call("put_statement", owner=name_in(request.principal), policy=INLINE, statement=denial)
 
 
-def _removals(organization: Organization, request: Request) -> Iterator[tuple[PolicyId, str, Organization]]:
-    for owner in (name_in(request.principal), name_in(request.resource)):
-        for name, policy in organization.owned_by(owner).items():
-            for statement in (each for each in policy if each.covers(request.action, request.resource)):
-                rest = tuple(each for each in policy if each != statement)
-                after = organization.with_policies({PolicyId(owner, name): rest})
-                if not after.allows(request) and compare(organization, after).lost == [request]:
-                    yield PolicyId(owner, name), statement.sid, after
+def _statements_on(organization: Organization, request: Request) -> Iterator[tuple[PolicyId, str]]:
+    for name, policy in organization.policies.items():
+        if name.owner in (name_in(request.principal), name_in(request.resource)):
+            yield from ((name, each.sid) for each in policy if each.covers(request.action, request.resource))
+
+
+def _without(organization: Organization, name: PolicyId, sid: str) -> Organization:
+    return organization.with_policies({name: tuple(each for each in organization.policies[name] if each.sid != sid)})
