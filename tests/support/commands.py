@@ -24,7 +24,8 @@ def spawn(home, *arguments, **variables):
 
 
 def fork(home, *arguments, **variables):
-    command = [PYTHON.with_name("tracelake"), *map(str, arguments)]
+    # Not by its first line, since a test may change PATH.
+    command = [sys.executable, "-IS", PYTHON.with_name("tracelake"), *map(str, arguments)]
     return Forked(command, env=environment(home, **variables), stdin=subprocess.DEVNULL, **PIPES)
 
 
