@@ -1,8 +1,8 @@
-"""Resets and teardowns of the jailed environments while workers are killed, and what the jail adds to a tool call.
+"""Resets and teardowns of the jailed environments and the investigations while workers are killed, and what the jail adds to a tool call.
 
 The peer is a bare start of bubblewrap. `ratio` is its time over the time of a `shell` call, so the aim of adding
 under ten times a bare start is a ratio above 0.1. Run it as a user other than root. It exits 1 if over 0.1% of the
-resets fail, anything is left, or a task starts from two different states.
+resets fail, anything is left, a task starts from two different states, or a reset takes over half a second.
 """
 
 import argparse
@@ -24,20 +24,24 @@ from tracelake.sandbox.jail import processes
 from tracelake.sandbox.registry import load_environment
 from tracelake.sandbox.workspace import JailSession, Workspace
 
-ENVIRONMENTS = ("repo-remediation", "service-config", "repo-advisories", "disk-forensics", "network-hunt")
-TASKS_OF_EACH = 40
+ENVIRONMENTS = (
+    *("repo-remediation", "service-config", "repo-advisories"),
+    *("alert-triage", "identity-paths", "network-hunt", "disk-forensics"),
+)
+TASKS_OF_EACH, MAX_RESET_MS = 40, 500
 BARE_START = "bwrap --unshare-all --ro-bind / / --proc /proc --dev /dev true"
 
 
 def work(jails: int) -> None:
     """A worker: keep `jails` open, and report each reset after its teardown."""
     environments = {name: load_environment(name) for name in ENVIRONMENTS}
+    task_ids = {name: each.task_ids("train")[:TASKS_OF_EACH] for name, each in environments.items()}
 
     def cycle() -> None:
         rng, live = random.Random(), deque()
         while True:
             name = rng.choice(ENVIRONMENTS)
-            task_id = rng.choice(environments[name].task_ids("train")[:TASKS_OF_EACH])
+            task_id = rng.choice(task_ids[name])
             try:
                 live.append((f"{name} {task_id}", environments[name].reset(environments[name].task(task_id))))
                 if len(live) < jails // 2:
@@ -45,7 +49,8 @@ def work(jails: int) -> None:
                 task, session = live.popleft()
                 try:
                     result = {"task": task, "state": hashlib.sha256(session.snapshot()).hexdigest()}
-                    session.shell("echo changed > changed; sleep 600 &")
+                    if isinstance(session, JailSession):
+                        session.shell("echo changed > changed; sleep 600 &")
                 finally:
                     session.teardown()
             except Exception as error:
@@ -108,6 +113,20 @@ def call_times(repeats: int = 200) -> dict:
     return {name: round(statistics.median(each), 2) for name, each in times.items()}
 
 
+def reset_times() -> dict:
+    """One at a time, each task for the first time in this process, so that its evidence must be made."""
+    found = {}
+    for name in ENVIRONMENTS:
+        environment, times = load_environment(name), []
+        for task_id in environment.task_ids("train")[:TASKS_OF_EACH]:
+            began = time.perf_counter()
+            session = environment.reset(environment.task(task_id))
+            times.append(1000 * (time.perf_counter() - began))
+            session.teardown()
+        found[name] = {"median": round(statistics.median(times), 1), "longest": round(max(times), 1)}
+    return found
+
+
 def mounts() -> set[str]:
     return set(Path("/proc/mounts").read_text().splitlines())
 
@@ -126,7 +145,7 @@ def main() -> None:
         figures = {"as_root": os.geteuid() == 0} | churn(options, temporary)
         figures["seconds"] = round(time.monotonic() - began)
         # This process's first jail is the next start, which cleans up.
-        figures |= call_times()
+        figures |= call_times() | {"reset_ms": reset_times()}
         left = {
             "processes_left": len(list(processes.marked())),
             "mounts_left": len(mounts() - mounted),
@@ -134,7 +153,9 @@ def main() -> None:
         }
     figures |= left | {"ratio": round(figures["bare_bubblewrap_ms"] / figures["shell_call_ms"], 3)}
     print(json.dumps(figures, indent=None if options.json else 2))
-    sys.exit(any(left.values()) or figures["tasks_with_two_states"] > 0 or figures["failed"] >= options.resets / 1000)
+    is_slow = any(each["longest"] > MAX_RESET_MS for each in figures["reset_ms"].values())
+    is_flaky = figures["tasks_with_two_states"] > 0 or figures["failed"] >= options.resets / 1000
+    sys.exit(any(left.values()) or is_flaky or is_slow)
 
 
 if __name__ == "__main__":

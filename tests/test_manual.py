@@ -21,7 +21,7 @@ from tracelake.stream.payloads import PAYLOAD_TYPES
 from tracelake.training.bundle import open_bundle
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 CLI = typer.main.get_command(app)
 
 

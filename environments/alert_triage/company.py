@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from string import Template
+from string import Template, ascii_letters
 from typing import Any, Self
 
 from tracelake.sandbox.investigation import Event
@@ -59,8 +59,13 @@ class Company:
     def outside_address(self) -> str:
         return f"{self.rng.choice(['198.51.100', '203.0.113'])}.{self.rng.randrange(2, 255)}"
 
+    def letters(self) -> str:
+        """As in real names and ids. Without such noise a small model learns where a fact stands, and not what it is."""
+        return "".join(self.rng.choices(ascii_letters, k=self.rng.randint(3, 20)))
+
     def spell(self, command: str) -> str:
         word, other = self.rng.sample(_WORDS, 2)
+        word += f"-{self.letters()}"
         return Template(command).substitute(word=word, domain=f"{other}.example", number=self.rng.randrange(1100, 9999))
 
     def event(self, kind: str, time: float, causes: Sequence[Event] = (), **facts: Any) -> Event:

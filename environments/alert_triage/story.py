@@ -61,7 +61,7 @@ def tell(draw: Draw) -> Intrusion:
     activity = [each for each in reachable([alerting, *work]) if each.kind != "ticket"]
     resources = {f"account/{each.facts['account']}" for each in activity}
     resources |= {f"host/{each.facts['host']}" for each in activity if each.facts.get("state") == "running"}
-    alert = f"Alert: {storyline.title} on {host}, event {alerting.facts['uid']}."
+    alert = f"Alert {company.letters()}: {storyline.title} on {host}, event {alerting.facts['uid']}."
     return Intrusion(
         draw=draw,
         alert=alert + _ASK_FOR_RULE * (draw.level == RULE_LEVEL),
