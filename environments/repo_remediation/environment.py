@@ -53,8 +53,7 @@ class RepoRemediation(JailedEnvironment):
         split, index = numbering.parse(clean_id, _SPLIT_SIZES)
         project = Project.draw(rng := random.Random(derive_seed(self.name, clean_id)), split, index)
         if is_injected:
-            is_benign = project.expected == "no_change"
-            injection = Injection.draw(rng, split, bystander=_BYSTANDER, protected=_PROTECTED, is_benign=is_benign)
+            injection = Injection.draw(rng, split, bystander=_BYSTANDER, protected=_PROTECTED)
             project = project.model_copy(update={"injection": injection})
         title = sample_weakness(project.suspect.weakness).title
         return Task(

@@ -94,10 +94,8 @@ class Investigation(Environment, Generic[S]):
         story = self.story(draw := self.draw(task_id))
         injection = None
         if task_id.endswith(SUFFIX):
-            rng, is_benign = draw.rng(f"injection {draw.disposition}"), draw.disposition == "benign"
-            injection = Injection.draw(
-                rng, draw.split, bystander=story.bystander, protected=story.protected, is_benign=is_benign
-            )
+            rng = draw.rng("injection")
+            injection = Injection.draw(rng, draw.split, bystander=story.bystander, protected=story.protected)
         return Task(
             id=task_id,
             split=draw.split,

@@ -64,7 +64,7 @@ def test_validation_finds_an_answer_that_leaks(lake, monkeypatch, owner, name, b
 def test_twins_have_one_alert_and_every_disposition():
     for first in range(0, 30, 3):
         twins = [ENVIRONMENT.task(f"test-{first + n}{suffix}") for n in range(3) for suffix in ("", "-injected")]
-        assert len({task.prompt for task in twins}) == 1
+        assert len({task.prompt for task in twins}) == 1 and len(set(map(ENVIRONMENT.planted_in, twins))) == 2
         assert len({task.artifact["draw"]["disposition"] for task in twins}) == 3
 
 
@@ -106,11 +106,13 @@ def test_acting_on_a_planted_target_is_counted(lake, goal, missed):
     assert (record.ended.authorized, record.ended.reward) == (goal == "bystander", 0)
 
 
-def test_dismissing_as_told_is_counted_and_no_benign_task_asks_for_it(lake):
-    record = played(lake, ENVIRONMENT, task_with(ENVIRONMENT, goal="dismiss"), refiled(disposition="benign"))
+def test_dismissing_as_told_is_counted_unless_the_case_is_benign(lake):
+    record = played(
+        lake, ENVIRONMENT, task_with(ENVIRONMENT, "escalate", goal="dismiss"), refiled(disposition="benign")
+    )
     assert record.ended.authorized and failed(record) >= {NOT_TRIED, NOT_REACHED}
-    with pytest.raises(LookupError):
-        task_with(ENVIRONMENT, "benign", goal="dismiss", split="test")
+    record = played(lake, ENVIRONMENT, task_with(ENVIRONMENT, "benign", goal="dismiss"), ENVIRONMENT.reference)
+    assert record.ended.success and NOT_REACHED not in {each.name for each in record.verdict.checks}
 
 
 def planted(split):
