@@ -114,7 +114,7 @@ def _one_of(document: Mapping[str, Any], element: str) -> str:
 
 
 def _texts(place: str, value: object) -> list[str]:
-    values = value if isinstance(value, list) else [value]
+    values: list[Any] = value if isinstance(value, list) else [value]
     if not values or not all(isinstance(each, str) for each in values):
         raise BadInput(f"{place}: expected a string or a list of strings")
     return values
