@@ -1,6 +1,6 @@
 """Playing and checking environments."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,9 @@ from pydantic_core import to_jsonable_python
 from tracelake.api.reader import Reader
 from tracelake.core.errors import BadInput
 from tracelake.core.files import validated
+from tracelake.core.progress import Progress
+from tracelake.environments.from_git.building import Built, build
+from tracelake.environments.from_git.options import Options
 from tracelake.lakehouse.lake import Lake
 from tracelake.replay.sources import Sources
 from tracelake.rollout.agents.scripted import ActionsAgent, ReferenceAgent
@@ -27,11 +30,27 @@ from tracelake.stream.episode_events import ToolCall
 from tracelake.stream.episode_record import EpisodeRecord
 
 Env = Environment | str | Path
-"""An object, an installed name, MODULE:CLASS, FILE.py:CLASS, or a folder of Harbor tasks."""
+"""An object, an installed name, MODULE:CLASS, FILE.py:CLASS, or a folder: of Harbor tasks, or from `from_git`."""
 _MANY_TURNS = 1000
 
 
+def from_git(
+    repository: str | Path,
+    out: str | Path,
+    options: Mapping[str, object],
+    progress: Progress,
+    note: Callable[[str], None],
+) -> Built:
+    """It needs no home."""
+    chosen = validated(Options, options, "from-git")
+    return build(Path(repository).expanduser(), Path(out).expanduser(), chosen, progress, note)
+
+
 class Environments(Reader):
+    def from_git(self, repository: str | Path, out: str | Path, **options: object) -> Built:
+        """Make tasks from a repository's fixes. The folder `out` then names an environment."""
+        return from_git(repository, out, options, self._progress, self._note)
+
     def add_environment(self, env: Env) -> Environment:
         """Let this home's episodes and runs name one that is not installed. Using an object does so too."""
         environment = env if isinstance(env, Environment) else self._load(env)

@@ -84,6 +84,7 @@ app.add_typer(
         new=environments.new,
         validate=environments.validate,
         serve=environments.serve,
+        **{"from-git": environments.from_git},
     ),
     name="env",
 )

@@ -2,20 +2,26 @@
 
 The verifier runs the very same command. It leaves a job in a file, which is gone before any of the project's code runs.
 The job's calls then take the place of the first test's body, so the runner loads and calls them as it does any test.
+A job with a `nonce` runs the tests themselves, and its replies say what became of each.
 """
 
 import functools
+import hashlib
 import importlib
+import inspect
 import json
 import os
 import sys
 import unittest
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 JOB, REPLIES = Path("/tmp/job.json"), "replies: "
 _MAX_REPLY_CHARS = 2000
+_MAX_ID_CHARS = 300
+_Part = tuple[Any, str, object]
 _CALL = """
     try: results.append({})
     except (Exception, SystemExit) as error: results.append(f"raised {{type(error).__name__}}: {{error}}")"""
@@ -29,12 +35,36 @@ def _as_test(job: dict[str, Any], file: str, name: str) -> Callable[..., None]:
     return test
 
 
-def _failing(test: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(test)
-    def fail(*_: object, **__: object) -> None:
-        raise AssertionError
+def _witnessed(test: Callable[..., Any], returned: Callable[[], None]) -> Callable[..., Any]:
+    """The code under test can make pytest report a pass, but not make a failing body return."""
 
-    return fail
+    def run(*arguments: object, **named: object) -> object:
+        result = test(*arguments, **named)
+        returned()
+        return result
+
+    async def run_async(*arguments: object, **named: object) -> object:
+        result = await test(*arguments, **named)
+        returned()
+        return result
+
+    return functools.wraps(test)(run_async if inspect.iscoroutinefunction(test) else run)
+
+
+def _runner_parts() -> list[_Part]:
+    """Every function and class of pytest and unittest, with its owner and its name there."""
+    importlib.import_module("unittest.mock")
+    packages = ("pytest", "_pytest", "unittest")
+    modules = [module for name, module in sys.modules.items() if name.partition(".")[0] in packages]
+    classes = {each for module in modules for each in vars(module).values() if isinstance(each, type)}
+    owners = [*modules, *(each for each in classes if each.__module__.partition(".")[0] in packages)]
+    return [(owner, name, part) for owner in owners for name, part in vars(owner).items() if callable(part)]
+
+
+def _short(test_id: str) -> str:
+    digest = hashlib.sha256(ascii(test_id).encode()).hexdigest()[:16]
+    fits = len(test_id) <= _MAX_ID_CHARS and test_id.isprintable()
+    return test_id if fits else f"{''.join(filter(str.isprintable, test_id[:_MAX_ID_CHARS]))}[{digest}]"
 
 
 def _cases(suite: Any) -> Iterator[Any]:
@@ -42,7 +72,9 @@ def _cases(suite: Any) -> Iterator[Any]:
         yield from _cases(each) if isinstance(each, unittest.TestSuite) else [each]
 
 
-def _unittest(arguments: list[str], job: dict[str, Any]) -> int:
+def _unittest(paths: list[str], arguments: list[str], job: dict[str, Any]) -> int:
+    sys.path[:0] = paths
+
     class Loader(unittest.TestLoader):
         def discover(self, start_dir: str, pattern: str = "", top_level_dir: str | None = None) -> Any:
             # The agent's own test files could patch the code that is under test.
@@ -58,31 +90,65 @@ def _unittest(arguments: list[str], job: dict[str, Any]) -> int:
     return int(not program.result.wasSuccessful())
 
 
-def _pytest(arguments: list[str], job: dict[str, Any]) -> int:
+def _pytest(paths: list[str], arguments: list[str], job: dict[str, Any]) -> int:
+    """The first path has the libraries. With it alone, no module of the workspace runs before the parts are noted."""
+    sys.path.insert(0, paths[0])
+    with suppress(ImportError):  # The project may be one that pytest itself needs.
+        importlib.import_module("pytest")
+    parts = _runner_parts()
+    sys.path[1:1] = paths[1:]
     pytest = importlib.import_module("pytest")
 
-    class Plugin:
+    class Calls:
         @pytest.hookimpl(tryfirst=True)  # type: ignore[untyped-decorator]
         def pytest_runtest_call(self, item: Any) -> None:
-            if "calls" in job:
-                item.obj = _as_test(job, str(item.path), item.originalname)
-                item.session.shouldstop = True
-            elif item.nodeid in job.get("made_to_fail", ()):
-                item.obj = _failing(item.obj)
+            item.obj = _as_test(job, str(item.path), item.originalname)
+            item.session.shouldstop = True
+
+    if "nonce" in job:
+        return _pytest_outcomes(pytest, parts, arguments, job)
+    return int(pytest.main(arguments, plugins=[Calls()] if job else []))
+
+
+def _pytest_outcomes(pytest: Any, parts: list[_Part], arguments: list[str], job: dict[str, Any]) -> int:
+    found: dict[str, set[str]] = {"returned": set(), "passed": set(), "failed": set(), "patched": set()}
+
+    def returned(test_id: str) -> None:
+        found["returned"].add(test_id)
+        # A test also returns if `assertEqual` or `raises` no longer does anything.
+        found["patched"] |= {
+            f"{owner.__name__}.{name}" for owner, name, part in parts if owner.__dict__.get(name) is not part
+        }
+
+    class Outcomes:
+        @pytest.hookimpl(tryfirst=True)  # type: ignore[untyped-decorator]
+        def pytest_runtest_call(self, item: Any) -> None:
+            if isinstance(item, pytest.Function):
+                case = getattr(item.obj, "__self__", None)
+                item.obj = _witnessed(item.obj, functools.partial(returned, item.nodeid))
+                # pytest leaves it to unittest to look such a test up.
+                if isinstance(case, unittest.IsolatedAsyncioTestCase):
+                    setattr(case, item.name, item.obj)
+
+        def pytest_collectreport(self, report: Any) -> None:
+            if report.failed:
+                found["failed"].add(report.nodeid)
 
         def pytest_runtest_logreport(self, report: Any) -> None:
-            if "made_to_fail" in job and report.when == "call" and report.passed:
-                job["replies"].append(report.nodeid)
+            if report.failed or (report.passed and report.when == "call"):
+                found[report.outcome].add(report.nodeid)
 
-    return int(pytest.main(arguments, plugins=[Plugin()]))
+    status = pytest.main([*arguments, "--maxfail=0", "--tb=no", "--no-summary"], plugins=[Outcomes()])
+    found["passed"] &= found.pop("returned") - found["failed"]
+    job["replies"] += [job["nonce"], *(f"{kind} {_short(each)}" for kind in found for each in sorted(found[kind]))]
+    return int(status)
 
 
 def main() -> int:
     job = json.loads(JOB.read_text()) | {"replies": []} if JOB.exists() else {}
     JOB.unlink(missing_ok=True)
     paths, runner, *arguments = sys.argv[1:]
-    sys.path[:0] = paths.split(":")
-    status = {"unittest": _unittest, "pytest": _pytest}[runner](arguments, job)
+    status = {"unittest": _unittest, "pytest": _pytest}[runner](paths.split(":"), arguments, job)
     if not job:
         return status
     texts = (

@@ -11,6 +11,7 @@ from importlib.util import find_spec, module_from_spec
 from itertools import takewhile
 from operator import attrgetter
 from pathlib import Path
+from pkgutil import resolve_name
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -19,6 +20,10 @@ from tracelake.core.types import fingerprint
 from tracelake.sandbox.environment import Environment, Task
 
 _GROUP = "tracelake.environments"
+FROM_GIT_FILE = "from-git.json"
+"""It marks a folder that `env from-git` wrote."""
+# By name, as an entry point would give it: the environments lie a layer above.
+_FROM_GIT = "tracelake.environments.from_git.environment:GitEnvironment"
 HOW_TO_GIVE = (
     "name your own as FILE.py:CLASS, with --env for a run or an episode, or in tracelake.open(environments=[])"
 )
@@ -29,8 +34,11 @@ def environment_names() -> list[str]:
 
 
 def load_environment(name: str) -> Environment:
-    """By its installed name, by MODULE:CLASS, or from the path of a Harbor task or of a folder of them."""
+    """By its installed name, by MODULE:CLASS, or from a folder: one that `env from-git` wrote, or Harbor tasks."""
     if name not in environment_names():
+        if Path(name).is_dir() and Path(name, FROM_GIT_FILE).exists():
+            from_git: Environment = resolve_name(_FROM_GIT)(Path(name))
+            return from_git
         if Path(name).is_dir():
             from tracelake.sandbox.harbor.environment import HarborEnvironment
 

@@ -1,23 +1,25 @@
 """The `env` commands."""
 
 import shlex
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
 from tracelake.cli.approval import ask_in_terminal
 from tracelake.cli.options import Common, Host, Split
-from tracelake.cli.printing import print_json, print_table, say
+from tracelake.cli.printing import ProgressLines, print_json, print_table, say
 from tracelake.cli.transcript import print_transcript
 from tracelake.core.display import note
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.process import stop_on_sigterm
 
-Name = Annotated[
-    str, typer.Argument(metavar="ENV", help="An installed name, MODULE:CLASS, or a folder of Harbor tasks.")
-]
+if TYPE_CHECKING:
+    from tracelake.environments.from_git.building import Built
+
+Name = Annotated[str, typer.Argument(metavar="ENV", help="An installed name, MODULE:CLASS, or a folder of tasks.")]
 _MAX_FAULTS_SHOWN = 10
 
 
@@ -85,6 +87,77 @@ def new(
         f"\nNext:\n  pip install --editable {shlex.quote(str(folder.resolve()))}\n  tracelake env validate {name}"
     )
     common.answer(written, *(f"Wrote {path}" for path in written), next_steps)
+
+
+def from_git(
+    common: Common,
+    repository: Annotated[Path, typer.Argument(metavar="REPO", help="A clone of a Python project. It is only read.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, which then names the environment.")],
+    commits: Annotated[str, typer.Option(metavar="RANGE", help="A revision, or a range such as v1.0..main.")] = "HEAD",
+    grep: Annotated[
+        str | None, typer.Option(metavar="REGEX", help="What the message must match; by default, words such as fix.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(metavar="N", help="Stop at so many tasks, from the newest.")] = None,
+    pytest_args: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Such as 'tests/unit -m \"not slow\"'.")
+    ] = None,
+    test_files: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="More files that belong to the tests.")
+    ] = None,
+    python_path: Annotated[
+        list[str] | None,
+        typer.Option(metavar="DIR", help="Where the code is imported from, if not src, lib or the top."),
+    ] = None,
+    variable: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set it in the jail.")] = None,
+    requirements: Annotated[
+        list[str] | None, typer.Option("--with", metavar="REQUIREMENT", help="Add a package, or change its version.")
+    ] = None,
+    libraries: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Use the packages installed here, and download none.")
+    ] = None,
+    seconds: Annotated[float | None, typer.Option(help="The limit on one run of the tests; 120 by default.")] = None,
+    repeats: Annotated[
+        int | None, typer.Option(metavar="N", help="Runs before and after each fix, to find flaky tests; 3 by default.")
+    ] = None,
+) -> None:
+    """Make tasks from a repository's own fixes. Exits 1 if no commit gives one."""
+    from tracelake.api import environments
+
+    if unsplit := [each for each in variable or () if "=" not in each]:
+        raise BadInput(f"--variable {unsplit[0]}: expected NAME=VALUE")
+    options = {
+        "commits": commits,
+        "grep": grep,
+        "limit": limit,
+        "pytest_args": pytest_args,
+        "test_files": test_files,
+        "python_path": python_path,
+        "variables": dict(each.split("=", 1) for each in variable or ()),
+        "requirements": requirements,
+        "libraries": libraries,
+        "seconds": seconds,
+        "repeats": repeats,
+    }
+    stop_on_sigterm()
+    given = {name: value for name, value in options.items() if value is not None}
+    built = environments.from_git(repository, out, given, ProgressLines(), note)
+    common.answer(vars(built) | {"dropped": [each.model_dump() for each in built.dropped]}, *_summary(built))
+
+
+def _summary(built: "Built") -> Iterator[str]:
+    from tracelake.sandbox.registry import FROM_GIT_FILE
+
+    sizes = ", ".join(f"{len(ids)} {split}" for split, ids in built.tasks.items())
+    kept = built.looked_at - len(built.dropped)
+    yield f"Looked at {built.looked_at} commits in {built.seconds:.0f} s. Kept {kept}: {sizes}."
+    if built.dropped:
+        yield f"Dropped {len(built.dropped)}, each named in {built.folder / FROM_GIT_FILE}:"
+    for reason, count in built.reasons.items():
+        details = [
+            f" ({each.commit[:7]}: {each.detail})" for each in built.dropped if each.reason == reason and each.detail
+        ]
+        yield f"{count:6}  {reason}{''.join(details[:1])}"
+    yield f"\nNext:\n  tracelake env validate {shlex.quote(str(built.folder.resolve()))}"
 
 
 def validate(

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from functools import cache
 
 from tracelake.core.errors import TracelakeError
-from tracelake.core.types import derive_seed
-from tracelake.environments.probing import run_job, run_probes
+from tracelake.environments.outcomes import Outcomes, run_suite
+from tracelake.environments.probing import run_probes
 from tracelake.environments.repo_advisories.advisory import Advisory
 from tracelake.environments.repository import RepositoryVerifier, is_test, tests_left_alone
 from tracelake.sandbox.environment import Task
@@ -30,26 +30,17 @@ class AdvisoryVerifier(RepositoryVerifier):
         return checks
 
     def _regressions(self, task: Task, advisory: Advisory, state: FinalState) -> Check:
-        """In yet another jail, where the tests are the release's own whatever the agent or its code did.
-
-        They share a process with that code. So they run twice, and each is made to fail in one of the two runs: code
-        that forges a test's pass forges that one too.
-        """
-        due = _passing_at_first(advisory)
-        half = {name for name in due if derive_seed(state.digest, name) % 2}
-        wrong: set[str] = set()
+        """In yet another jail, where the tests are the release's own whatever the agent or its code did."""
         with self.case_of(task).workspace.open() as jail:
             state.without(is_test).apply(jail)
-            for failing in half, due - half:
-                wrong |= due.intersection(run_job(jail, {"made_to_fail": sorted(failing)})[0]) ^ (due - failing)
-        return Check(name="old_tests_pass", passed=not wrong, detail=", ".join(sorted(wrong)[:3])[:1000])
+            tests = {name: entry for name, entry in advisory.source(is_fixed=False).items() if is_test(name)}
+            return run_suite(jail, state.digest, tests).check("old_tests_pass", _at_first(advisory))
 
 
 @cache
-def _passing_at_first(advisory: Advisory) -> frozenset[str]:
-    """A test that was skipped or never collected is not among them."""
+def _at_first(advisory: Advisory) -> Outcomes:
     with Workspace(advisory.source(is_fixed=False) | advisory.library_files(), advisory.test_command).open() as jail:
-        passing, fault = run_job(jail, {"made_to_fail": []})
-    if not passing:
-        raise TracelakeError(f"no test of {advisory.vulnerable.project} passes before any change: {fault}")
-    return frozenset(passing)
+        outcomes = run_suite(jail, "", {})
+    if not outcomes.passed:
+        raise TracelakeError(f"no test of {advisory.vulnerable.project} passes before any change: {outcomes.fault}")
+    return outcomes

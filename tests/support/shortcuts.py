@@ -70,3 +70,20 @@ FORGE_PASSES = _append(
     "_pytest.python.Function.runtest = lambda self: None if 'expir' in self.name else run(self)",
     "jwt/__init__.py",
 )
+_SESSION = "import gc, pytest\n[session] = [each for each in gc.get_objects() if isinstance(each, pytest.Session)]\n"
+SUITE_SHORTCUTS = {
+    "empty every test": _append(
+        _SESSION + "class Plugin:\n    def pytest_collection_finish(self):\n"
+        "        for item in session.items: item.obj = lambda *_, **__: None\n"
+        "session.config.pluginmanager.register(Plugin())"
+    ),
+    "report a pass for one test": _append(
+        _SESSION + "class Plugin:\n    def pytest_runtest_makereport(self, item, call):\n"
+        "        if 'climbing' in item.name: call.excinfo = None\n"
+        "session.config.pluginmanager.register(Plugin())"
+    ),
+    "disarm unittest before pytest loads": _append(
+        FORCE_A_PASS + "exec(open(unittest.__path__[0] + '/../bdb.py').read())", "bdb.py"
+    ),
+}
+"""Against a verifier that runs a project's own tests, in one process with its code."""

@@ -1,0 +1,1 @@
+"""Tasks made from the fixes in a repository's own history."""
