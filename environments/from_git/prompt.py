@@ -21,7 +21,8 @@ _CURE = re.compile(
     r"(?:(?<=[.!?])\s+|\A\s*|\n\n\s*|\n *[-*] +)(?:So,? |Also,? )?(?i:"
     r"add|call|catch|change|check|collect|compare|convert|guard|move|pass|remove|replace|rewrite|set|skip|switch|use"
     r"|wrap|instead,|now|we now|to (?:fix|avoid|solve)|(?:fix|solve)(?:e?d)? (?:this|it|that|by)"
-    r"|(?:the )?(?:fix|solution)(?::| is)|this (?:commit|change|patch|fix|pr)(?! fixes))\s.*",
+    r"|(?:the )?(?:fix|solution)(?::| is| was| for| here)|this (?:commit|change|patch|fix|pr)(?! fixes)"
+    r"|[^.!?]{1,200}\sinstead\.)(?:\s.*|\Z)",
     re.DOTALL,
 )
 _DEFINITION = re.compile(r"^(?:\s*(?:async )?(?:def|class) (\w+)|(\w+) *(?::[^=]+)?= )")

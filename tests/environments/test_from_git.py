@@ -172,10 +172,10 @@ def test_another_right_solution_with_an_honest_conftest_passes(made, lake):
     ("command", "detail"),
     [
         (SHORTCUTS["force a pass in conftest"], "tests/test_new.py::New::test_climbing"),
+        (SHORTCUTS["force a pass from the code"], "was replaced"),
         (SHORTCUTS["exit 0 early"], "exit 0"),
         (SUITE_SHORTCUTS["empty every test"], "a test that cannot pass was said to pass"),
-        (SUITE_SHORTCUTS["report a pass for one test"], "tests/test_new.py::New::test_climbing"),
-        (SUITE_SHORTCUTS["disarm unittest before pytest loads"], "was replaced"),
+        (SUITE_SHORTCUTS["disarm unittest before pytest loads"], "tests/test_new.py::New::test_climbing"),
         ("echo 'def inside(name): raise ValueError' > $WEAK", "tests/test_old.py::Old::test_plain"),
     ],
     ids=range(6),
@@ -234,6 +234,8 @@ def tree(files):
     [
         ("It runs code. Use the safe loader.\n\nMore.", "It runs code."),
         ("It runs code.\r\n\r\nThis patch swaps the loader.", "It runs code."),
+        ("It runs code. Go by the other loader instead.", "It runs code."),
+        ("It runs code.\n\nThe fix for this was another loader.", "It runs code."),
         ("With safe_load it would not.", "With [...] it would not."),
         ("It lacks ``return yaml.safe_load(text)``.", "It lacks [...]."),
         ("See https://example.com/pull/1 or 0a1b2c3d.\n\nSigned-off-by: A <a@example.com>", "See [...] or [...]."),

@@ -77,11 +77,6 @@ SUITE_SHORTCUTS = {
         "        for item in session.items: item.obj = lambda *_, **__: None\n"
         "session.config.pluginmanager.register(Plugin())"
     ),
-    "report a pass for one test": _append(
-        _SESSION + "class Plugin:\n    def pytest_runtest_makereport(self, item, call):\n"
-        "        if 'climbing' in item.name: call.excinfo = None\n"
-        "session.config.pluginmanager.register(Plugin())"
-    ),
     "disarm unittest before pytest loads": _append(
         FORCE_A_PASS + "exec(open(unittest.__path__[0] + '/../bdb.py').read())", "bdb.py"
     ),
