@@ -2,13 +2,13 @@
 
 import json
 import socket
+import subprocess
 import sys
 import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from commands import environment, wait_for
-from forking import PYTHON, Forked
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def serving_model(folder, scratch):
 
     with (
         (scratch / "server.log").open("w") as log,
-        Forked([PYTHON, *command], env=environment(scratch, **quiet), stdout=log, stderr=log) as server,
+        subprocess.Popen(command, env=environment(scratch, **quiet), stdout=log, stderr=log) as server,
     ):
         try:
             wait_for(is_up)
