@@ -26,6 +26,8 @@ _CATALOG = re.compile(r"show|information_schema|pg_\w+|duckdb_\w+|pragma\w*|sqli
 """Words by which a query can reach a table that it does not name."""
 _READ_BY_VIEW = re.compile(r"(?:FROM|JOIN) (\w+)")
 _AMENDED_BY = {"turns": ["prices"], "episodes": ["rescores", "withdrawals", "labels"]}
+_NONE_TAINTED = "SELECT policy_version, run_id, step, stage, []::VARCHAR[] AS ways FROM policies WHERE false"
+"""For a home with no withdrawal, since the real view takes long to plan."""
 _CONTENT_COLUMNS = "error", "checks", "metadata", "agent_error", "refusals"
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
@@ -64,9 +66,10 @@ class Snapshot:
     def suppose(self, table: str, rows: list[Row]) -> None:
         """Let the views see these rows in place of the table's own."""
         self._unbound.pop(table, None)
-        # Its shortcut may hold no longer.
-        self.connection.execute("DROP VIEW IF EXISTS episodes")
-        self._unbound["episodes"] = VIEWS["episodes"]
+        # Their shortcuts may hold no longer.
+        for name in ("episodes", "tainted_policies"):
+            self.connection.execute(f"DROP VIEW IF EXISTS {name}")
+            self._unbound[name] = VIEWS[name]
         self.connection.register(table, pa.Table.from_pylist(rows, SCHEMAS[table]))
 
     def list_as(self, name: str, texts: Collection[str]) -> None:
@@ -219,7 +222,8 @@ class Snapshot:
 def _shortcuts(tables: dict[str, Table]) -> dict[str, str]:
     """Views that would change nothing: no row is ahead of `episodes`, and the tables that amend them are empty."""
     last = tables["episodes"]
-    return {
+    untainted = {} if tables["withdrawals"].files() else {"tainted_policies": _NONE_TAINTED}
+    return untainted | {
         name: f"SELECT * FROM {stored_name(name)}"
         for name in ("turns", "steps", "other_messages", "trajectories", "episodes")
         if tables[name].mark(SOURCE) == last.mark(SOURCE) and tables[name].mark(POSITION) <= last.mark(POSITION)

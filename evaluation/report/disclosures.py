@@ -170,11 +170,7 @@ class Disclosures:
 
     def _policy(self) -> Row:
         assert self._history.started is not None
-        # The view takes long to plan, and is empty in most homes.
-        withdrawn = self.snapshot.tuples("SELECT 1 FROM withdrawals LIMIT 1")
-        tainted = {
-            name for (name,) in withdrawn and self.snapshot.tuples("SELECT policy_version FROM tainted_policies")
-        }
+        tainted = {row["policy_version"] for row in self.snapshot.rows("SELECT policy_version FROM tainted_policies")}
         evaluated = {each["policy_version"]: each for each in self._final}
         local = "vllm" if self._config.get("vllm") else "transformers"
         if self._history.versions:
