@@ -1,6 +1,7 @@
 import gzip
 import json
 import shutil
+import subprocess
 
 import pytest
 from commands import as_json
@@ -29,7 +30,8 @@ def places_of(home):
     """Every file that holds the secret, however it is packed."""
     found = set()
     for file in filter(lambda path: path.is_file(), home.path.rglob("*")):
-        content = file.read_bytes()
+        # To close a file drops all of this process's locks on it, SQLite's too.
+        content = subprocess.check_output(["cat", file]) if ".sqlite" in file.name else file.read_bytes()
         if file.suffix == ".gz":
             content = gzip.decompress(content)
         elif file.suffix == ".parquet":
