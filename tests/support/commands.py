@@ -58,7 +58,10 @@ def as_json(home, *arguments, **options):
 
 def wait_for(condition, seconds=180):
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        began = time.thread_time()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return result
+        # One that reads a whole log would otherwise take a core from what it waits for.
+        time.sleep(max(0.02, 2 * (time.thread_time() - began)))
