@@ -1,12 +1,11 @@
 import gzip
 import json
 import shutil
-import subprocess
 
 import pytest
 from commands import as_json
 from deltalake import DeltaTable
-from playing import REPORT, SOLVE, logged, play, sql
+from playing import REPORT, SOLVE, bytes_of, logged, play, sql
 from pyarrow import parquet
 from serving import serving
 from toy_environment import Toy
@@ -30,8 +29,7 @@ def places_of(home):
     """Every file that holds the secret, however it is packed."""
     found = set()
     for file in filter(lambda path: path.is_file(), home.path.rglob("*")):
-        # To close a file drops all of this process's locks on it, SQLite's too.
-        content = subprocess.check_output(["cat", file]) if ".sqlite" in file.name else file.read_bytes()
+        content = bytes_of(file)
         if file.suffix == ".gz":
             content = gzip.decompress(content)
         elif file.suffix == ".parquet":

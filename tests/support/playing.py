@@ -1,6 +1,7 @@
 """Recording episodes and reading them back."""
 
 import gzip
+import subprocess
 
 import pyarrow.parquet as pq
 from toy_environment import Toy
@@ -73,4 +74,9 @@ def files_of(folder):
         if path.suffix == ".parquet":
             yield str(pq.read_table(path).to_pylist()).encode()
         elif path.is_file():
-            yield gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+            yield gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else bytes_of(path)
+
+
+def bytes_of(file):
+    """To close a file drops all of this process's locks on it, SQLite's too."""
+    return subprocess.check_output(["cat", file]) if ".sqlite" in file.name else file.read_bytes()
