@@ -16,7 +16,7 @@ from tracelake.lakehouse.run_history import as_signed
 from tracelake.learner.config import OptimizerConfig
 from tracelake.learner.samples import Sample
 from tracelake.learner.teachers import Scorer
-from tracelake.policy.chat.conversation import tokenize_demonstration
+from tracelake.policy.chat.demonstrations import tokenize_demonstration
 from tracelake.policy.checkpoints import load_published
 from tracelake.policy.config import Device
 from tracelake.policy.model import Policy

@@ -180,7 +180,7 @@ def local_judge(name: str, generator: "Generator", tokens: int) -> Judge:
     chat = generator.chat
 
     def answer(messages: list[Message]) -> str:
-        context = Conversation(chat, EpisodeStarted(source="model", messages=tuple(messages))).prompt([])[1]
+        context = Conversation(chat, EpisodeStarted(source="model", messages=tuple(messages))).prompt([]).ids
         if len(context) + tokens > generator.context_limit:
             raise TooLong(f"a transcript of {len(context)} tokens does not fit the context of {name}")
         generator.submit(Request("judge", context, tokens, 0))

@@ -225,7 +225,7 @@ def _shortcuts(tables: dict[str, Table]) -> dict[str, str]:
     untainted = {} if tables["withdrawals"].files() else {"tainted_policies": _NONE_TAINTED}
     return untainted | {
         name: f"SELECT * FROM {stored_name(name)}"
-        for name in ("turns", "steps", "other_messages", "trajectories", "episodes")
+        for name in ("turns", "steps", "other_messages", "episodes")
         if tables[name].mark(SOURCE) == last.mark(SOURCE) and tables[name].mark(POSITION) <= last.mark(POSITION)
         if not any(tables[each].files() for each in _AMENDED_BY.get(name, ()))
     }

@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from tracelake.stream.event import Versions
 
-REVISION = 13
+REVISION = 14
 """Of the derived tables and the rules that fill them. With another, they are built again."""
 _TIME = pa.timestamp("us", "UTC")
 _TYPES = {
@@ -86,7 +86,7 @@ SCHEMAS = {
     "other_messages": _columns("episode_id position:int role agent text turn:int"),
     "trajectories": _columns("""
         episode_id segment:int token_ids:ids action_mask:bools logprobs:reals tokenizer_hash
-        policy_versions:texts temperature:real"""),
+        policy_versions:texts temperature:real trunk:int shared:int"""),
     # Last, because tables commit in this order and a row here promises that the others have theirs.
     "episodes": _columns("""
         episode_id run_id environment task_id split source dataset group_id seed:int status stop_reason

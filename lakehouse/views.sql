@@ -62,8 +62,16 @@ FROM (
     WHERE source IN ('import', 'recorder', 'otlp')
 );
 
+-- A segment with a trunk is stored without the ids that it shares with that segment. A trunk's own `shared` is 0.
 CREATE VIEW trajectories AS
-SELECT * FROM stored_trajectories WHERE episode_id IN (SELECT episode_id FROM stored_episodes);
+SELECT s.episode_id, s.segment,
+    if(s.trunk IS NULL, s.token_ids, {slice}(t.token_ids, 1, CAST(s.shared AS INT)) || s.token_ids) AS token_ids,
+    if(s.trunk IS NULL, s.action_mask, {repeat}({false}, CAST(s.shared AS INT)) || s.action_mask) AS action_mask,
+    s.logprobs, s.tokenizer_hash, s.policy_versions, s.temperature
+FROM stored_trajectories s
+LEFT JOIN (SELECT episode_id, segment, token_ids FROM stored_trajectories WHERE shared = 0) t
+    ON t.episode_id = s.episode_id AND t.segment = s.trunk
+WHERE s.episode_id IN (SELECT episode_id FROM stored_episodes);
 
 -- A dead attempt's updates may arrive late. From the first step that a later attempt made, none of them counts.
 CREATE VIEW policies AS

@@ -155,7 +155,9 @@ class ToolCall(Stored):
 
 class SampledTokens(Stored):
     new_segment: bool
-    """True when `prompt_ids` is the whole context, false when it follows the completion of the turn's parent."""
+    """False when `prompt_ids` follows the completion of the turn's parent."""
+    kept: Count = Field(default=0, exclude_if=not_)
+    """Of a new segment: how many of the parent's ids, counted from the start of its context, precede `prompt_ids`."""
     prompt_ids: tuple[TokenId, ...]
     completion_ids: tuple[TokenId, ...]
     logprobs: tuple[float, ...]

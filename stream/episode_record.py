@@ -94,10 +94,14 @@ class Branches:
         self.segments: list[Segment] = []
         self._ends: dict[int | None, tuple[Segment, int]] = {}
 
-    def add(self, turn: int, parent: int | None, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> Segment:
+    def add(
+        self, turn: int, parent: int | None, prompt_ids: Sequence[int], completion_ids: Sequence[int], kept: int | None
+    ) -> Segment:
+        """With `kept`, a new segment begins with only so many of the parent's ids."""
         segment, end = self._ends.get(parent) or (Segment(), 0)
-        if not end or end < len(segment.token_ids):
-            self.segments.append(segment := Segment(segment.token_ids[:end], [False] * end))
+        if kept is not None or not end or end < len(segment.token_ids):
+            start = segment.token_ids[: end if kept is None else min(kept, end)]
+            self.segments.append(segment := Segment(start, [False] * len(start)))
         segment.extend(prompt_ids, completion_ids)
         self._ends[turn] = segment, len(segment.token_ids)
         return segment
@@ -225,8 +229,8 @@ class EpisodeRecord:
         for number, turn in enumerate(self.turns, 1):
             if tokens := turn.action.tokens:
                 parent = turn.action.request.parent if turn.action.request else last
-                parent, last = None if tokens.new_segment else parent, number
-                segment = branches.add(number, parent, tokens.prompt_ids, tokens.completion_ids)
+                kept, last = tokens.kept if tokens.new_segment else None, number
+                segment = branches.add(number, parent, tokens.prompt_ids, tokens.completion_ids, kept)
                 segment.logprobs += tokens.logprobs
                 segment.policy_versions += tokens.versions(self.first.versions.policy)
         return branches

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
+from tracelake.core.sequences import shared_length
 from tracelake.lakehouse.materializer.conversation import ConversationRows
 from tracelake.lakehouse.query import Row
 from tracelake.lakehouse.schemas import SCHEMAS, TEXT_TABLES
@@ -72,7 +73,7 @@ def of_episode(record: EpisodeRecord) -> dict[str, list[Row]]:
         "turns": conversation.turns,
         "steps": conversation.steps,
         "other_messages": conversation.other_messages,
-        "trajectories": list(_trajectory_rows(record)),
+        "trajectories": _trajectory_rows(record),
     }
 
 
@@ -103,15 +104,21 @@ def _episode_row(record: EpisodeRecord, steps: int) -> Row:
     }
 
 
-def _trajectory_rows(record: EpisodeRecord) -> Iterator[Row]:
-    for number, segment in enumerate(record.segments()):
-        yield vars(segment) | {
-            "episode_id": record.id,
-            "segment": number,
-            "tokenizer_hash": record.started.tokenizer_hash,
-            "policy_versions": segment.policy_versions,
-            "temperature": record.temperature,
-        }
+def _trajectory_rows(record: EpisodeRecord) -> list[Row]:
+    """A segment whose context mostly begins a later one, its trunk, holds only the rest. The view joins the two."""
+    rows, segments, trunk = list[Row](), record.segments(), None
+    about = {"episode_id": record.id, "tokenizer_hash": record.started.tokenizer_hash}
+    for number, segment in reversed([*enumerate(segments)]):
+        ids, mask = segment.token_ids, segment.action_mask
+        rows.append(row := vars(segment) | about | {"segment": number, "temperature": record.temperature})
+        shared = 0 if trunk is None else shared_length(ids, segments[trunk].token_ids)
+        shared = min(shared, mask.index(True) if segment.logprobs else len(mask))
+        if 2 * shared > len(ids):
+            row |= {"trunk": trunk, "shared": shared, "token_ids": ids[shared:], "action_mask": mask[shared:]}
+            rows[-1 - (trunk or 0) + number]["shared"] = 0
+        else:
+            trunk = number
+    return rows[::-1]
 
 
 def control_rows(event: Event, payload: Payload) -> Iterator[tuple[str, Row]]:

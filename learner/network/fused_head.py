@@ -10,7 +10,7 @@ from tracelake.core.recent import Recent
 from tracelake.learner.config import OptimizerConfig
 from tracelake.learner.network.heads import Logprobs
 from tracelake.learner.network.packing import Microbatch
-from tracelake.learner.network.path_attention import path_attention
+from tracelake.learner.network.path_attention import path_attention, piece_attention
 from tracelake.policy.kernels.llama import FusedLlama
 from tracelake.policy.model import Policy, resolve_dtype
 
@@ -48,8 +48,9 @@ class FusedLogprobs(Logprobs):
 
     def _read(self, batch: Microbatch, finished: int) -> tuple[Tensor, Tensor]:
         positions = batch.tree[0][0] if batch.tree else torch.arange(batch.ids.shape[1], device=self.device)
-        attend = path_attention(batch.paths, self.device)
-        if self._keeps and self._fused.frozen_layers:
+        pieces = batch.tree[1].pieces if batch.tree else None
+        attend = piece_attention(pieces) if pieces else path_attention(batch.paths, self.device)
+        if self._keeps and self._fused.frozen_layers and not pieces:
             own = pairwise([-1, *(path[-1] for path in batch.paths)])
             streams = (self._kept_stream(batch.ids[0, path]) for path in batch.paths)
             stream = torch.cat([each[before - last :] for each, (before, last) in zip(streams, own, strict=True)])

@@ -4,20 +4,23 @@ A row is a tree, written depth first. The segments "A B C" and "A B D" make the 
 position of C and cannot see it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain, compress, count, pairwise
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from tracelake.core.sequences import shared_length
 from tracelake.learner.network.tree_attention import TreeMask
-from tracelake.policy.backends.sequences import shared_length
 from tracelake.stream.episode_record import Segment
 
 # Attention spreads a tree out again, to at most this many times the tokens of a microbatch.
 _MAX_SPREAD = 2
+# A long episode whose template rewrites history is a trunk with a short branch at each turn. Its rows may be this many
+# times as long as the trunk, which no bound on a microbatch can cut anyway.
+_MAX_GROWTH = 1.5
 
 
 @dataclass
@@ -30,6 +33,7 @@ class _Row:
     """Each different place to read with its target, numbered in order."""
     copies: list[int] = field(default_factory=list)
     places: list[int] = field(default_factory=list)
+    is_wide: bool = False
 
     def add(self, segment: Segment, shared: int, first_place: int) -> None:
         start, new = len(self.ids), segment.token_ids[shared:-1]
@@ -40,7 +44,7 @@ class _Row:
         self.ids += new
         self.positions += range(shared, shared + len(new))
         # The logits at one place score the token at the next.
-        actions = [index for index, is_action in enumerate(segment.action_mask) if is_action]
+        actions = [*compress(count(), segment.action_mask)]
         pairs = ((path[index - 1], segment.token_ids[index]) for index in actions)
         self.copies += [self.scored.setdefault(pair, len(self.scored)) for pair in pairs]
         self.places += range(first_place, first_place + len(actions))
@@ -72,7 +76,9 @@ class Microbatch:
         branches, firsts = len(rows[0].paths) > 1, accumulate((len(row.scored) for row in rows), initial=0)
         return cls(
             torch.tensor([row.ids + [0] * (width - len(row.ids)) for row in rows], device=device),
-            (joined([rows[0].positions])[None], TreeMask.of(rows[0].paths, device)) if branches else None,
+            (joined([rows[0].positions])[None], TreeMask.of(rows[0].paths, device, wide=rows[0].is_wide))
+            if branches
+            else None,
             joined([[index * width + place for place, _ in row.scored] for index, row in enumerate(rows)]),
             joined([[target for _, target in row.scored] for row in rows]),
             joined([[first + copy for copy in row.copies] for first, row in zip(firsts, rows, strict=False)]),
@@ -122,20 +128,32 @@ def _sides(placed: list[tuple[Segment, int]], boundary: int) -> list[list[tuple[
 
 
 def _trees(placed: list[tuple[Segment, int]], max_tokens: int) -> list[_Row]:
+    placed = sorted(placed, key=lambda each: each[0].token_ids[:-1])
+    inputs = chain([[]], (segment.token_ids[:-1] for segment, _ in placed))
+    sizes = [(shared_length(last, each), len(each)) for last, each in pairwise(inputs)]
+    narrow = _starts(sizes, lambda ids, paths, width: ids <= max_tokens and paths * width <= _MAX_SPREAD * max_tokens)
+    wide = _starts(sizes, lambda ids, _, width: ids <= max(max_tokens, _MAX_GROWTH * width))
+    # Wide rows compute their attention twice, so they must save much.
+    repeated_in = [sum(sizes[each][0] for each in starts) for starts in (narrow, wide)]
+    is_wide = repeated_in[0] > 2 * repeated_in[1] + sum(length - shared for shared, length in sizes)
     rows: list[_Row] = []
-    last, width = list[int](), 0
-    for segment, first_place in sorted(placed, key=lambda each: each[0].token_ids[:-1]):
-        inputs = segment.token_ids[:-1]
-        shared, width = shared_length(last, inputs), max(width, len(inputs))
-        if not rows or (
-            len(rows[-1].ids) + len(inputs) - shared > max_tokens
-            or (len(rows[-1].paths) + 1) * width > _MAX_SPREAD * max_tokens
-        ):
-            rows.append(_Row())
-            shared, width = 0, len(inputs)
-        rows[-1].add(segment, shared, first_place)
-        last = inputs
+    for index, ((segment, first_place), (shared, _)) in enumerate(zip(placed, sizes, strict=True)):
+        if starts_row := index in (wide if is_wide else narrow):
+            rows.append(_Row(is_wide=is_wide))
+        rows[-1].add(segment, 0 if starts_row else shared, first_place)
     return rows
+
+
+def _starts(sizes: list[tuple[int, int]], fits: Callable[[int, int, int], bool]) -> set[int]:
+    """The segments that begin a row, given what each shares with the one before, and its length."""
+    starts, ids, paths, width = set[int](), 0, 0, 0
+    for index, (shared, length) in enumerate(sizes):
+        if starts and fits(ids + length - shared, paths + 1, max(width, length)):
+            ids, paths, width = ids + length - shared, paths + (shared < sizes[index - 1][1]), max(width, length)
+        else:
+            starts.add(index)
+            ids, paths, width = length, 1, length
+    return starts
 
 
 def _plain(placed: list[tuple[Segment, int]], max_tokens: int) -> list[list[_Row]]:

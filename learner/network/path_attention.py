@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
+from tracelake.learner.network.tree_attention import Pieces, added_by
 from tracelake.policy.kernels.attention import Attend, Scoring, causal_mask, fold, unfold
 
 _CHUNK_TOKENS = 128
@@ -25,13 +26,21 @@ def path_attention(paths: list[list[int]], device: torch.device) -> Attend:
     return _OnCpu(paths) if device.type == "cpu" else _OnGpu(paths, device)
 
 
+def piece_attention(pieces: Pieces) -> Attend:
+    def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        query, key, value = (each.transpose(0, 1)[None] for each in (queries, keys, values))
+        return unfold(pieces.attend(query, key, value, scoring.scale, scoring.window)[0])
+
+    return attend
+
+
 class _OnGpu:
     """One call for each path. Its kernels skip the masked keys by themselves."""
 
     def __init__(self, paths: list[list[int]], device: torch.device) -> None:
         self._places = torch.tensor([place for path in paths for place in path], device=device)
         self._lengths = [len(path) for path in paths]
-        self._added = [last - before for before, last in pairwise([-1, *(path[-1] for path in paths)])]
+        self._added = added_by(paths)
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         folded, outputs = queries.shape[1] // keys.shape[1], []

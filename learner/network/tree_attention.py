@@ -8,9 +8,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from tracelake.policy.kernels.attention import causal_mask
 
 # A path that adds more than this share of its own tokens is cheaper under the causal kernel than under a mask.
 _MOSTLY_NEW = 0.7
+_PIECE_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,36 @@ class _Block:
         return cls(keys[:, -length:], keys, (seen <= asking) & ((seen >= 0) | (asking < 0)))
 
 
+class Pieces:
+    """For a tree with too many long paths to spread out at once. The backward pass gathers each piece's keys again."""
+
+    def __init__(self, paths: Sequence[list[int]], device: torch.device) -> None:
+        self._seen, self._sizes = list[Tensor](), list[int]()
+        for path, added in zip(paths, added_by(paths), strict=True):
+            places = torch.tensor(path, device=device)
+            for start in range(len(path) - added, len(path), _PIECE_TOKENS):
+                self._seen.append(places[: start + _PIECE_TOKENS])
+                self._sizes.append(len(self._seen[-1]) - start)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None) -> Tensor:
+        """All are [1, head, place, width]."""
+
+        def piece(asking: Tensor, keys: Tensor, values: Tensor, seen: Tensor) -> Tensor:
+            positions = torch.arange(len(seen) - asking.shape[2], len(seen), device=seen.device)
+            mask = causal_mask(positions, range(len(seen)), 1, window, asking.dtype)
+            folded = asking.shape[1] // keys.shape[1]
+            keys, values = (each.index_select(2, seen).repeat_interleave(folded, 1) for each in (keys, values))
+            return scaled_dot_product_attention(asking, keys, values, mask, scale=scale)
+
+        pieces = zip(queries.split(self._sizes, 2), self._seen, strict=True)
+        return torch.cat([checkpoint(piece, own, keys, values, seen, use_reentrant=False) for own, seen in pieces], 2)
+
+
+def added_by(paths: Sequence[list[int]]) -> list[int]:
+    """How many places each path adds to the row, if they are in the order that made it."""
+    return [last - before for before, last in pairwise([-1, *(path[-1] for path in paths)])]
+
+
 class TreeMask(Tensor):
     """Given as the attention mask, it has torch attend along each path of the tree apart.
 
@@ -45,14 +79,17 @@ class TreeMask(Tensor):
     blocks: list[_Block]
     homes: Tensor
     """[place]: one of the blocks' queries, counted through all of them, that stands for it."""
+    pieces: Pieces | None = None
+    """In place of those two."""
 
     @classmethod
-    def of(cls, paths: Sequence[list[int]], device: torch.device) -> Self:
-        """The paths must be in the order that made the row, so that each adds the next places."""
-        added = [last - before for before, last in pairwise([-1, *(path[-1] for path in paths)])]
+    def of(cls, paths: Sequence[list[int]], device: torch.device, *, wide: bool = False) -> Self:
+        mask, added = torch.zeros(1, 1, 1, 1, device=device).as_subclass(cls), added_by(paths)
+        if wide:
+            mask.pieces = Pieces(paths, device)
+            return mask
         whole = [path for path, count in zip(paths, added, strict=True) if count > _MOSTLY_NEW * len(path)]
         tails = [(path, count) for path, count in zip(paths, added, strict=True) if count <= _MOSTLY_NEW * len(path)]
-        mask = torch.zeros(1, 1, 1, 1, device=device).as_subclass(cls)
         mask.blocks = [_Block.whole(whole, device)]
         if tails:
             mask.blocks.append(_Block.tails([path for path, _ in tails], max(count for _, count in tails), device))
@@ -70,6 +107,8 @@ class TreeMask(Tensor):
             if function is not scaled_dot_product_attention:
                 return function(*given, **named)
             (queries, keys, values), tree = given, named["attn_mask"]
+            if tree.pieces:
+                return tree.pieces.attend(queries, keys, values, named.get("scale"), None)
             attended = [
                 function(
                     _spread(queries, block.queries),

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tracelake.core.sequences import shared_length
 from tracelake.policy.backends.cached_attention import CachedAttention, Span
 from tracelake.policy.backends.kv_cache import KvCache, Slot
-from tracelake.policy.backends.sequences import Decoder, Read, shared_length
+from tracelake.policy.backends.sequences import Decoder, Read
 from tracelake.policy.kernels.attention import FlatModel, Scoring, without_cudnn
 
 _PASS_TOKENS = 1024

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from tracelake.policy.backends.sequences import Read, Tokens, shared_length
+from tracelake.core.sequences import shared_length
+from tracelake.policy.backends.sequences import Read, Tokens
 
 _LENGTH_STEP = 256
 # A copy from another slot is not worth the search for fewer tokens than this.

@@ -2,27 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from torch import Tensor
 
 Tokens = str
 """One character for each id, since strings are hashed, sorted, compared and searched far faster than lists."""
-_Sequence = TypeVar("_Sequence", Tokens, list[int])
 
 
 def as_tokens(ids: Iterable[int]) -> Tokens:
     return "".join(map(chr, ids))
-
-
-def shared_length(one: _Sequence, other: _Sequence) -> int:
-    low, high = 0, min(len(one), len(other))
-    if one[:high] == other[:high]:
-        return high
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle)
-    return low
 
 
 class Read(NamedTuple):

@@ -1,59 +1,89 @@
 """One episode as tokens. Sampled ids are kept as they are, and every prompt is what a server would render."""
 
 import copy
-import os
+import random
 from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 from pydantic_core import to_json
 
+from tracelake.core.sequences import Edited, shared_length
 from tracelake.policy.chat import tool_calls
 from tracelake.policy.chat.format import ChatFormat, ChatMessage, UnfitTurn
-from tracelake.stream.episode_events import ActionProposed, EpisodeStarted, Message
-from tracelake.stream.episode_record import Branches, EpisodeRecord, Segment
+from tracelake.policy.chat.rendering import WHOLE_MESSAGES, Rendering
+from tracelake.stream.episode_events import ActionProposed, EpisodeStarted, Message, ToolSpec
+
+_PROBE_TURNS = 48
+
+
+class Prompted(NamedTuple):
+    new_segment: bool
+    ids: list[int]
+    """Those that are new."""
+    kept: int = 0
+    """Of a new segment: how many ids of the last context come before `ids`."""
 
 
 class Conversation:
-    def __init__(self, chat: ChatFormat, started: EpisodeStarted) -> None:
-        self._chat = chat
-        self._tools, as_served = started.tools, started.agent is not None
+    def __init__(self, chat: ChatFormat, started: EpisodeStarted, whole_up_to: int = WHOLE_MESSAGES) -> None:
+        self._chat, self._tools, as_served = chat, started.tools, started.agent is not None
         # A server numbers the results of an outside agent's own tools, so training must too.
-        self._render = partial(chat.render, tools=tool_calls.schemas(started.tools), number_steps=as_served)
+        schemas = tool_calls.schemas(started.tools)
+        self._rendering = Rendering(chat, schemas, number_steps=as_served, whole_up_to=whole_up_to)
+        self._rendering.messages += _as_chat(started.messages)
         self._tools_key = to_json(started.tools), as_served
-        self._messages = _as_chat(started.messages)
-        self._text = ""
-        self.context: list[int] = []
+        # An outside agent may go on from any turn, so each is kept, but only as its change to the one before.
+        self._text, self._context = Edited(""), Edited[list[int]]([])
+
+    @property
+    def context(self) -> list[int]:
         """The current segment. In a verbatim history it spells `_text`."""
+        return self._context.whole
 
     def branch(self) -> Self:
         """One that can go on without changing this one."""
         other = copy.copy(self)
-        other._messages = list(self._messages)
+        other._rendering = self._rendering.branch()
         return other
 
-    def prompt(self, replies: Sequence[Message]) -> tuple[bool, list[int]]:
-        """Ask for the next turn. Returns whether a new segment starts, and the ids that are new.
+    def prompt(self, replies: Sequence[Message]) -> Prompted:
+        """Ask for the next turn.
 
-        If the template renders turn 1 as "A B" and turn 2 as "A B C", the new ids are those of "C". If it
-        renders turn 2 as "A b C", as templates that drop old reasoning do, all of that is a new segment.
+        If the template renders turn 1 as "A B" and turn 2 as "A B C", the new ids are those of "C". If it renders
+        turn 2 as "A b C", as templates that drop old reasoning do, a new segment keeps "A" and goes on with "b C".
         """
-        self._messages += _as_chat(replies)
-        key = (self._text, repr(self._messages), self._tools_key)
-        if (step := self._chat.prompts.get(key)) is None:
-            text = self._render(self._messages, prompt=True)
-            whole = not (self._chat.verbatim and self.context and text.startswith(self._text))
-            step = text, whole, self._chat.encode(text if whole else text[len(self._text) :])
-            self._chat.prompts.add(key, step)
-        self._text, new_segment, ids = step
-        if new_segment and not self._chat.verbatim and self.context and ids[: len(self.context)] == self.context:
-            new_segment, ids = False, ids[len(self.context) :]
-        self.context = ([] if new_segment else self.context) + ids
-        return new_segment, ids
+        self._rendering.messages += _as_chat(replies)
+        text, new_segment, ids = self._long_step() if self._rendering.is_long else self._short_step()
+        before, self._text = self.context, self._text.changed_to(text)
+        kept = shared_length(before, ids) if new_segment else len(before)
+        if new_segment:
+            new_segment, ids = self._chat.verbatim or not 0 < kept == len(before), ids[kept:]
+        self._context = self._context.then(kept, ids)
+        return Prompted(new_segment, ids, kept if new_segment else 0)
+
+    def _short_step(self) -> tuple[str, bool, list[int]]:
+        key = (self._text.whole, repr(self._rendering.messages), self._tools_key)
+        if step := self._chat.prompts.get(key):
+            self._rendering.prompt(known=step[0])
+        else:
+            self._chat.prompts.add(key, step := self._step())
+        return step
+
+    def _long_step(self) -> tuple[str, bool, list[int]]:
+        if self._chat.has_windows is None:
+            self._chat.has_windows = renders_in_windows(self._chat)
+        return self._step()
+
+    def _step(self) -> tuple[str, bool, list[int]]:
+        """The prompt, whether the ids are those of all of it, and the ids."""
+        text, before = self._rendering.prompt(), self._text.whole
+        if self._chat.verbatim and self.context and text.startswith(before):
+            return text, False, self._chat.encode(text[len(before) :])
+        return text, True, self._rendering.encode(text)
 
     def add_sampled(self, ids: Sequence[int]) -> ActionProposed:
         reply, stop = self._decoded(ids)
-        action = self._chat.read(reply, stop, self._text, self._tools)
+        action = self._chat.read(reply, stop, self._text.whole, self._tools)
         verbatim = {"role": "assistant", "content": reply}
         self._advance(verbatim if self._chat.verbatim else tool_calls.as_message(action), ids)
         return action
@@ -73,13 +103,14 @@ class Conversation:
 
     def _spelled(self, message: ChatMessage) -> list[int]:
         """The reply, up to and with its stop token."""
-        chat = self._chat
-        text = self._render([*self._messages, message], prompt=False)
+        chat, render, start = self._chat, self._rendering.window, self._rendering.recent
+        prompt = render(start, prompt=True) if start else self._text.whole
+        text = render(start, message, prompt=False)
         # A prompt may close the reasoning before the model has had any.
-        if not text.startswith(self._text) and self._text.rstrip().endswith(("</think>", "<channel|>")):
-            text = self._render([*self._messages, message | {"reasoning_content": ""}], prompt=False)
-        reply = text[self._parting(text) :]
-        if not chat.verbatim and self._text.rstrip().endswith("<think>") and "</think>" not in reply:
+        if not text.startswith(prompt) and prompt.rstrip().endswith(("</think>", "<channel|>")):
+            text = render(start, message | {"reasoning_content": ""}, prompt=False)
+        reply = text[self._parting(text, prompt, start) :]
+        if not chat.verbatim and prompt.rstrip().endswith("<think>") and "</think>" not in reply:
             reply = f"{message.get('reasoning_content', '')}\n</think>\n\n{reply}"
         if chat.dialect.stops and not any(stop in reply for stop in chat.stops):
             reply = reply.rstrip() + chat.dialect.stops[0 if "tool_calls" in message else -1]
@@ -88,15 +119,15 @@ class Conversation:
             raise UnfitTurn("the chat template ends a turn with none of the model's stop tokens")
         return ids[: end + 1]
 
-    def _parting(self, text: str) -> int:
+    def _parting(self, text: str, prompt: str, start: int) -> int:
         """Where a finished turn leaves its prompt, which may end in a tag such as <think> that the turn lacks."""
-        if text.startswith(self._text):
-            return len(self._text)
-        shared = _shared(text, self._text)
-        history = _shared(self._text, self._render(self._messages, prompt=False))
+        if text.startswith(prompt):
+            return len(prompt)
+        shared = shared_length(text, prompt)
+        history = shared_length(prompt, self._rendering.window(start, prompt=False))
         if shared < history:
             # The template has rewritten an earlier turn, so the reply is found by its header.
-            if not (header := self._text[history:]) or header not in text:
+            if not (header := prompt[history:]) or header not in text:
                 raise UnfitTurn("the chat template changes the prompt once the reply is added")
             return text.rindex(header) + len(header)
         tag = text.rfind("<", 0, shared)
@@ -104,7 +135,7 @@ class Conversation:
 
     def _encoded_in_place(self, reply: str) -> list[int]:
         """Some tokenizers put a space before any text that they are given alone."""
-        ids = self._chat.encode(self._text + reply)
+        ids = self._rendering.encode(self._text.whole + reply)
         return ids[len(self.context) :] if ids[: len(self.context)] == self.context else self._chat.encode(reply)
 
     def _decoded(self, ids: Sequence[int]) -> tuple[str, str]:
@@ -114,45 +145,31 @@ class Conversation:
         return self._chat.decode(ids), ""
 
     def _advance(self, message: ChatMessage, ids: Sequence[int]) -> None:
-        self._messages.append(message)
-        self.context = [*self.context, *ids]
-        self._text += self._chat.decode(ids)
+        self._rendering.messages.append(message)
+        self._context, self._text = self._context.plus(list(ids)), self._text.plus(self._chat.decode(ids))
 
 
-def tokenize_demonstration(chat: ChatFormat, record: EpisodeRecord) -> list[Segment]:
-    """Cut the text into tokens at the same places as a rollout does, so that SFT sees what sampling will."""
-    if record.started.agent:
-        return _tokenize_branches(chat, record)
-    conversation, branches, number = Conversation(chat, record.started), Branches(), 0
-    replies: Sequence[Message] = []
-    for turn in record.turns:
-        for action, answers in turns_for(chat, turn.action, record.replies(turn)):
-            new_segment, prompt_ids = conversation.prompt(replies)
-            ids = conversation.add_written(action)
-            parts = (prompt_ids, ids) if turn.action.imitate else ([*prompt_ids, *ids], [])
-            branches.add(number + 1, None if new_segment else number, *parts)
-            replies, number = answers, number + 1
-    return [each for each in branches.segments if any(each.action_mask)]
-
-
-def _tokenize_branches(chat: ChatFormat, record: EpisodeRecord) -> list[Segment]:
-    conversations, branches = dict[int, Conversation](), Branches()
-    for number, turn in enumerate(record.turns, 1):
-        if not (request := turn.action.request):
-            continue
-        if chat.dialect.one_call and len(request.calls) > 1:
-            raise UnfitTurn("a turn has several calls")
-        if request.parent:
-            conversations[number] = conversations[request.parent].branch()
-        else:
-            tools = record.started.tools if request.tools is None else request.tools
-            conversations[number] = Conversation(
-                chat, record.started.model_copy(update={"messages": (), "tools": tools})
-            )
-        new_segment, prompt_ids = conversations[number].prompt(request.messages)
-        ids = conversations[number].add_written(turn.action.model_copy(update={"calls": request.calls}))
-        branches.add(number, None if new_segment else request.parent, prompt_ids, ids)
-    return branches.segments
+def renders_in_windows(chat: ChatFormat) -> bool:
+    """Whether windows give the prompts and replies that whole renderings do, over steps of all kinds in any order."""
+    tool = ToolSpec(name="look", description="Look.", parameters={"type": "object", "properties": {}})
+    opening = Message(role="system", content="Mind the scope."), Message(role="user", content="Go on.")
+    started, rng = EpisodeStarted(source="model", messages=opening, tools=(tool,)), random.Random(0)
+    trial = copy.copy(chat)
+    trial.has_windows = True
+    both, replies = [Conversation(trial, started, most) for most in (0, 4 * _PROBE_TURNS)], list[Message]()
+    try:
+        for turn in range(_PROBE_TURNS):
+            calls = (tool_calls.named_call("look", {}),) * rng.choice([0, 1, 1, 1 if chat.dialect.one_call else 2])
+            reasoning = rng.choice([None, f"Thought {turn}.", f"Thought {turn}."])
+            action = ActionProposed(text="" if calls else f"Said {turn}.", reasoning=reasoning, calls=calls)
+            windowed, whole = ((each.prompt(replies), each.add_written(action)) for each in both)
+            if windowed != whole:
+                return False
+            replies = [Message(role="tool", content=f"Result {turn}.")] * len(calls)
+            replies = replies or [Message(role="user", content=rng.choice(["Go on.", "And now?"]))]
+    except UnfitTurn:
+        return False
+    return True
 
 
 def turns_for(
@@ -171,7 +188,3 @@ def turns_for(
 
 def _as_chat(messages: Sequence[Message]) -> list[ChatMessage]:
     return [*map(tool_calls.chat_message, messages)]
-
-
-def _shared(one: str, other: str) -> int:
-    return len(os.path.commonprefix([one, other]))  # noqa: RUF071

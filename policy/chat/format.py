@@ -18,6 +18,7 @@ from tracelake.stream.episode_events import ActionProposed, ToolSpec
 
 ChatMessage = dict[str, Any]
 PROBE = "tracelake_probe"
+_END_CHARS = 1000
 QUESTION = {"role": "user", "content": "?"}
 
 
@@ -36,8 +37,12 @@ class ChatFormat:
         """Whether a reply enters the history as the text that was sampled, or is rendered again from its calls."""
         self.prompts: Recent[object, tuple[str, bool, list[int]]] = Recent(64)
         """The attempts at one task often have the same conversation so far, and templates are slow."""
+        self.has_windows: bool | None = None
+        """Whether a long conversation can be rendered from its last turns. None until one needs it."""
         self._special_tokens = tokenizer.special_tokens_map
         added = tokenizer.added_tokens_decoder
+        self.control_tokens = {token: each.content for token, each in added.items()}
+        self.longest_control_token = max(map(len, self.control_tokens.values()), default=0)
         markers = [each.content for each in added.values() if each.special or each.content.startswith("<")]
         answer = {"role": "assistant", "content": PROBE}
         # Mistral's templates show a system message only until the model has answered.
@@ -66,23 +71,38 @@ class ChatFormat:
     def reader(self) -> ResponseReader:
         return ResponseReader(self.response_template, self.dialect)
 
+    @cached_property
+    def _resumed_template(self) -> str:
+        return template.resumed(self.template)
+
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
-    def render(self, messages: list[ChatMessage], tools: list[Any], *, prompt: bool, number_steps: bool = False) -> str:
+    def render(
+        self,
+        messages: list[ChatMessage],
+        tools: list[Any],
+        *,
+        prompt: bool,
+        number_steps: bool = False,
+        steps_left_out: int = 0,
+    ) -> str:
         """By default results are taken as they are, since an episode has numbered its own."""
+        source = self._resumed_template if steps_left_out else self.template
+        steps = {"number_steps": number_steps, "steps_left_out": steps_left_out}
         try:
-            return _render(self.template, messages, tools, prompt, number_steps=number_steps, **self._special_tokens)
+            return _render(source, messages, tools, prompt, **steps, **self._special_tokens)
         except (TemplateError, LookupError, TypeError) as error:
             raise UnfitTurn(f"the chat template refuses the conversation: {error}") from error
 
     def read(self, reply: str, stop: str, prompt: str, tools: Sequence[ToolSpec]) -> ActionProposed:
         if self.dialect is HERMES or self.dialect is TEXT:
             return tool_calls.parse_turn(reply, prompt)
-        return self.reader.read(reply, stop, prompt, tools)
+        # Our own response templates scan the prompt only for reasoning that it leaves open at its end.
+        return self.reader.read(reply, stop, prompt if self.dialect is OWN else prompt[-_END_CHARS:], tools)
 
     def written(self, action: ActionProposed) -> ChatMessage:
         """A turn that this model did not sample, as a message that its template spells in its own way."""

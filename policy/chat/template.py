@@ -58,6 +58,11 @@ def with_prelude(own: str, dialect: Dialect, markers: list[str], *, verbatim: bo
     )
 
 
+def resumed(template: str) -> str:
+    """For a conversation without its middle: the prelude counts steps on from `steps_left_out`."""
+    return template.replace(" step=0,", " step=steps_left_out,", 1)
+
+
 @cache
 def _prelude() -> str:
     return files(__package__).joinpath("prelude.jinja").read_text()

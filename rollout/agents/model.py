@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tracelake.core.errors import TracelakeError
 from tracelake.policy.backends.base import Completion, Generator, Request
-from tracelake.policy.chat.conversation import Conversation
+from tracelake.policy.chat.conversation import Conversation, Prompted
 from tracelake.rollout.agents.chat import ChatAgent, OverBudget, Prompt
 from tracelake.rollout.provenance import Player
 from tracelake.sandbox.environment import Environment
@@ -18,8 +18,7 @@ class _Asked:
     prompt: Prompt[Conversation]
     request: Request
     conversation: Conversation
-    new_segment: bool
-    prompt_ids: list[int]
+    prompted: Prompted
 
 
 class ModelAgent(ChatAgent[Conversation]):
@@ -39,12 +38,12 @@ class ModelAgent(ChatAgent[Conversation]):
         else:
             opening = prompt.episode.started.model_copy(update={"messages": (), "tools": prompt.tools})
             conversation = Conversation(self.generator.chat, opening)
-        new_segment, prompt_ids = conversation.prompt(prompt.messages)
+        prompted = conversation.prompt(prompt.messages)
         room = min(prompt.episode.budget.context_tokens, self.generator.context_limit) - len(conversation.context)
         if room <= 0:
             raise OverBudget
         request = Request(prompt.key, conversation.context, min(room, prompt.max_tokens), prompt.seed)
-        self._asked[prompt.key] = _Asked(prompt, request, conversation, new_segment, prompt_ids)
+        self._asked[prompt.key] = _Asked(prompt, request, conversation, prompted)
         self.generator.submit(request)
 
     def answers(self) -> dict[str, tuple[ActionProposed, Conversation] | TracelakeError]:
@@ -62,8 +61,9 @@ class ModelAgent(ChatAgent[Conversation]):
         stopped_at = self._stopped_at(completion.ids, asked.prompt.options.get("stop", ()))
         ids = completion.ids[:stopped_at]
         tokens = SampledTokens(
-            new_segment=asked.new_segment,
-            prompt_ids=tuple(asked.prompt_ids),
+            new_segment=asked.prompted.new_segment,
+            kept=asked.prompted.kept,
+            prompt_ids=tuple(asked.prompted.ids),
             completion_ids=tuple(ids),
             logprobs=tuple(completion.logprobs[:stopped_at]),
             temperature=self.generator.temperature,

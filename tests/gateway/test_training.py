@@ -15,7 +15,7 @@ import tracelake
 from tracelake.core.errors import BadInput
 from tracelake.evaluation.evidence import Evaluations
 from tracelake.policy.backends.factory import open_generator
-from tracelake.policy.chat.conversation import tokenize_demonstration
+from tracelake.policy.chat.demonstrations import tokenize_demonstration
 from tracelake.replay.sources import Sources
 from tracelake.rollout.agents.model import ModelAgent
 from tracelake.rollout.config import Budget

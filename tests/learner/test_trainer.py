@@ -10,6 +10,7 @@ from toy_environment import Toy
 
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.learner.config import CriticConfig, ObjectiveConfig, OptimizerConfig
+from tracelake.learner.network.packing import pack
 from tracelake.learner.reinforcement import LearningRates
 from tracelake.learner.samples import Sample
 from tracelake.learner.teachers import Scorer
@@ -137,6 +138,24 @@ def test_two_threads_give_the_same_gradient_bit_for_bit():
     finally:
         torch.set_num_threads(threads)
     assert all(first.equal(each) for each in others)
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_a_long_episode_with_rewritten_history_is_not_read_again_for_each_turn(adapted):
+    rng, segments, policy = random.Random(0), [Segment() for _ in range(24)], random_policy()
+    trunk = rng.choices(range(256), k=600)
+    for turn, segment in enumerate(segments, 1):
+        segment.extend(trunk[: 25 * turn], rng.choices(range(256), k=4))
+        segment.logprobs += [-50.0] * 4
+    if adapted:
+        policy.add_lora(LoraConfig(), 0)
+    sample, [[row]] = Sample(segments, 1.0), pack(segments, 64, trees=True)[-1:]
+    assert row.is_wide and sum(len(each.ids) for [each] in pack(segments, 64, trees=True)) < sample.token_count / 4
+    # Every weight is at its cap of 2.
+    (-2 * plain_logprobs(policy, sample).mean()).backward()
+    expected = torch.cat([weight.grad.flatten() for weight in policy.model.parameters() if weight.requires_grad])
+    policy.model.zero_grad()
+    torch.testing.assert_close(gradient_of(policy, [sample], {"microbatch_tokens": 64}), expected, atol=1e-5, rtol=1e-3)
 
 
 def test_a_shared_start_goes_through_the_model_once():

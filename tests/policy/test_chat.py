@@ -5,7 +5,8 @@ from transformers import AutoTokenizer
 
 from tracelake.core.errors import BadInput
 from tracelake.policy.backends.factory import open_generator
-from tracelake.policy.chat.conversation import Conversation, tokenize_demonstration
+from tracelake.policy.chat.conversation import Conversation
+from tracelake.policy.chat.demonstrations import tokenize_demonstration
 from tracelake.policy.chat.detection import detect_format
 from tracelake.policy.chat.format import UnfitTurn
 from tracelake.policy.chat.round_trip import check_round_trip
@@ -77,7 +78,7 @@ def test_sampled_ids_are_kept_although_their_text_would_tokenize_otherwise():
     sampled = [chat.encode("é")[0], *chat.stop_ids]
     assert chat.encode(chat.decode(sampled)) != sampled
     conversation.add_sampled(sampled)
-    new_segment, ids = conversation.prompt(RESULT)
+    new_segment, ids, _ = conversation.prompt(RESULT)
     assert not new_segment
     assert conversation.context == opening + sampled + ids
 
@@ -85,10 +86,10 @@ def test_sampled_ids_are_kept_although_their_text_would_tokenize_otherwise():
 def test_a_template_that_rewrites_earlier_turns_starts_a_new_segment():
     chat = chat_format(REWRITING)
     conversation = Conversation(chat, STARTED)
-    conversation.prompt([])
+    opening = conversation.prompt([]).ids
     conversation.add_sampled(chat.encode("<think>hidden</think>kept<|stop|>"))
-    new_segment, ids = conversation.prompt(RESULT)
-    assert new_segment and conversation.context == ids
+    new_segment, ids, kept = conversation.prompt(RESULT)
+    assert new_segment and kept == len(opening) and conversation.context == opening + ids
     assert "kept" in chat.decode(ids) and "hidden" not in chat.decode(ids)
 
 

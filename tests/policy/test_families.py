@@ -12,7 +12,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.cli.serving.utils import BaseHandler, Modality, build_response_parser, parse_assistant_message
 
-from tracelake.policy.chat.conversation import Conversation, tokenize_demonstration
+from tracelake.policy.chat.conversation import Conversation
+from tracelake.policy.chat.demonstrations import tokenize_demonstration
 from tracelake.policy.chat.detection import detect_format
 from tracelake.policy.chat.format import UnfitTurn
 from tracelake.policy.chat.round_trip import STARTED, check_round_trip

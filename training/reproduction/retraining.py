@@ -15,7 +15,7 @@ from tracelake.learner.samples import Sample
 from tracelake.learner.teachers import Scorer
 from tracelake.learner.trainer import Trainer
 from tracelake.policy import checkpoints
-from tracelake.policy.chat.conversation import tokenize_demonstration
+from tracelake.policy.chat.demonstrations import tokenize_demonstration
 from tracelake.policy.checkpoint_files import CheckpointFiles
 from tracelake.policy.config import FROM_SCRATCH, Dtype
 from tracelake.policy.model import Policy, use_threads

@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from tracelake.core.errors import TracelakeError
 from tracelake.lakehouse.lake import Lake
 from tracelake.learner.samples import TRAINING_COST, Sample
-from tracelake.policy.chat.conversation import tokenize_demonstration
+from tracelake.policy.chat.demonstrations import tokenize_demonstration
 from tracelake.policy.model import Policy
 from tracelake.rollout.agents.scripted import ReferenceAgent
 from tracelake.sandbox.environment import Environment
