@@ -5,6 +5,7 @@ import json
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,6 +47,12 @@ def in_turn(repeats: int, **sides: Callable[[], float]) -> dict[str, dict[str, o
             found[name].append(round(measure(), 3))
             note(name, found[name][-1])
     return {name: {"median": statistics.median(each), "repeats": each} for name, each in found.items()}
+
+
+def processor_seconds(work: Callable[[], object]) -> float:
+    began = time.process_time()
+    work()
+    return time.process_time() - began
 
 
 def ratio(figures: dict, ours: str, theirs: str) -> float:
