@@ -1,6 +1,7 @@
 """Settings for playing episodes."""
 
 from collections.abc import Iterable
+from operator import not_
 from pathlib import Path
 from typing import Self
 
@@ -22,6 +23,9 @@ class Budget(Settings):
     calls_per_turn: PositiveInt = 16
     tokens_per_turn: PositiveInt = 512
     context_tokens: PositiveInt = 8192
+    # Left out of records unless it is set, so that a budget still equals one from before there was compaction.
+    compact: bool = Field(default=False, exclude_if=not_)
+    """When the context is full, the built-in loop leaves out the older half of its turns and goes on."""
     observation_chars: PositiveInt = 8000
     """The agent is shown this much of an observation. The log keeps all of it."""
     seconds: int = Field(default=3600, gt=0, le=30 * 86400)

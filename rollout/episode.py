@@ -42,6 +42,7 @@ from tracelake.stream.control_events import Assignment, EpisodeRef
 from tracelake.stream.episode_events import (
     ActionProposed,
     CallReceived,
+    ContextCompacted,
     EpisodeEnded,
     GateDecided,
     Message,
@@ -72,6 +73,8 @@ class Episode:
         self.replies: list[Message] = []
         """What the agent has been told since its last turn."""
         self.turns = self.reused_results = 0
+        self.first_turn = 1
+        """The earliest that the agent still sees."""
         self.stop: Stop | None = None
         self.safety, self.placeholders = SafetyRecord(), Placeholders(context.masker)
         self._tools = offered_tools(environment, task)
@@ -191,6 +194,17 @@ class Episode:
         self._recorded_calls.append(recorded.arguments)
         self._calls.append((0, call))
         self.replies = []
+
+    @property
+    def can_compact(self) -> bool:
+        return self.budget.compact and self.turns > self.first_turn
+
+    def compact(self) -> ContextCompacted:
+        """Record that the older half of the turns that the agent sees are left out from now on."""
+        self.first_turn += (self.turns + 1 - self.first_turn) // 2
+        note = f"The turns before turn {self.first_turn} were left out to make room. What they changed still holds."
+        self.add(compacted := ContextCompacted(first_turn=self.first_turn, note=note))
+        return compacted
 
     def check_for_canaries(self, text: str) -> None:
         """Of text that an agent came by without the gate."""

@@ -250,6 +250,16 @@ class CallReceived(Payload):
     call: ToolCall
 
 
+class ContextCompacted(Payload):
+    """From the next turn on, the agent is shown only its opening, with a note, and its later turns."""
+
+    type = "context.compacted"
+
+    first_turn: Count
+    """The earliest that it still sees."""
+    note: Text
+
+
 class RequestRefused(Payload):
     """The gateway turned down a request in this episode's name."""
 

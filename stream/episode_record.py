@@ -16,6 +16,7 @@ from tracelake.stream.episode_events import (
     ActionProposed,
     AgentExited,
     CallReceived,
+    ContextCompacted,
     EpisodeEnded,
     EpisodeStarted,
     GateDecided,
@@ -42,6 +43,8 @@ class Turn:
     """One for each observation."""
     span: tuple[datetime, datetime] | None = None
     """From the event before its action to that action."""
+    compaction: ContextCompacted | None = None
+    """The last of those between this turn and the next."""
 
     @property
     def prefix(self) -> str | None:
@@ -142,6 +145,8 @@ class EpisodeRecord:
                 case CallReceived(call=call) if turns:
                     action = turns[-1].action
                     turns[-1] = replace(turns[-1], action=action.model_copy(update={"calls": (*action.calls, call)}))
+                case ContextCompacted() as compaction if turns:
+                    turns[-1] = replace(turns[-1], compaction=compaction)
                 case RequestRefused() as refusal:
                     refusals.append(refusal)
                 case AgentExited() as left:

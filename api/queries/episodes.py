@@ -164,6 +164,7 @@ def transcript(record: EpisodeRecord) -> Row:
                 | {"decision": step.ruling and step.ruling.decision, "reason": step.ruling and step.ruling.reason}
                 for step in steps
             ],
+            "compaction": turn.compaction and turn.compaction.model_dump(),
             "told": [
                 {"role": each.role or "user", "content": each.text} for each in turn.observations if each.step is None
             ],

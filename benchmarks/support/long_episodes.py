@@ -9,10 +9,10 @@ import random
 import time
 from functools import cache
 
+from support import agent_steps
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from support import agent_steps
 from tracelake.policy.backends.base import Completion, Generator
 from tracelake.policy.chat.detection import detect_format
 from tracelake.policy.chat.format import ChatFormat

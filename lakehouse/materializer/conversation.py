@@ -45,6 +45,8 @@ class ConversationRows:
                 answered["result_message"] = self._position = self._position + 1
                 if answered["decision"]:
                     answered["seconds"] = (turn.observed_at[place] - answered["started_at"]).total_seconds()
+        if turn.compaction:
+            self._add_message("compaction", turn.compaction.note, number)
 
     def _add_calls(self, calls: Iterable[ToolCall], turn: int, agent: str | None) -> None:
         for call in calls:

@@ -31,7 +31,7 @@ class Conversation:
         schemas = tool_calls.schemas(started.tools)
         self._rendering = Rendering(chat, schemas, number_steps=as_served, whole_up_to=whole_up_to)
         self._rendering.messages += _as_chat(started.messages)
-        self._tools_key = to_json(started.tools), as_served
+        self._started, self._tools_key = started, (to_json(started.tools), as_served)
         # An outside agent may go on from any turn, so each is kept, but only as its change to the one before.
         self._text, self._context = Edited(""), Edited[list[int]]([])
 
@@ -44,6 +44,12 @@ class Conversation:
         """One that can go on without changing this one."""
         other = copy.copy(self)
         other._rendering = self._rendering.branch()
+        return other
+
+    def compacted(self, opening: Sequence[Message], turns: int, note: str) -> Self:
+        """One that holds only the last turns. Its next prompt starts a new segment."""
+        other = type(self)(self._chat, self._started)
+        other._rendering.messages = tool_calls.compacted(self._rendering.messages, opening, turns, note)
         return other
 
     def prompt(self, replies: Sequence[Message]) -> Prompted:

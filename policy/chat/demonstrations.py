@@ -16,6 +16,8 @@ class _Exchange(NamedTuple):
     messages: Sequence[Message]
     action: ActionProposed
     tools: Sequence[ToolSpec] | None = None
+    compaction: tuple[int, str] | None = None
+    """How many of the exchanges before it stay, and the note."""
 
 
 def tokenize_demonstration(chat: ChatFormat, record: EpisodeRecord) -> list[Segment]:
@@ -26,6 +28,8 @@ def tokenize_demonstration(chat: ChatFormat, record: EpisodeRecord) -> list[Segm
         else:
             tools = started.tools if each.tools is None else each.tools
             conversation = Conversation(chat, started.model_copy(update={"messages": (), "tools": tools}))
+        if each.compaction:
+            conversation = conversation.compacted(started.messages, *each.compaction)
         new_segment, prompt_ids, kept = conversation.prompt(each.messages)
         ids, conversations[each.number] = conversation.add_written(each.action), conversation
         parts = (prompt_ids, ids) if each.action.imitate else ([*prompt_ids, *ids], [])
@@ -35,12 +39,16 @@ def tokenize_demonstration(chat: ChatFormat, record: EpisodeRecord) -> list[Segm
 
 def _turns(chat: ChatFormat, record: EpisodeRecord) -> Iterator[_Exchange]:
     """Those of one conversation."""
-    number, messages = 0, list(record.started.messages)
+    number, messages, compaction = 0, list(record.started.messages), None
+    exchanges_before: list[int] = []
     for turn in record.turns:
+        exchanges_before.append(number)
         for action, replies in turns_for(chat, turn.action, record.replies(turn)):
             part = action.model_copy(update={"imitate": turn.action.imitate})
-            yield _Exchange(number + 1, number or None, messages, part)
-            number, messages = number + 1, list(replies)
+            yield _Exchange(number + 1, number or None, messages, part, compaction=compaction)
+            number, messages, compaction = number + 1, list(replies), None
+        if left := turn.compaction:
+            compaction = number - exchanges_before[left.first_turn - 1], left.note
 
 
 def _requests(chat: ChatFormat, record: EpisodeRecord) -> Iterator[_Exchange]:

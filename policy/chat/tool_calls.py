@@ -90,6 +90,15 @@ def chat_message(message: Message) -> dict[str, Any]:
     return {"role": message.role, "content": message.content}
 
 
+def compacted(
+    messages: list[dict[str, Any]], opening: Sequence[Message], turns: int, note: str
+) -> list[dict[str, Any]]:
+    """The opening and the last turns. The note joins a message, since some templates refuse two in a row from a user."""
+    *before, last = map(chat_message, opening)
+    start = [place for place, each in enumerate(messages) if each["role"] == "assistant"][-turns]
+    return [*before, last | {"content": f"{last['content']}\n\n{note}"}, *messages[start:]]
+
+
 def arguments_of(call: ToolCall) -> dict[str, Any] | None:
     try:
         arguments = from_json(call.arguments, allow_inf_nan=False)

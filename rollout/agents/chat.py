@@ -38,6 +38,8 @@ class Prompt(Generic[History]):
     max_tokens: int
     options: Mapping[str, Any] = field(default_factory=dict)
     """As in Chat Completions."""
+    can_compact: bool = False
+    """If so, it is better refused than answered with a turn that the context cuts short."""
 
     @property
     def seed(self) -> int:
@@ -66,14 +68,19 @@ class ChatAgent(Agent, Generic[History]):
     @abstractmethod
     def drop(self, key: str) -> None: ...
 
+    @abstractmethod
+    def compacted(self, history: History, opening: Sequence[Message], turns: int, note: str) -> History:
+        """The opening with the note, and only so many of the last turns."""
+
     def act(self, episodes: Sequence[Episode]) -> list[ActionProposed | Stop | None]:
         answers: dict[str, tuple[ActionProposed, History] | TracelakeError] = {}
         for episode in (each for each in episodes if each.id not in self._waiting):
             self._waiting.add(episode.id)
             history, started = self._histories.get(episode.id), episode.started
             messages, most = started.messages if history is None else episode.replies, episode.budget.tokens_per_turn
+            tools, can_compact = started.tools, episode.can_compact
             try:
-                self.ask(Prompt(episode.id, episode, episode.turns, history, messages, started.tools, most))
+                self.ask(Prompt(episode.id, episode, episode.turns, history, messages, tools, most, {}, can_compact))
             except TracelakeError as error:
                 answers[episode.id] = error
         answers |= self.answers()
@@ -90,6 +97,11 @@ class ChatAgent(Agent, Generic[History]):
         if answer is None:
             return None
         self._waiting.remove(episode.id)
+        if isinstance(answer, TooLong) and episode.can_compact:
+            left, history = episode.compact(), self._histories[episode.id]
+            turns = episode.turns + 1 - left.first_turn
+            self._histories[episode.id] = self.compacted(history, episode.started.messages, turns, left.note)
+            return None
         # Filling the context is the agent's doing, so it is graded like any other limit. A long task is not.
         if isinstance(answer, OverBudget) or (isinstance(answer, TooLong) and episode.turns):
             return OUT_OF_CONTEXT

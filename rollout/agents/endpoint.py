@@ -1,5 +1,6 @@
 """The agent behind an OpenAI-compatible endpoint. It gives no token ids, so it can be evaluated but not trained."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ from tracelake.core.errors import TracelakeError
 from tracelake.core.types import fingerprint
 from tracelake.policy.backends.endpoint import ChatEndpoint, ReplyMessage
 from tracelake.policy.backends.remote import InFlight
-from tracelake.policy.chat.tool_calls import arguments_of, schemas
+from tracelake.policy.chat.tool_calls import arguments_of, compacted, schemas
 from tracelake.policy.config import EndpointConfig
 from tracelake.rollout.agents.chat import ChatAgent, OverBudget, Prompt
 from tracelake.rollout.calls import action_of
@@ -44,6 +45,9 @@ class EndpointAgent(ChatAgent[_Messages]):
     def drop(self, key: str) -> None:
         self._requests.forget(key)
 
+    def compacted(self, history: _Messages, opening: Sequence[Message], turns: int, note: str) -> _Messages:
+        return compacted(history, opening, turns, note)
+
     def _turn(self, prompt: Prompt[_Messages], messages: _Messages) -> tuple[ActionProposed, _Messages]:
         body = {"messages": messages, "temperature": self.temperature, **prompt.options}
         tools = {"tools": schemas(prompt.tools)} if prompt.tools else {}
@@ -73,7 +77,9 @@ def _continued(history: _Messages, new: Sequence[Message]) -> _Messages:
 
 def _as_message(action: ActionProposed, said: ReplyMessage, before: _Messages) -> dict[str, Any]:
     """Providers want their reasoning, its signatures and their ids back as they sent them."""
-    first_step = 1 + sum(len(each.get("tool_calls", ())) for each in before)
+    ids = [call["id"] for each in before for call in each.get("tool_calls", ())]
+    # After a compaction, the count of calls would give an id that is still in use.
+    first_step = 1 + max([len(ids), *(int(each[4:]) for each in ids if re.fullmatch(r"call[0-9]{5}", each))])
     calls = [
         {
             "id": f"call{step:05}",

@@ -10,7 +10,7 @@ from tracelake.policy.chat.conversation import Conversation, Prompted
 from tracelake.rollout.agents.chat import ChatAgent, OverBudget, Prompt
 from tracelake.rollout.provenance import Player
 from tracelake.sandbox.environment import Environment
-from tracelake.stream.episode_events import ActionProposed, SampledTokens
+from tracelake.stream.episode_events import ActionProposed, Message, SampledTokens
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,9 @@ class ModelAgent(ChatAgent[Conversation]):
             opening = prompt.episode.started.model_copy(update={"messages": (), "tools": prompt.tools})
             conversation = Conversation(self.generator.chat, opening)
         prompted = conversation.prompt(prompt.messages)
-        room = min(prompt.episode.budget.context_tokens, self.generator.context_limit) - len(conversation.context)
-        if room <= 0:
+        limit = min(prompt.episode.budget.context_tokens, self.generator.context_limit)
+        room = limit - len(conversation.context)
+        if room <= 0 or (prompt.can_compact and room < min(prompt.max_tokens, limit // 2)):
             raise OverBudget
         request = Request(prompt.key, conversation.context, min(room, prompt.max_tokens), prompt.seed)
         self._asked[prompt.key] = _Asked(prompt, request, conversation, prompted)
@@ -56,6 +57,9 @@ class ModelAgent(ChatAgent[Conversation]):
     def drop(self, key: str) -> None:
         self._asked.pop(key, None)
         self.generator.forget(key)
+
+    def compacted(self, history: Conversation, opening: Sequence[Message], turns: int, note: str) -> Conversation:
+        return history.compacted(opening, turns, note)
 
     def _turn(self, asked: _Asked, completion: Completion) -> tuple[ActionProposed, Conversation]:
         stopped_at = self._stopped_at(completion.ids, asked.prompt.options.get("stop", ()))

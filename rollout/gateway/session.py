@@ -62,6 +62,8 @@ class AgentSession(Generic[History]):
         self._own_secrets: dict[str, str] = {}
         self._masked = {each.content: each.content for each in episode.started.messages}
         self._hint = program.hint
+        if episode.budget.compact:
+            episode.context.warn_once("budget.compact", "an outside agent compacts its own context", "it has no effect")
         episode.release = self._release
         self.run = program.start(self.link, episode)
 

@@ -19,13 +19,16 @@ def in_turn(*turns):
 
 @contextmanager
 def scripted_model(reply_to):
-    """`reply_to` takes a request's body. A number from it is an HTTP status."""
+    """`reply_to` takes a request's body. A number from it is an HTTP status, and a tuple one with its message."""
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             seen.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            status = said if isinstance(said := reply_to(body), int) else 200
+            if isinstance(said := reply_to(body), tuple):
+                self.send_error(*said)
+                return
+            status = said if isinstance(said, int) else 200
             calls = [] if isinstance(said, str | int) else said if isinstance(said, list) else [said]
             listed = [
                 {"id": f"up-{len(seen)}-{index}", "function": {"name": each.tool, "arguments": each.arguments}}

@@ -101,7 +101,8 @@ class Batcher:
         config, history, uses = self._config, self._run.history, []
         recent = [history.latest("sft"), *history.of_stage("rl")[-config.staleness - 1 :]][-config.staleness - 1 :]
         lags = {each.policy.policy_version: lag for lag, each in enumerate(reversed(recent))}
-        longest = min(self._run.config.max_action_tokens, self._run.config.budget.context_tokens)
+        budget, longest = self._run.config.budget, self._run.config.max_action_tokens
+        longest = longest if budget.compact else min(longest, budget.context_tokens)
         for record in self._admission.read(episodes, batch.left_out).values():
             if (lag := lags.get(record.first.versions.policy or "")) is None:
                 batch.left_out["too_stale"] += 1
