@@ -1,5 +1,6 @@
 """Handing out assignments so that each counts once, whoever plays them and however often the run is interrupted."""
 
+import math
 import threading
 import time
 from collections import Counter
@@ -35,16 +36,28 @@ class Router:
         self._accepted: set[str] = set()
         self._attempts: Counter[str] = Counter()
         self._losses: Counter[str] = Counter()
+        self._unended: Counter[str] = Counter()
+        """By group, of those that are wanted."""
+        self.ended_groups: set[str] = set()
+        """Those that can be settled at once."""
+        self.enough_groups = math.inf
+        """While so many have ended, no more is issued in the background."""
+        self.update = 0
+        """The update whose weights the pool now plays with, or an earlier one."""
+        self.begun_at: dict[str, int] = {}
+        """By group, `update` when the first of it was issued."""
         self._turn = threading.Lock()
         self._fault: Exception | None = None
 
-    def recover(self) -> None:
-        """Take up the work of a process that died."""
+    def recover(self, updates: Mapping[str, int] | None = None) -> None:
+        """Take up the work of a process that died. `updates` says which update each policy version played for."""
         lake = self._lake
         for payload in lake.run_payloads(self._run_id, AssignmentsIssued, AssignmentsAccepted):
             if isinstance(payload, AssignmentsIssued):
                 for each in payload.assignments:
                     self._attempts[each.assignment_id] = max(each.attempt, self._attempts[each.assignment_id])
+                    if updates and payload.policy_version in updates:
+                        self._note_issue(each, updates[payload.policy_version])
             elif isinstance(payload, AssignmentsAccepted):
                 self._ended |= payload.episodes
         self._accepted = set(self._ended)
@@ -60,11 +73,12 @@ class Router:
     def want(self, assignments: Sequence[Assignment]) -> None:
         """Have them played, in this order, as room comes free. Asking twice changes nothing."""
         with self._turn:
-            for each in assignments:
-                name = each.assignment_id
-                if name not in self._wanted and name not in self._ended and not self._pool.is_playing(name):
+            new = {each.assignment_id: each for each in assignments if each.assignment_id not in self._wanted}
+            self._wanted |= new
+            for name, each in new.items():
+                if name not in self._ended and not self._pool.is_playing(name):
                     self._backlog[name] = each
-                self._wanted[name] = each
+                self._count(each, name not in self._ended)
 
     def settle(
         self, assignments: Sequence[Assignment], on_progress: Callable[[int], None] = lambda _: None
@@ -72,16 +86,26 @@ class Router:
         """Wait until each assignment has an episode."""
         self.want(assignments)
         missing = [each.assignment_id for each in assignments]
+
+        def has_ended() -> bool:
+            before, missing[:] = len(missing), [name for name in missing if name not in self._ended]
+            if len(missing) < before:
+                on_progress(len(assignments) - len(missing))
+            return not missing
+
+        self.wait_until(has_ended)
+        with self._turn:
+            self._incidents.refuse_if_open()
+            return {each.assignment_id: self._hand_over(each.assignment_id) for each in assignments}
+
+    def wait_until(self, holds: Callable[[], bool]) -> None:
+        """Have the wanted assignments played meanwhile. Nothing changes while `holds` looks."""
         while True:
             with self._turn:
                 if self._fault:
                     raise self._fault
-                before, missing = len(missing), [name for name in missing if name not in self._ended]
-                if len(missing) < before:
-                    on_progress(len(assignments) - len(missing))
-                if not missing:
-                    self._incidents.refuse_if_open()
-                    return {each.assignment_id: self._hand_over(each.assignment_id) for each in assignments}
+                if holds():
+                    return
                 self._turn_over()
             time.sleep(self._pool.rest_seconds)
 
@@ -100,7 +124,7 @@ class Router:
             try:
                 while not stopping.wait(self._pool.rest_seconds):
                     with self._turn:
-                        self._turn_over()
+                        self._turn_over(issue=len(self.ended_groups) < self.enough_groups)
             except Exception as error:
                 self._fault = error
 
@@ -112,20 +136,23 @@ class Router:
             stopping.set()
             thread.join()
 
-    def _turn_over(self) -> None:
+    def _turn_over(self, *, issue: bool = True) -> None:
         fair_share = len(self._backlog) / max(1, self._pool.size)
-        while self._backlog and (room := self._pool.room()) and (chosen := self._next(*room, fair_share)):
+        while issue and self._backlog and (room := self._pool.room()) and (chosen := self._next(*room, fair_share)):
             self._incidents.refuse_if_open()
             self._attempts.update(each.assignment_id for each in chosen)
             numbered = [each.model_copy(update={"attempt": self._attempts[each.assignment_id]}) for each in chosen]
             self._pool.give(numbered, self._control)
             for each in chosen:
                 del self._backlog[each.assignment_id]
+                self._note_issue(each, self.update)
         polled = self._pool.collect()
         for name, episode in polled.ended.items():
-            if name in self._attempts:
-                self._ended.setdefault(name, episode)
+            if name in self._attempts and name not in self._ended:
+                self._ended[name] = episode
                 self._backlog.pop(name, None)
+                if name in self._wanted:
+                    self._count(self._wanted[name], -1)
         self._losses.update(polled.lost)
         if worst := next((name for name in polled.lost if self._losses[name] >= _MAX_LOSSES), None):
             raise TracelakeError(f"{_MAX_LOSSES} workers were lost while playing assignment {worst}")
@@ -146,6 +173,19 @@ class Router:
                 break
         return chosen
 
+    def _note_issue(self, assignment: Assignment, update: int) -> None:
+        if group := assignment.group_id:
+            self.begun_at[group] = min(update, self.begun_at.get(group, update))
+
+    def _count(self, assignment: Assignment, more_unended: int) -> None:
+        if group := assignment.group_id:
+            self._unended[group] += more_unended
+            (self.ended_groups.discard if self._unended[group] else self.ended_groups.add)(group)
+
     def _hand_over(self, name: str) -> EpisodeRef:
-        del self._wanted[name], self._attempts[name], self._losses[name]
+        if (group := self._wanted.pop(name).group_id) in self.ended_groups:
+            del self._unended[group]
+            self.ended_groups.remove(group)
+            self.begun_at.pop(group, None)
+        del self._attempts[name], self._losses[name]
         return self._ended.pop(name)

@@ -33,6 +33,7 @@ class Version:
     compute_tokens: int = 0
     groups_drawn: int = 0
     headroom: dict[str, float] = field(default_factory=dict, compare=False)
+    groups_carried: tuple[int, ...] = ()
 
 
 @dataclass
@@ -80,8 +81,9 @@ class History:
             case PolicyPublished():
                 self._add(Version(payload.policy, self.run_id))
             case UpdateCommitted():
-                figures = payload.metrics.compute_tokens, payload.groups_drawn, payload.headroom
-                self._add(Version(payload.policy, self.run_id, payload.optimizer_hash, payload.critic_hash, *figures))
+                state = payload.optimizer_hash, payload.critic_hash, payload.metrics.compute_tokens
+                groups = payload.groups_drawn, payload.headroom, payload.groups_carried
+                self._add(Version(payload.policy, self.run_id, *state, *groups))
             case EvaluationCompleted():
                 self.evaluations.append(payload)
 

@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from tracelake.stream.event import Versions
 
-REVISION = 14
+REVISION = 15
 """Of the derived tables and the rules that fill them. With another, they are built again."""
 _TIME = pa.timestamp("us", "UTC")
 _TYPES = {
@@ -45,7 +45,7 @@ SCHEMAS = {
         sampler_trainer_gap:real clipped_share:real equal_reward_share:real effective_sample_size:real
         replay_effective_sample_size:real learning_rate:real optimizer_steps:int episodes:int left_out
         value_loss:real teacher_kl:real reference_kl:real action_tokens:int compute_tokens:int
-        token_figures time:time attempt:int"""),
+        token_figures time:time attempt:int groups_carried:ints"""),
     "samples": _columns("""
         run_id step:int policy_version ordinal:int episode_id hash origin lag:int reward:real penalty:real
         baseline_mean:real baseline_std:real advantage:real weight:real priority:real teacher attempt:int"""),

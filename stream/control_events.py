@@ -207,6 +207,8 @@ class UpdateCommitted(ControlPayload):
     critic_hash: Digest | None = None
     groups_drawn: Count = 0
     """How many of the run's numbered groups of tasks this and the earlier updates have used up."""
+    groups_carried: tuple[Count, ...] = ()
+    """The numbers of those among them that no update has taken yet, because they were slow."""
     headroom: dict[str, float] = {}  # noqa: RUF012
     """With `rl.focus`: for each kind of task, how much reward its groups have lately missed."""
 

@@ -109,7 +109,7 @@ class Conversation:
 
     def _spelled(self, message: ChatMessage) -> list[int]:
         """The reply, up to and with its stop token."""
-        chat, render, start = self._chat, self._rendering.window, self._rendering.recent
+        chat, render, start = self._chat, self._rendering.window, self._rendering.last_like(message)
         prompt = render(start, prompt=True) if start else self._text.whole
         text = render(start, message, prompt=False)
         # A prompt may close the reasoning before the model has had any.

@@ -23,7 +23,7 @@ class Rendering:
         self.messages: list[ChatMessage] = []
         self._prompt, self._prompted = Edited(""), 0
         """The last prompt, and how many messages it holds."""
-        self._opening = self._last_step = self._compared = 0
+        self._opening = self._compared = 0
         self._steps: dict[object, int] = {}
         """By kind, the message with which the last such step begins."""
         self._encoded = Edited(""), Edited[list[int]]([])
@@ -51,14 +51,16 @@ class Rendering:
                 self._chat.has_windows = False
                 raise UnfitTurn("the chat template rewrote a distant turn, so prompts are rendered whole from now on")
             text = whole
-        self._steps[_kind(new)] = self._last_step = self._prompted
+        self._steps[_kind(new)] = self._prompted
         self._prompt, self._prompted = self._prompt.changed_to(text), len(self.messages)
         return text
 
-    @property
-    def recent(self) -> int:
-        """Where a window begins that is enough to spell the next reply."""
-        return self._last_step if self._has_windows else 0
+    def last_like(self, reply: ChatMessage) -> int:
+        """Where a window begins that is enough to spell this reply."""
+        for place in range(len(self.messages) - 1, self._opening, -1) if self._has_windows else ():
+            if (each := self.messages[place])["role"] == "assistant" and each.keys() == reply.keys():
+                return place
+        return 0
 
     def window(self, start: int, *more: ChatMessage, end: int | None = None, prompt: bool) -> str:
         """The opening, the messages from `start`, and `more`."""

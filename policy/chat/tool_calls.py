@@ -93,7 +93,7 @@ def chat_message(message: Message) -> dict[str, Any]:
 def compacted(
     messages: list[dict[str, Any]], opening: Sequence[Message], turns: int, note: str
 ) -> list[dict[str, Any]]:
-    """The opening and the last turns. The note joins a message, since some templates refuse two in a row from a user."""
+    """The opening and the last turns. The note joins a message, as some templates refuse two from a user in a row."""
     *before, last = map(chat_message, opening)
     start = [place for place, each in enumerate(messages) if each["role"] == "assistant"][-turns]
     return [*before, last | {"content": f"{last['content']}\n\n{note}"}, *messages[start:]]

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from commands import TOY_EXPERIMENT, fork, spawn, tracelake, wait_for
 from playing import logged, sql
-from running import from_folder, quietly, resume, run
+from running import from_folder, interrupt_at, quietly, resume, run
 from toy_environment import Toy
 from transformers import AutoModelForCausalLM
 from vllm_stand_in import serving
@@ -19,12 +19,14 @@ from tracelake.policy import checkpoints
 from tracelake.policy.backends import vllm_servers
 from tracelake.replay.sources import Sources
 from tracelake.rollout.agents.model import ModelAgent
+from tracelake.rollout.episode import Episode
 from tracelake.stream.control_events import AssignmentsIssued
 from tracelake.stream.episode_events import ToolCall
 from tracelake.stream.event import Event
 from tracelake.stream.home import Home
 from tracelake.stream.journal import Journal
 from tracelake.stream.keys import SigningKey
+from tracelake.training.reproduction.comparison import reproduce
 from tracelake.training.runner import Runner
 
 LAGS = """SELECT lag, s.step - 1 - p.step FROM samples s JOIN episodes e USING (episode_id)
@@ -139,10 +141,40 @@ def test_episodes_of_4_and_200_turns_share_a_run_and_the_long_ones_are_trained_o
     mix = ["environment=toy,toy-long", "environment_weights.toy=3", "rl.staleness=1", "rl.replay.share=0"]
     with member_in_a_thread(lake):
         run(lake, *from_folder(toy_model), *shape, *mix, "budget.context_tokens=30000", outside_workers=True)
-    query = "SELECT step, turns, count(*) FROM samples JOIN episodes USING (episode_id) GROUP BY ALL ORDER BY ALL"
-    assert sql(lake, query) == [(step, *each) for step in range(1, 5) for each in [(4, 6), (200, 2)]]
+    query = "SELECT turns, count(*) FROM samples JOIN episodes USING (episode_id) GROUP BY ALL ORDER BY ALL"
+    assert sql(lake, query) == [(4, 24), (200, 8)]
+    assert sql(lake, "SELECT DISTINCT episodes FROM updates") == [(8,)]
     assert_each_assignment_counts_once(lake, groups=16, size=2, bound=1)
     assert sql(lake, "SELECT max(lag) FROM samples") == [(1,)]
+
+
+def test_a_slow_group_is_carried_over_across_a_resume_and_the_run_reproduces(
+    lake, toy_model, monkeypatch, no_quality_suites
+):
+    settle_on(lake, lease_seconds=20)
+    released, teardown = threading.Event(), Episode.teardown
+
+    def slowly(episode):
+        assert episode.assignment.assignment_id != "rl/0/1" or released.wait(1800)
+        teardown(episode)
+
+    def release_at_the_bound(activity, *_):
+        if activity.startswith("update 4 waits"):
+            released.set()
+
+    monkeypatch.setattr(Episode, "teardown", slowly)
+    shape = ["rl.staleness=3", "rl.updates=5", "rl.batch_size=4", "rl.group_size=2", "rl.replay.share=0"]
+    with member_in_a_thread(lake), ExitStack() as cleanup:
+        cleanup.callback(released.set)
+        with pytest.raises(KeyboardInterrupt):
+            options = {"progress": interrupt_at(("rl", 2)), "outside_workers": True}
+            run(lake, *from_folder(toy_model), "environment=toy-slow", *shape, **options)
+        Runner(lake, release_at_the_bound, Sources(lake), outside_workers=True).resume("toy")
+    assert_each_assignment_counts_once(lake, groups=10, size=2, bound=3)
+    carried = sql(lake, "SELECT list_contains(groups_carried, 0) FROM updates ORDER BY step")
+    assert carried == [(True,)] * 3 + [(False,)] * 2
+    slow = "SELECT step, lag FROM samples JOIN episodes USING (episode_id) WHERE assignment_id = 'rl/0/1'"
+    assert sql(lake, slow) == [(4, 3)] and reproduce(lake, "toy", 0, None, quietly).passed
 
 
 def test_run_starts_workers_of_its_own_when_staleness_is_allowed(lake, toy_model):

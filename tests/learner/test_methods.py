@@ -11,7 +11,7 @@ from tracelake.learner.methods.tokens import Tokens, effective_sample_share, epi
 from tracelake.learner.objectives import load_objective
 from tracelake.replay.buffer.priorities import draw_weights, probabilities
 from tracelake.replay.buffer.sampler import replay_count
-from tracelake.training.stages.group_source import startable
+from tracelake.training.stages.group_queue import startable
 
 COUNTS = [6, 6, 2]
 LOGPROBS = [-1.0, -0.5, -2.0, -0.4, -3.0, -0.8, -0.7, -0.6, -1.5, -0.3, -2.5, -1.1, -0.9, -1.2]

@@ -58,7 +58,7 @@ class Batcher:
     def batch(self, update: int) -> Batch:
         run, config, batch = self._run, self._config, Batch()
         least = config.fresh_groups(config.batch_size)
-        same_tasks = None if config.replay.baseline == "stored" else self._groups.next_tasks(least)
+        same_tasks = None if config.replay.baseline == "stored" else self._groups.next_tasks(least, update)
         pool = self._sampler.pool(update, same_tasks) if config.replay.share else []
         self._add_fresh(batch, config.fresh_groups(len(pool)), update)
         count = replay_count(config.batch_size, config.replay.share, len(pool))

@@ -1,10 +1,5 @@
-"""Fresh episodes for RL. Groups are numbered, and updates take them in that order.
+"""Fresh episodes for RL: the run's groups of tasks, and who plays them."""
 
-So a batch never depends on which episodes were quick: a long one is waited for, not dropped, while later groups keep
-the workers busy. The staleness bound says how far ahead those may be.
-"""
-
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -23,21 +18,17 @@ from tracelake.stream.control_events import Assignment, EpisodeRef, PublishedPol
 from tracelake.stream.home import Home
 from tracelake.training.run import Run
 from tracelake.training.stages import difficulty, tasks
+from tracelake.training.stages.group_queue import GroupQueue
 
 Turns = Iterable[tuple[list[int], list[int]]]
 Publish = Callable[[PublishedPolicy, Policy, Turns], None]
 """Has this version play from now on. The turns are a hint for drafting."""
 
 
-def startable(bound: int, batch: int, unspent: int) -> int:
-    """How many more groups may be begun, when `unspent` are running or waiting for this and later updates."""
-    return max(0, (bound + 1) * batch - unspent)
-
-
 class GroupSource:
     def __init__(self, run: Run, router: Router, publish: Publish) -> None:
         self._run, self.router, self.publish = run, router, publish
-        self.drawn = run.history.latest("rl").groups_drawn
+        last = run.history.latest("rl")
         weights, even_kinds = run.config.environment_weights, run.config.rl.even_kinds
         order = tasks.practised(
             run.environments,
@@ -47,32 +38,18 @@ class GroupSource:
             tags=run.config.tags,
             skip_tags=run.config.rl.skip_tags,
         )
-        self._tasks = filter(self._is_drawn, islice(enumerate(order), self.drawn, None))
-        self._ahead: deque[tuple[int, list[Assignment]]] = deque()
-        self._begun = 0
+        numbered, left = enumerate(order), set(last.groups_carried)
+        carried = {n: self._group(n, task) for n, task in islice(numbered, last.groups_drawn) if n in left}
+        later = ((number, self._group(number, task)) for number, task in filter(self._is_drawn, numbered))
+        self.queue = GroupQueue(router, run.config.rl, carried, last.groups_drawn, later, run.announce)
 
-    def next_tasks(self, count: int) -> set[TaskKey]:
-        return {(group[0].environment, group[0].task_id) for group in self._next(count)}
+    def next_tasks(self, count: int, update: int) -> set[TaskKey]:
+        return {(group[0].environment, group[0].task_id) for group in self.queue.reserve(count, update)}
 
     def take(self, count: int, update: int) -> dict[str, EpisodeRef]:
-        """The next groups' episodes."""
-        config = self._run.config.rl
-        least = config.fresh_groups(config.batch_size)
-        bound = min(config.staleness, config.updates - update - 1)
-        # What this update needs beyond the least is not taken from the later ones.
-        more = startable(bound, least, self._begun - (count - least))
-        self.router.want([each for group in self._next(self._begun + more)[self._begun :] for each in group])
-        numbers, groups = zip(*(self._ahead.popleft() for _ in range(count)), strict=True)
-        self._begun += more - count
-        self.drawn = numbers[-1] + 1
-        settled = self.router.settle([each for group in groups for each in group])
+        settled = self.queue.take(count, update)
         self._run.check_servers()
         return settled
-
-    def _next(self, count: int) -> list[list[Assignment]]:
-        more = islice(self._tasks, max(0, count - len(self._ahead)))
-        self._ahead += [(number, self._group(number, task)) for number, task in more]
-        return [group for _, group in islice(self._ahead, count)]
 
     def _is_drawn(self, numbered: tuple[int, tasks.Drawn]) -> bool:
         """Tasks are passed over and keep their numbers, so a number means the same task after a resume."""
@@ -118,7 +95,8 @@ def open_group_source(run: Run, *, outside_workers: bool) -> Iterator[GroupSourc
         pool = RemotePool(lake, run.id, settings, run.announce)
         router = Router(lake, run.id, run.revisions, pool)
         if run.history.attempts > 1:
-            router.recover()
+            versions = [run.history.latest("sft"), *run.history.of_stage("rl")]
+            router.recover({each.policy.policy_version: update for update, each in enumerate(versions)})
         if not outside_workers:
             workers = local_workers(lake.home.path, config.rl.workers, config.concurrency, config.device, run.given)
             pool.check = cleanup.enter_context(workers)

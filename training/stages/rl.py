@@ -20,6 +20,7 @@ from tracelake.training.stages import evaluation
 from tracelake.training.stages.batching import Batch, Batcher
 from tracelake.training.stages.difficulty import kind_of, updated_headroom
 from tracelake.training.stages.gaps import GapMeter
+from tracelake.training.stages.group_queue import GroupQueue
 from tracelake.training.stages.group_source import close_lost_episodes, open_group_source
 from tracelake.training.updates import Learner, Reinforced
 
@@ -40,10 +41,10 @@ def train(run: Run, teachers: Sequence[Teacher], *, outside_workers: bool) -> No
             batch = batcher.batch(update)
             result = learner.reinforce(update, batch.uses, batch.records)
             gap = meter.checked_gap(batch, result.figures, policy)
-            _commit(run, learner.trainer, batch, result, gap, groups.drawn)
+            _commit(run, learner.trainer, batch, result, gap, groups.queue)
             batcher.used(batch, update)
             evaluation.validate_if_due(run, policy)
-            run.progress("rl", update + 1, config.updates, _remark(batch))
+            run.progress("rl", update + 1, config.updates, _remark(batch, groups.queue))
 
 
 def load_teachers(run: Run) -> list[Teacher]:
@@ -69,7 +70,7 @@ def _last_batch(run: Run) -> Batch:
     return Batch(uses, run.lake.records([use.episode_id for use in uses]))
 
 
-def _commit(run: Run, trainer: Trainer, batch: Batch, result: Reinforced, gap: float, groups_drawn: int) -> None:
+def _commit(run: Run, trainer: Trainer, batch: Batch, result: Reinforced, gap: float, queue: GroupQueue) -> None:
     config, samples, metrics, figures = run.config.rl, result.samples, result.metrics, result.figures
     sampled = sum(len(each.token_ids) for use in batch.played for each in batch.records[use.episode_id].segments())
     scored = sum(
@@ -93,7 +94,8 @@ def _commit(run: Run, trainer: Trainer, batch: Batch, result: Reinforced, gap: f
         batch.left_out,
         optimizer_steps=config.optimizer_steps,
         token_figures=run.lake.home.blobs.put(_as_parquet(samples, figures)),
-        groups_drawn=groups_drawn,
+        groups_drawn=queue.drawn,
+        groups_carried=tuple(queue.carried),
         headroom=_headroom(run, batch) if config.focus else {},
     )
 
@@ -120,6 +122,7 @@ def _as_parquet(samples: Sequence[Sample], figures: TokenFigures) -> bytes:
     return content.getvalue()
 
 
-def _remark(batch: Batch) -> str:
+def _remark(batch: Batch, queue: GroupQueue) -> str:
     fresh = {reason: count for reason, count in batch.left_out.items() if not reason.startswith("replay_")}
-    return f"reward {batch.reward:.2f}" + (f", left out {fresh}" if fresh else "")
+    carried = f", groups carried over: {count}" if (count := len(queue.carried)) else ""
+    return f"reward {batch.reward:.2f}{carried}" + (f", left out {fresh}" if fresh else "")
