@@ -51,7 +51,8 @@ def updates(lake, pool, staleness, total, refill=lambda: 0):
     config = RlConfig(updates=total, batch_size=4, group_size=2, staleness=staleness, replay={"share": 0})
     queue = GroupQueue(Router(lake, "run", {}, pool), config, {}, 0, ((n, group(n)) for n in count()), print)
     for update in range(total):
-        pool.version, reserved = update, queue.reserve(1 + update % 2, update)
+        pool.version = update
+        reserved = queue.reserve(1 + update % 2, update)
         taken = queue.take(2, update)
         assert len(taken) == 4 and all(each[0].assignment_id in taken for each in reserved)
         taken |= queue.take(more, update) if (more := refill()) else {}
@@ -60,7 +61,7 @@ def updates(lake, pool, staleness, total, refill=lambda: 0):
 
 def test_updates_go_on_past_a_slow_group_until_it_reaches_the_bound(lake, capsys):
     pool = TickingPool(lambda *name: 1000 if name == (0, 1) else 1, slots=4)
-    seen = [(pool.now > 1000, queue.carried, lags.get(0)) for queue, lags in updates(lake, pool, 3, 6)]
+    seen = [(pool.now >= 1000, queue.carried, lags.get(0)) for queue, lags in updates(lake, pool, 3, 6)]
     assert seen == [(False, [0], None)] * 3 + [(True, [], 3)] + [(True, [], None)] * 2
     assert capsys.readouterr().out.startswith("update 4 waits for slow episodes")
 
