@@ -18,9 +18,10 @@ def shared_length(one: Items, other: Items) -> int:
 class Edited(Generic[Items]):
     """One version of a sequence whose end keeps changing. Once a later one is made, it holds only its own change."""
 
-    def __init__(self, tail: Items, earlier: Self | None = None, kept: int = 0) -> None:
+    def __init__(self, tail: Items, earlier: "Edited[Items] | None" = None, kept: int = 0) -> None:
         self._tail: Items = tail
-        self._earlier, self._kept = earlier if kept else None, kept
+        self._earlier: Edited[Items] | None = earlier if kept else None
+        self._kept = kept
         self._whole: Items | None = earlier.whole[:kept] + tail if earlier else tail
 
     @property
