@@ -11,7 +11,7 @@ import json
 import urllib.request
 
 from support import common
-from support.long_episodes import BUDGET, Readings, Writer
+from support.long_episodes import BUDGET, Readings, Writer, group_of
 
 from tracelake.core.process import tune_for_models
 from tracelake.lakehouse.materializer.events_to_tables import derive
@@ -23,7 +23,6 @@ from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.gateway.agent import driven_by
 from tracelake.rollout.gateway.programs import FunctionProgram
 from tracelake.rollout.scheduler import EpisodeScheduler
-from tracelake.stream.control_events import Assignment
 
 LINEAR = "playing_seconds", "log_bytes", "table_bytes", "trainer_tokens"
 
@@ -47,12 +46,11 @@ async def plain_loop(episode) -> None:
 def costs(turns: int, program: FunctionProgram | None) -> dict[str, float]:
     with common.temporary_lake() as lake:
         worker = EpisodeScheduler(EpisodeContext(lake.home, common.note, budget=BUDGET), {"readings": Readings()})
-        assignment = Assignment(assignment_id="1", environment="readings", task_id=f"{turns}-0", seed=0)
         agent, ended = driven_by(program, ModelAgent(Writer())), {}
-        playing = common.processor_seconds(lambda: ended.update(worker.play(agent, [assignment])))
+        playing = common.processor_seconds(lambda: ended.update(worker.play(agent, group_of(0, turns, 1))))
         logged = sum(len(record.value) for batch in lake.home.log.scan({0: 0}) for record in batch.records)
         materializing = common.processor_seconds(lambda: (ingest(lake), derive(lake)))
-        [record] = lake.records([ended["1"].id]).values()
+        [record] = lake.records([ended["0/0"].id]).values()
         assert (len(record.turns), record.ended.stop_reason) == (turns, "reported"), record.ended
         segments, sampled = record.segments(), [each.action.tokens for each in record.turns]
         rows = pack(segments, OptimizerConfig().microbatch_tokens, trees=True)

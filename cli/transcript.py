@@ -36,7 +36,7 @@ def print_transcript(record: "EpisodeRecord") -> None:
             _block("    result", step.observation)
         for told in (each for each in turn.observations if each.step is None):
             _block("  told", told.text)
-        _block("  context compacted", turn.compaction and turn.compaction.note)
+        _block("  context compacted", turn.compaction.note if turn.compaction else None)
     for refusal in record.refusals:
         _block("the gateway refused", refusal.reason)
     if record.exit:

@@ -20,6 +20,7 @@ from tracelake.rollout.config import Budget
 from tracelake.sandbox.environment import Environment, Session, Task, Verdict, Verifier
 from tracelake.sandbox.scope import Scope
 from tracelake.sandbox.tools import tool
+from tracelake.stream.control_events import Assignment
 
 BUDGET = Budget(turns=1000, context_tokens=10**6, seconds=86400)
 _MARKERS = ["<|start|>", "<|stop|>"]
@@ -71,6 +72,11 @@ class Readings(Environment):
 
     def reset(self, task):
         return Reading()
+
+
+def group_of(number: int, turns: int, size: int) -> list[Assignment]:
+    task = {"environment": "readings", "task_id": f"{turns}-{number}", "group_id": f"run/{number}"}
+    return [Assignment(assignment_id=f"{number}/{each}", seed=number * size + each, **task) for each in range(size)]
 
 
 class Writer(Generator):
