@@ -1,7 +1,7 @@
 """Time for each update and the learner's memory over a long run, against their level at update 200.
 
 It is quickstart with small batches, so that what grows with the number of updates shows most. A time is the mean
-over 100 updates, which takes in table maintenance. `ratio` is 1 over the worse of the two growths.
+over 100 updates, which takes in table maintenance. `ratio` is 1 over the worst growth.
 """
 
 import os
@@ -24,13 +24,14 @@ def resident_mib() -> float:
 def main() -> None:
     chosen = common.options(__doc__, updates=2000, batch=16, threads=1)
     levels: dict[int, dict[str, float]] = {}
-    last = time.perf_counter()
+    last = time.perf_counter(), time.process_time()
 
     def progress(activity: str, done: int, *_: object) -> None:
         nonlocal last
         if activity == "rl" and done % WINDOW == 0:
-            before, last = last, time.perf_counter()
-            levels[done] = {"seconds": round((last - before) / WINDOW, 3), "mib": round(resident_mib())}
+            before, last = last, (time.perf_counter(), time.process_time())
+            seconds, processor = (round((now - then) / WINDOW, 3) for now, then in zip(last, before, strict=True))
+            levels[done] = {"seconds": seconds, "processor_seconds": processor, "mib": round(resident_mib())}
             common.note(done, levels[done])
 
     # So low a rate keeps the policy, and with it the work of an update, the same throughout.
