@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 from pydantic_core import SchemaValidator, core_schema
 
 Span = tuple[int, int]
+_Clue = Callable[[str], bool]
 
 # Of detect-secrets' rules, those that match a whole token and no ordinary word.
 _DETECTORS = (
@@ -105,11 +106,13 @@ def find_secrets(text: str) -> list[Span]:
     if len(text) < _SHORTEST:
         return []
     spans: list[Span] = []
-    if _any_clue()(content := text.encode("ascii", "replace")):
-        if _clue(_form_tails())(content):
-            for source, pattern in _forms().items():
-                if _clue(source)(content):
-                    spans += map(span_of, pattern.finditer(text))
+    content = text if text.isascii() else text.encode("ascii", "replace").decode()
+    may_have_form, may_have_name = _first_clues()
+    if may_have_form(content):
+        for source, pattern in _forms().items():
+            if _clue(source)(content):
+                spans += map(span_of, pattern.finditer(text))
+    if may_have_name(content):
         spans += (each.span(1) for each in _keys(text, content) if is_random(each[1], _SHORTEST_RANDOM))
         spans += (*_private_keys(text), *_named_values(text, content))
     return spans
@@ -152,7 +155,7 @@ def is_random(value: str, shortest: int = 8) -> bool:
     return len(value) >= _SHORTEST_RANDOM and "_" not in value and unspeakable
 
 
-def _keys(text: str, content: bytes) -> Iterator[re.Match[str]]:
+def _keys(text: str, content: str) -> Iterator[re.Match[str]]:
     return re.finditer(_ANY_KEY, text) if _clue(_ANY_KEY)(content) else iter(())
 
 
@@ -165,7 +168,7 @@ def _private_keys(text: str) -> Iterator[Span]:
             yield from (each.span(1) for each in lines if len(lines[0][1]) >= 40 and (key[2] or is_random(each[1], 4)))
 
 
-def _named_values(text: str, content: bytes) -> Iterator[Span]:
+def _named_values(text: str, content: str) -> Iterator[Span]:
     place = 0
     while place < len(text):
         # Python's engine is slow, so it reads only near a clue.
@@ -225,18 +228,15 @@ def _forms() -> dict[str, re.Pattern[str]]:
 
 
 @cache
-def _any_clue() -> Callable[[bytes], bool]:
-    return _clue("|".join([_form_tails(), _ANY_KEY, _PEM, _NAMED_CLUE]))
+def _first_clues() -> tuple[_Clue, _Clue]:
+    """Two, since one for all rules has more states than the engine keeps, and takes three times as long."""
+    # Without the runs that some rules begin with, since counting those at every letter is ten times slower.
+    tails = (re.sub(r"^\(\?:(?:\[\w+\])?(?:\[[^]]+\]|\\d)\{[\d,]+\}", "(?:", each) for each in _forms())
+    return _clue("|".join(tails)), _clue("|".join([_ANY_KEY, _PEM, _NAMED_CLUE]))
 
 
 @cache
-def _form_tails() -> str:
-    """Without the runs that some rules begin with, since counting those at every letter is ten times slower."""
-    return "|".join(re.sub(r"^\(\?:(?:\[\w+\])?(?:\[[^]]+\]|\\d)\{[\d,]+\}", "(?:", each) for each in _forms())
-
-
-@cache
-def _clue(pattern: str) -> Callable[[bytes], bool]:
+def _clue(pattern: str) -> _Clue:
     """Whether it may match, in one fast pass of Pydantic's regex engine. Upper bounds would slow that."""
     for exact, wider in (r"\(\?P<\w+>", "(?:"), (r"\(\?!\\w\)", ""), (r"\{(\d+),\d+\}", r"{\1,}"):
         pattern = re.sub(exact, wider, pattern)

@@ -1,6 +1,7 @@
 """One version of a Delta table, and the compare-and-swap commit that makes the next."""
 
 import re
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -13,8 +14,9 @@ from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.storage import Storage
 from tracelake.lakehouse.schemas import SCHEMAS
 
+_CHECKPOINT_INTERVAL = 10
 _PROPERTIES = {
-    "delta.checkpointInterval": "10",
+    "delta.checkpointInterval": str(_CHECKPOINT_INTERVAL),
     # Statistics on later columns would copy trace text into Delta's own log.
     "delta.dataSkippingNumIndexedCols": "1",
 }
@@ -48,8 +50,11 @@ class Table:
         self.successor: Table | None = None
         """What this process's commit made of it."""
         with self.guarded():
-            self._delta = delta or self._open_or_create()
-            self.version, self.id = self._delta.version(), str(self._delta.metadata().id)
+            delta = delta or self._open_or_create()
+            self.version, self.id = delta.version(), str(delta.metadata().id)
+        self._delta: DeltaTable | None = delta
+        self._files: list[str] | None = None
+        self._lock = threading.Lock()
         self._stamp = self.storage.stamp(_commit_file(self.version))
 
     def is_current(self) -> bool:
@@ -59,16 +64,20 @@ class Table:
         return self._stamp == self.storage.stamp(_commit_file(self.version))
 
     def files(self) -> list[str]:
-        return self._delta.file_uris()
+        if self._files is None:
+            with self._own_handle() as delta:
+                self._files = delta.file_uris()
+        return self._files
 
     def schema(self) -> pa.Schema:
-        return pa.schema(self._delta.schema().to_arrow())
+        with self._own_handle() as delta:
+            return pa.schema(delta.schema().to_arrow())
 
     def mark(self, name: str) -> int:
         """A number that was committed together with the rows, such as an offset. 0 if it never was."""
         if name not in self._marks:
-            with self.guarded():
-                self._marks[name] = self._delta.transaction_version(name) or 0
+            with self._own_handle() as delta:
+                self._marks[name] = delta.transaction_version(name) or 0
         return self._marks[name]
 
     def commit(
@@ -84,7 +93,7 @@ class Table:
             predicate = f"episode_id IN ({','.join(map(quoted, episode_ids))})"
         with self.guarded():
             write_deltalake(
-                delta := self.handle(),
+                delta := self._handle_to_commit(),
                 rows,
                 mode=mode,
                 predicate=predicate,
@@ -110,6 +119,21 @@ class Table:
         if str(delta.metadata().id) != self.id:
             raise Superseded(self.name)
         return delta
+
+    def _handle_to_commit(self) -> DeltaTable:
+        """Opening one takes half as long as a commit, so it gives up its own. A fresh one finds the last checkpoint."""
+        if self.version % _CHECKPOINT_INTERVAL == 0 or not self.is_current():
+            return self.handle()
+        self.files()
+        with self._own_handle() as delta:
+            self._delta = None
+        return delta
+
+    @contextmanager
+    def _own_handle(self) -> Iterator[DeltaTable]:
+        with self._lock, self.guarded():
+            self._delta = self._delta or self.handle()
+            yield self._delta
 
     @contextmanager
     def guarded(self) -> Iterator[None]:

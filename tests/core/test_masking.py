@@ -105,7 +105,7 @@ PIECES = [*CLUES.split("|"), *":= \"'\\\n\ud800", "\\n", *["A1B2C3D4" * 5] * 8]
 def test_the_quick_look_for_clues_hides_no_secret_from_the_patterns(text):
     quick = Masker().mask(text)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(secret_rules, "_any_clue", lambda: lambda _: True)
+        patch.setattr(secret_rules, "_first_clues", lambda: (lambda _: True,) * 2)
         patch.setattr(secret_rules, "_clue", lambda _: lambda _: True)
         assert quick == Masker().mask(text)
 
