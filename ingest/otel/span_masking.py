@@ -1,7 +1,7 @@
 """Masking a span. Its values may be bytes in base64, which would hide a secret from the rules."""
 
 import re
-from base64 import b64decode
+from base64 import b64decode, b64encode
 from functools import lru_cache
 from typing import Any
 
@@ -14,11 +14,11 @@ _MAX_NESTING = 128
 _LONGEST_NAME = 64
 
 
-def text_in_base64(value: str) -> str | None:
+def text_in_base64(value: str, errors: str = "strict") -> str | None:
     if not _BASE64.fullmatch(value):
         return None
     try:
-        return b64decode(f"{value}==", altchars=b"-_").decode()
+        return b64decode(f"{value}==", altchars=b"-_").decode(errors=errors)
     except ValueError:
         return None
 
@@ -26,9 +26,11 @@ def text_in_base64(value: str) -> str | None:
 class SpanMasker(Masker):
     """Base64 that hides a secret gives way to its masked text."""
 
-    def __init__(self, masker: Masker) -> None:
+    def __init__(self, masker: Masker, *, binary: bool = False) -> None:
+        """With `binary`, base64 of what is not text is masked too, and stays base64."""
         super().__init__(masker.patterns, masker.literals)
         self._plain, self._known = masker, lru_cache(maxsize=4096)(self._opened)
+        self._binary = binary
         self._resource: tuple[object, Object] = None, {}
 
     def mask(self, text: str) -> str:
@@ -55,4 +57,7 @@ class SpanMasker(Masker):
         if (masked := self._plain.mask(text)) == text and (hidden := text_in_base64(text)):
             opened: str = self._plain.mask_values(hidden, _MAX_NESTING)
             return text if opened == hidden else opened
+        if self._binary and masked == text and (hidden := text_in_base64(text, "surrogateescape")):
+            opened = self._plain.mask(hidden)
+            return text if opened == hidden else b64encode(opened.encode(errors="surrogateescape")).decode()
         return masked

@@ -191,6 +191,16 @@ def test_plain_text_in_base64_hides_no_secret_in_a_new_span_or_in_the_source_of_
                 assert named == {"a": masked, "b": [masked], "c": harmless}
 
 
+def test_bytes_that_are_not_text_hide_no_secret_in_the_source_of_an_old_span(lake):
+    hidden, harmless = (b64encode(each).decode() for each in (b"\xff token=Zq81xLmPd03", b"\xff\xd8 a picture"))
+    fields = next(json_spans(otlp([made("model", 1, {})]))) | {"attributes": {"a": hidden, "b": harmless}}
+    old = sealed_span(lake.home, SpanSealer(lake.home).seal(fields).episode_id, SpanReceived(**fields))
+    lake.home.log.append(signed_records(lake.home, [old]))
+    with Reader(lake.home.path) as reader:
+        [shown] = reader.source(old.episode_id)
+    assert shown["attributes"] == {"a": b64encode(b"\xff token=[masked]").decode(), "b": harmless}
+
+
 @pytest.mark.parametrize(
     ("said", "text", "unread"),
     [

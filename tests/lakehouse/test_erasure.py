@@ -13,6 +13,7 @@ from traces import chat, import_records, otlp, span, spans
 
 from tracelake.evaluation.annotations import Annotation, annotate
 from tracelake.ingest import Recorder
+from tracelake.ingest.lakes import open_lake
 from tracelake.ingest.otel.receiver import JSON, receive
 from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.materializer import erasure
@@ -131,6 +132,16 @@ def test_a_purged_trace_does_not_come_back_by_import_or_by_otlp(lake):
         assert import_records(lake, request).already_there == 1
         assert b"was purged" in server.ask("/v1/traces", json.dumps(request).encode(), Content_Type=JSON).body
     assert places_of(lake.home) == set()
+
+
+def test_a_trace_still_verifies_alone_once_another_that_shares_its_signature_is_purged(lake):
+    other = [each | {"traceId": "cd" * 16} for each in spans()]
+    receive(lake.home, json.dumps(otlp(spans(note=SECRET) + other)).encode(), JSON, gzipped=False)
+    assert sql(lake, "SELECT count(DISTINCT signature) FROM events") == [(1,)]
+    [gone] = lake.matching(f"episode_id <> '{(kept := 'tr-' + 'cd' * 16)}'")
+    purge(lake, None, [gone])
+    assert [*open_lake(lake.home).records([gone, kept])] == [kept]
+    assert (places_of(lake.home), audit(lake).faults) == (set(), [])
 
 
 def test_erasing_without_a_signed_purge_fails_the_audit(lake):
