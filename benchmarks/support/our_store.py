@@ -52,8 +52,8 @@ def record(lake: Lake, lanes: list[list[agent_steps.Episode]], buffer: int = 0) 
     return began
 
 
-def rate_by_recorder(lake: Lake, episodes: int, buffer: int = 0) -> float:
-    with command(lake, "materialize", "--interval=0.05"):
+def rate_by_recorder(lake: Lake, episodes: int, buffer: int = 0, interval: float = 1) -> float:
+    with command(lake, "materialize", f"--interval={interval}"):
         return _warm_rate(lake, episodes, lambda lanes: record(lake, lanes, buffer))
 
 
