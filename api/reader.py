@@ -21,8 +21,9 @@ from tracelake.ingest.otel.span_masking import SpanMasker
 from tracelake.lakehouse import status
 from tracelake.lakehouse.lake import Lake, OfflineLake
 from tracelake.lakehouse.materializer import rows
-from tracelake.lakehouse.query import Row
+from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.lakehouse.reading import EPISODE_OF
+from tracelake.lakehouse.table import Table
 from tracelake.lakehouse.upkeep.maintenance import keep_up
 from tracelake.lakehouse.upkeep.overlay import overlaid
 from tracelake.lakehouse.upkeep.relocation import move_log, move_tables
@@ -43,6 +44,7 @@ class Reader:
     ) -> None:
         self.path = Path(path or os.environ.get("TRACELAKE_HOME") or ".tracelake").expanduser()
         self._progress, self._note = progress or ProgressBars(), note or display.note
+        self._snapshots: dict[tuple[Table, ...], Snapshot] = {}
         with ExitStack() as cleanup:
             home = cleanup.enter_context(overlaid(cleanup.enter_context(Home(self.path))))
             self._open: Lake | None = open_lake(home)
@@ -62,7 +64,7 @@ class Reader:
         return f"tracelake.open({str(self.path)!r})"
 
     def close(self) -> None:
-        self._open = None
+        self._open, self._snapshots = None, {}
         self._cleanup.close()
 
     @property
@@ -77,8 +79,12 @@ class Reader:
 
     def sql(self, query: str, *parameters: object) -> pa.Table:
         """One SELECT, in DuckDB's dialect, with a parameter for each `?`."""
-        with self._reading().snapshot() as snapshot:
-            return snapshot.select_table(query, *parameters)
+        tables = self._reading().tables_now()
+        # Binding its views takes as long as a small query, so a snapshot serves until a table changes.
+        snapshot = self._snapshots.pop(tables, None) or Snapshot(tables, views=True, confined=True)
+        found = snapshot.select_table(query, *parameters)
+        self._snapshots = {tables: snapshot}
+        return found
 
     @contextmanager
     def sql_rows(self, query: str) -> Iterator[tuple[list[str], Iterator[tuple[object, ...]]]]:
@@ -121,7 +127,7 @@ class Reader:
         ]
         kept = [json.loads(each.record) for each in payloads if isinstance(each, SourceKept)]
         # 0.3.0 stored bytes as base64, without masking them.
-        masker = SpanMasker(self.home.masker)
+        masker = SpanMasker(self.home.masker, binary=True)
         spans = [masker.mask_span(each.model_dump(mode="json")) for each in payloads if isinstance(each, SpanReceived)]
         if not spans and not kept:
             raise BadInput(f"{episode_id} was not imported; its events are in the table `events`")

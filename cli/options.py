@@ -101,6 +101,11 @@ class Common:
 
         return self.cleanup.enter_context(Reader(self.home_path, self.kafka, self.lake_uri, note=note))
 
+    def for_tables(self) -> "Client":
+        """For a command that loads no model and no environment."""
+        tune_for_queries()
+        return self.home
+
     def for_models(self) -> "Client":
         tune_for_models()
         return self.home

@@ -36,6 +36,10 @@ class Lake(Tables):
             return Snapshot(self._whole(names), memory=memory)
         return Snapshot(self._whole(), views=True, confined=True, memory=memory)
 
+    def tables_now(self) -> tuple[Table, ...]:
+        """Those that `snapshot` would show. While they are equal, so is what it shows."""
+        return tuple(self._whole())
+
     def rows(self, table: str, query: str, *parameters: object) -> list[Row]:
         with self.snapshot(table) as snapshot:
             return snapshot.rows(query, *parameters)

@@ -50,8 +50,7 @@ class Snapshot:
         local = (each for each in tables if isinstance(each.storage, Folder))
         files = tuple(file for each in local for file in each.files()) if confined else None
         if memory:
-            self._database = _Database(files, memory)
-            self._closing.callback(self._database.close)
+            self._database = self._closing.enter_context(_database_of_its_own(files, memory))
         else:
             self._database = _shared_database() if files is None else _last_confined_database(files)
         self.connection = self._closing.enter_context(self._database.connection.cursor())
@@ -120,8 +119,8 @@ class Snapshot:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._closing.close()
+    def __exit__(self, *error: Any) -> None:
+        self._closing.__exit__(*error)
 
     def execute(self, query: str, *parameters: object) -> duckdb.DuckDBPyConnection:
         with _damage_reported():
@@ -249,6 +248,20 @@ class _Database:
 
 
 _shared_database, _last_confined_database = cache(_Database), lru_cache(maxsize=1)(_Database)
+_idle: dict[object, _Database] = {}
+
+
+@contextmanager
+def _database_of_its_own(files: tuple[str, ...] | None, memory: str) -> Iterator[_Database]:
+    """A limit on memory holds for a whole database. The last confined one that ended well serves the next page too."""
+    with ExitStack() as closing:
+        database = _idle.pop((files, memory), None) or _Database(files, memory)
+        closing.callback(database.close)
+        yield database
+        if files is not None:
+            closing.pop_all()
+            _idle.clear()
+            _idle[files, memory] = database
 
 
 def _words(query: str) -> set[str]:

@@ -11,9 +11,9 @@ from tracelake.lakehouse.schemas import DERIVED
 from tracelake.lakehouse.table import Table
 from tracelake.lakehouse.tables import Tables
 from tracelake.lakehouse.upkeep.dead_letters import unsettled
-from tracelake.lakehouse.watermarks import POSITION, source_of, stored_offsets, watermarks
+from tracelake.lakehouse.watermarks import POSITION, is_all_trusted, source_of, stored_offsets, watermarks
 from tracelake.stream.home import Home
-from tracelake.stream.payloads import PAYLOAD_TYPES
+from tracelake.stream.payloads import SIGNED_BY
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Lag:
 
 
 def lag(lake: Tables) -> Lag:
+    lake.open_derived()
     log, tables = lake.home.log, {name: lake.table(name) for name in DERIVED}
     # In this order, so that neither a commit nor a trim can come between and look like a loss.
     starts, events, ends = log.starts(), lake.table("events"), log.ends()
@@ -75,10 +76,11 @@ def omissions(lake: Tables) -> list[str]:
 
 
 def _untrusted_signatures(lake: Tables) -> int:
+    if is_all_trusted(events := lake.table("events"), lake.home.trust):
+        return 0
     query = "SELECT signer, type, count(*) AS found FROM events WHERE signer IS NOT NULL GROUP BY ALL"
-    roles = {kind.type: kind.signed_by for kind in PAYLOAD_TYPES.values()}
-    found = _counted(lake.table("events"), query)
-    known = [(signer, role, count) for signer, kind, count in found if (role := roles.get(kind))]
+    found = _counted(events, query)
+    known = [(signer, role, count) for signer, kind, count in found if (role := SIGNED_BY.get(kind))]
     return sum(count for signer, role, count in known if not lake.home.trust.allows(signer, role))
 
 

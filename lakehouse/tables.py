@@ -1,12 +1,17 @@
 """A home's tables as they are stored, however far behind the log. Readers use `Lake`, which keeps them fresh."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from tracelake.lakehouse.query import Snapshot
 from tracelake.lakehouse.reading import Assembler, EventReader
+from tracelake.lakehouse.schemas import DERIVED
 from tracelake.lakehouse.table import Table
-from tracelake.lakehouse.watermarks import POSITION
+from tracelake.lakehouse.watermarks import POSITION, SOURCE
 from tracelake.stream.episode_events import Payload
 from tracelake.stream.event import Event
 from tracelake.stream.home import Home
+
+_OPENED_AT_ONCE = 8
 
 
 class Tables:
@@ -21,6 +26,12 @@ class Tables:
             table = table.successor
         self._opened[key] = table = table if table and table.is_current() else Table(self.home.tables, name)
         return table
+
+    def open_derived(self) -> None:
+        """Side by side, which only saves time: deltalake spends most of an opening waiting for its own threads."""
+        if names := [name for name in DERIVED if (self.home.tables.uri, name) not in self._opened]:
+            with ThreadPoolExecutor(_OPENED_AT_ONCE) as threads:
+                list(threads.map(lambda name: [*map(self.table(name).mark, (SOURCE, POSITION))], names))
 
     @property
     def length(self) -> int:

@@ -17,6 +17,8 @@ REBUILDS = "tracelake:rebuilds"
 """Of `events`. Raising it has the derived tables built again."""
 PURGE_SEEN, PURGE_ERASED, PURGE_DONE = "tracelake:purge-seen", "tracelake:purge-erased", "tracelake:purge-done"
 """The position after the last purge that has arrived; that `events` shows; and that left no old file behind."""
+ALL_TRUSTED = "tracelake:all-trusted"
+"""Of `events`. It spares each reader a search for signatures that do not count."""
 
 
 def stored_offsets(table: Table, log: Log, partitions: Iterable[int]) -> dict[int, int]:
@@ -37,6 +39,16 @@ def quiet_since(name: str) -> str:
 
 def source_of(events: Table, trust: Trust) -> int:
     return derive_seed(events.id, events.mark(REBUILDS), trust, REVISION)
+
+
+def trusted_up_to(position: int, trust: Trust) -> int:
+    """The value of `ALL_TRUSTED`. It lapses if the keys change, or a writer adds events and leaves it as it is."""
+    return derive_seed(position, trust) if position else 0
+
+
+def is_all_trusted(events: Table, trust: Trust) -> bool:
+    """False if that is not known."""
+    return events.mark(ALL_TRUSTED) == trusted_up_to(events.mark(POSITION), trust)
 
 
 def are_whole(tables: Mapping[str, Table], events: Table, trust: Trust) -> bool:

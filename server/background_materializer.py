@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from tracelake.core.errors import TracelakeError
-from tracelake.core.process import collect_less_often
+from tracelake.core.process import collect_less_often, tune_for_queries
 from tracelake.core.storage import Storage
 from tracelake.ingest.lakes import open_lake
 from tracelake.ingest.rereading import read_episode
@@ -112,6 +112,7 @@ def _work(home_path: Path, scratch_tables: Storage | None, server: Connection) -
     """It ends when the server does, however that ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     collect_less_often()
+    tune_for_queries()
     with suppress(EOFError, ConnectionError):
         server.recv()
         try:

@@ -20,6 +20,7 @@ PAYLOAD_TYPES: dict[tuple[str, int], type[Payload]] = {
     for kind in (*Payload.__subclasses__(), *ControlPayload.__subclasses__())
     if kind is not ControlPayload
 }
+SIGNED_BY = {kind.type: kind.signed_by for kind in PAYLOAD_TYPES.values() if kind.signed_by}
 
 
 def write_payload(payload: Payload, blobs: Blobs) -> str:

@@ -26,11 +26,11 @@ def annotate(
     if file:
         if episodes or remove or (value, where, comment) != (None, None, None):
             raise BadInput("--from takes episodes and values from the file; beside it, give only --name and --author")
-        count = common.home.annotate_from(file, name=name, author=author)
+        count = common.for_tables().annotate_from(file, name=name, author=author)
     elif name is None or remove == (value is not None):
         raise BadInput("give --name with either --value or --remove, or give --from")
     else:
-        count = common.home.annotate(
+        count = common.for_tables().annotate(
             *episodes or (), name=name, value=value, where=where, comment=comment, author=author
         )
     common.answer({"annotations": count}, f"{count} {'removals' if remove else 'annotations'} are recorded.")
@@ -44,5 +44,5 @@ def price(
     cached: Annotated[float | None, typer.Option(min=0, help="The same for cached tokens, if they cost less.")] = None,
 ) -> None:
     """Set what a model costs you, for the turns whose source gave no cost."""
-    turns = common.home.set_price(model, input=reading, output=writing, cached=cached)
+    turns = common.for_tables().set_price(model, input=reading, output=writing, cached=cached)
     common.answer({"turns": turns}, f"The price is recorded. It applies to {turns} turns so far.")

@@ -14,7 +14,7 @@ _COLUMNS = ("incident_id", "status", "environment", "episode_id", "time", "reaso
 
 def list_incidents(common: Common) -> None:
     """List the incidents, open and closed."""
-    rows = common.home.incidents()
+    rows = common.for_tables().incidents()
     if common.as_json:
         print_json(rows)
     else:
@@ -23,7 +23,7 @@ def list_incidents(common: Common) -> None:
 
 def show(common: Common, incident_id: Id) -> None:
     """Print an incident, with the transcript of its quarantined episode."""
-    incident, record = common.home.incident(incident_id)
+    incident, record = common.for_tables().incident(incident_id)
     if common.as_json:
         print_json(incident)
         return
@@ -41,4 +41,4 @@ def close(
     reason: Annotated[str, typer.Option(metavar="TEXT", help="What was found, and what was done about it.")],
 ) -> None:
     """Close an incident, so that its environment gets tasks again. The episode stays quarantined."""
-    common.answer(common.home.close_incident(incident_id, reason), f"{incident_id} is closed.")
+    common.answer(common.for_tables().close_incident(incident_id, reason), f"{incident_id} is closed.")

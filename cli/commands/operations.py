@@ -42,7 +42,7 @@ def maintain(
     ] = False,
 ) -> None:
     """Compact and clean up now. This also happens by itself."""
-    before, after = common.home.maintain(everything=everything)
+    before, after = common.for_tables().maintain(everything=everything)
     if common.as_json:
         print_json({"bytes_before": before, "bytes": after})
     else:
@@ -55,7 +55,7 @@ def backup(common: Common, out: Annotated[Path, typer.Option(metavar="FILE", hel
     """Write the home's events, blobs, checkpoints, settings and private key to one file. Writers may go on."""
     if not (common.home_path / "key.pem").exists():
         raise BadInput(f"--home {common.home_path}: there is no home to back up")
-    manifest = common.home.back_up(out)
+    manifest = common.for_tables().back_up(out)
     if common.as_json:
         print_json({"out": out, **vars(manifest)})
     else:
@@ -76,7 +76,7 @@ def restore(common: Common, file: Annotated[Path, typer.Argument(metavar="FILE",
 
 def retry_letters(common: Common) -> None:
     """Read the dead letters again, as after an upgrade. Exits 1 if some still cannot be read."""
-    recovered, left = common.home.retry_dead_letters()
+    recovered, left = common.for_tables().retry_dead_letters()
     common.answer(
         {"recovered": recovered, "left": left}, f"{recovered} were recovered, and {left} still cannot be read."
     )
@@ -86,7 +86,7 @@ def retry_letters(common: Common) -> None:
 
 def discard_letters(common: Common, reason: Reason) -> None:
     """Give up on the dead letters, so that `audit` passes again. They stay in their table."""
-    count = common.home.discard_dead_letters(reason)
+    count = common.for_tables().discard_dead_letters(reason)
     common.answer({"discarded": count}, f"{count} were discarded.")
 
 
@@ -108,5 +108,5 @@ def audit(common: Common) -> None:
 
 def views(common: Common) -> None:
     """Print Spark SQL that defines this home's tables and views."""
-    script = common.home.spark_views()
+    script = common.for_tables().spark_views()
     common.answer(script.strip().removesuffix(";").split(";\n\n"), script)

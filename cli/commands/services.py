@@ -46,9 +46,9 @@ def materialize(
     """Keep the tables up to date with the log, and clean up. Any number may run at once."""
     stop_on_sigterm()
     if once or skip_gap:
-        events = common.home.materialize(skip_gap=skip_gap)
+        events = common.for_tables().materialize(skip_gap=skip_gap)
     else:
-        events = common.home.materialize_until_interrupted(interval)
+        events = common.for_tables().materialize_until_interrupted(interval)
     common.answer({"events": events}, f"{events} events")
 
 

@@ -8,7 +8,6 @@ import typer
 from tracelake.cli.options import WHERE, Common, Split
 from tracelake.cli.printing import print_json, say
 from tracelake.core.errors import BadInput
-from tracelake.core.process import tune_for_queries
 
 _FORMATS = (
     "atif, openai and parquet write episodes; hf writes a Transformers model, with LoRA merged; "
@@ -25,8 +24,7 @@ def import_traces(
     split: Annotated[Split | None, typer.Option(help="Only `train` can ever be trained on.")] = None,
 ) -> None:
     """Import chat messages, OTLP, ATIF, Inspect, ShareGPT and the traces of coding agents. Exits 2 on a bad record."""
-    tune_for_queries()
-    report = common.home.import_traces(paths, dataset=dataset, split=split)
+    report = common.for_tables().import_traces(paths, dataset=dataset, split=split)
     if common.as_json:
         print_json(vars(report))
     else:

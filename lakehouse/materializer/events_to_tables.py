@@ -32,6 +32,7 @@ def materialize(tables: Tables, partitions: Collection[int] | None = None) -> No
 
 def derive(tables: Tables) -> None:
     end = tables.length
+    tables.open_derived()
     with erasure.purges_carried_out(tables):
         _rebuild_if_a_blob_is_back(tables)
         until_done(partial(_derive_range, tables, end))

@@ -16,12 +16,20 @@ from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.table import Table, until_done
 from tracelake.lakehouse.tables import Tables
-from tracelake.lakehouse.watermarks import POSITION, PURGE_SEEN, offset_marks, stored_offsets
+from tracelake.lakehouse.watermarks import (
+    ALL_TRUSTED,
+    POSITION,
+    PURGE_SEEN,
+    is_all_trusted,
+    offset_marks,
+    stored_offsets,
+    trusted_up_to,
+)
 from tracelake.stream.chain import is_trusted
 from tracelake.stream.control_events import EpisodesPurged
 from tracelake.stream.event import Event
 from tracelake.stream.log.base import Log, Offsets, Record
-from tracelake.stream.payloads import read_record
+from tracelake.stream.payloads import SIGNED_BY, read_record
 
 BATCH_RECORDS = 16_000
 
@@ -60,8 +68,12 @@ def ingest_batch(tables: Tables, log: Log, goal: Offsets) -> bool:
     if batch.next_offsets != start:
         new = [*arrived.values()]
         marks = offset_marks(log, batch.next_offsets) | {POSITION: position + len(new)}
-        if any(event.type == EpisodesPurged.type and is_trusted(event, tables.home.trust) for event, _ in new):
+        trust = tables.home.trust
+        if any(event.type == EpisodesPurged.type and is_trusted(event, trust) for event, _ in new):
             marks[PURGE_SEEN] = marks[POSITION]
+        signed = {(event.signer, SIGNED_BY.get(event.type)) for event, _ in new if event.signer}
+        if is_all_trusted(table, trust) and all(trust.allows(signer, role) for signer, role in signed if role):
+            marks[ALL_TRUSTED] = trusted_up_to(marks[POSITION], trust)
         table.commit(_event_rows(new, log, position), marks)
     return all(batch.next_offsets[partition] >= end for partition, end in goal.items())
 

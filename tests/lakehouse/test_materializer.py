@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from commands import spawn, tracelake, wait_for
 from deltalake import DeltaTable
@@ -16,7 +17,8 @@ from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.materializer import log_to_events as ingestion
 from tracelake.lakehouse.schemas import DERIVED, SCHEMAS
-from tracelake.lakehouse.table import Table
+from tracelake.lakehouse.status import omissions
+from tracelake.lakehouse.table import Superseded, Table
 from tracelake.lakehouse.upkeep.relocation import move_tables
 from tracelake.lakehouse.watermarks import POSITION
 from tracelake.replay.corrections.standing import Standing
@@ -25,6 +27,8 @@ from tracelake.stream.control_events import EpisodesWithdrawn, IncidentClosed
 from tracelake.stream.episode_events import EpisodeEnded, EpisodeStarted
 from tracelake.stream.event import Event
 from tracelake.stream.home import Home
+from tracelake.stream.journal import Journal
+from tracelake.stream.keys import SigningKey
 
 TASKS = [f"train-{index}" for index in range(6)]
 
@@ -101,6 +105,25 @@ def test_a_crash_between_two_tables_shows_no_part_of_an_episode(lake, monkeypatc
     record(lake.home)
     assert_exactly_once(lake, 7)
     assert sql(lake, "SELECT count(*) FROM dead_letters") == [(1,)]
+
+
+def test_a_table_stays_as_it_was_after_its_commit_and_cannot_commit_twice(lake):
+    rows = pa.Table.from_pylist([{"episode_id": "a"}], SCHEMAS["labels"])
+    for number in range(3):
+        (table := lake.table("labels")).commit(rows, {f"mark-{number}": 1})
+        assert (len(table.files()), table.mark(f"mark-{number}")) == (number, 0)
+        with pytest.raises(Superseded):
+            table.commit(rows, {})
+    assert len(DeltaTable(table.storage.uri).file_uris()) == 3
+
+
+def test_a_strangers_signature_is_noticed_before_and_after_trusted_ones(lake):
+    closed, noticed = IncidentClosed(incident_id="none", reason="Any signed event."), []
+    for key in (own := lake.home.key, SigningKey(), own):
+        Journal(lake.home.log, lake.home.blobs, key).new_stream("ctl", None).record(closed)
+        lake.refresh(events_only=True)
+        noticed.append(["does not trust 1 " in each for each in omissions(lake)])
+    assert noticed == [[], [True], [True]]
 
 
 def start_materializer(lake):

@@ -1,6 +1,7 @@
 import pytest
 from playing import play, sql
 
+from tracelake.api.reader import Reader
 from tracelake.core.errors import BadInput
 
 CONTRACT = {
@@ -20,6 +21,17 @@ CONTRACT = {
     "incidents": "incident_id",
     "dead_letters": "record error",
 }
+
+
+def test_an_open_home_sees_new_episodes_and_outlasts_a_bad_query(lake):
+    with Reader(lake.home.path) as home:
+        counts = [home.sql(query := "SELECT count(*) AS found FROM episodes")["found"][0].as_py()]
+        play(lake)
+        for _ in range(2):
+            counts += home.sql(query)["found"].to_pylist() + home.sql(query)["found"].to_pylist()
+            with pytest.raises(BadInput, match="nothing"):
+                home.sql("SELECT nothing FROM episodes")
+    assert counts == [0, 1, 1, 1, 1]
 
 
 def test_a_new_home_has_every_table_and_column(lake):
