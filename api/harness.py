@@ -87,7 +87,7 @@ class Harness(Runs):
                 raise TracelakeError(
                     "an endpoint has no release; name the policy that it serves with --serves, or give --unreleased"
                 )
-            return EndpointAgent(endpoint, 0), PolicySettings(budget=Budget(**ENDPOINT_BUDGET))
+            return EndpointAgent(endpoint, 0), PolicySettings(budget=Budget.model_validate(ENDPOINT_BUDGET))
         if serves and not endpoint:
             raise BadInput("--serves names the policy behind an endpoint, and this is no URL#MODEL")
         require_learner()

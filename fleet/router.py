@@ -22,6 +22,7 @@ from tracelake.stream.control_events import (
 from tracelake.stream.episode_events import Revisions
 
 _MAX_LOSSES = 5
+_ASSIGNMENTS_A_REST = 4000
 
 
 class Router:
@@ -107,7 +108,7 @@ class Router:
                 if holds():
                     return
                 self._turn_over()
-            time.sleep(self._pool.rest_seconds)
+            time.sleep(self._rest_seconds)
 
     def accept(self, purpose: Purpose, settled: Mapping[str, EpisodeRef]) -> None:
         """Make these the episodes that count. Until then, a resume plays those with no reward again."""
@@ -122,7 +123,7 @@ class Router:
 
         def keep_going() -> None:
             try:
-                while not stopping.wait(self._pool.rest_seconds):
+                while not stopping.wait(self._rest_seconds):
                     with self._turn:
                         self._turn_over(issue=len(self.ended_groups) < self.enough_groups)
             except Exception as error:
@@ -135,6 +136,11 @@ class Router:
         finally:
             stopping.set()
             thread.join()
+
+    @property
+    def _rest_seconds(self) -> float:
+        """A poll looks at every assignment that is out, so a large fleet is polled less often."""
+        return self._pool.rest_seconds * max(1, (len(self._wanted) - len(self._backlog)) / _ASSIGNMENTS_A_REST)
 
     def _turn_over(self, *, issue: bool = True) -> None:
         fair_share = len(self._backlog) / max(1, self._pool.size)
