@@ -1,4 +1,4 @@
-"""Resets and teardowns of the jailed environments and the investigations while workers are killed, and what the jail adds to a tool call.
+"""Resets and teardowns of jails and investigations while workers are killed, and what the jail adds to a tool call.
 
 The peer is a bare start of bubblewrap. `ratio` is its time over the time of a `shell` call, so the aim of adding
 under ten times a bare start is a ratio above 0.1. Run it as a user other than root. It exits 1 if over 0.1% of the
