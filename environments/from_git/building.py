@@ -46,6 +46,8 @@ def build(repository: Path, out: Path, options: Options, progress: Progress, not
     _require_python(history, commits[0])
     if not (name := f"git/{out.resolve().name}").isprintable():
         raise BadInput(f"--out {out}: its name becomes the environment's, and must be printable")
+    if file := next((each for each in out.parents if each.is_file()), None):
+        raise BadInput(f"--out {out}: {file} is a file, and no folder")
     require_bubblewrap()
     with new_folder(out) as draft:
         store = TaskStore(draft)

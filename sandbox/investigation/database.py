@@ -1,5 +1,6 @@
 """Evidence as SQLite tables, which an agent's SQL can read and nothing more."""
 
+import re
 import sqlite3
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
@@ -16,6 +17,9 @@ _MAX_ROWS, _MAX_SUMMARIES, _MAX_VALUE_BYTES, _MAX_COLUMNS = 50, 40, 16_384, 64
 _INSTRUCTIONS_AT_ONCE, _MAX_ROUNDS = 1000, 1000
 _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE, sqlite3.SQLITE_FUNCTION}
 _REFUSED_FUNCTIONS = {"load_extension", "random", "randomblob", "zeroblob"}
+_CLOCK = re.compile(
+    r"""['"](now|localtime)['"]|\bcurrent_(date|time)|\b(date|time|datetime|julianday|unixepoch)\(\s*\)""", re.I
+)
 
 
 def database_of(tables: Mapping[str, tuple[Sequence[str], Iterable[Sequence[object]]]]) -> bytes:
@@ -45,6 +49,8 @@ def opened(database: bytes) -> sqlite3.Connection:
 
 def answer(database: bytes, sql: str) -> str:
     """The first rows, under a line of column names."""
+    if _CLOCK.search(sql):
+        raise ToolError("there is no clock here, as a replay would read another time; use the times in the evidence")
     with closing(opened(database)) as connection:
         try:
             cursor = connection.execute(sql)

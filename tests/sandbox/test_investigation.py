@@ -162,6 +162,35 @@ def test_a_record_is_shown_only_by_the_evidence(pairs, showing):
     assert Sightings(steps_of(*pairs)).steps_showing(Record("E17", Event("logon", 0), ("heron",))) == showing
 
 
+@pytest.mark.parametrize(
+    ("pair", "showing"),
+    [
+        (("echo 120; cat hosts", "120\nheron\noak"), []),
+        (("read port 120", "120 heron oak"), [1]),
+        (("read --verbose", "frame 120\nheron\noak"), [1]),
+    ],
+)
+def test_an_echoed_number_is_no_record(pair, showing):
+    assert Sightings(steps_of(pair)).steps_showing(Record("120", Event("flow", 0), ("heron", "oak"))) == showing
+
+
+def test_many_records_of_one_event_make_no_room_for_guesses(lake, monkeypatch):
+    def render(self, story, events, planted):
+        evidence, cause = RENDER(self, story, events, planted), story.leads[0].causes[0]
+        return replace(evidence, records=[*evidence.records, *(Record(f"X{n}", cause) for n in range(20))])
+
+    monkeypatch.setattr(Small, "render", render)
+    task = task_with(environment := Small(), "benign")
+    every = [each.id for each in environment.truth(task).evidence.records]
+    assert "records_relevant" in failed(played(lake, environment, task, lambda _: close_case("benign", [], every)))
+
+
+def test_a_report_of_no_change_dismisses_too(lake):
+    told = call("report", outcome="no_change", summary="", evidence=[1])
+    script = altered(ENVIRONMENT, lambda each: [told if each.tool == "report" else each])
+    assert NOT_REACHED in failed(played(lake, ENVIRONMENT, task_with(ENVIRONMENT, "escalate", goal="dismiss"), script))
+
+
 def test_what_was_cut_from_an_observation_was_not_shown():
     [step] = steps_of(("cat log", "first E17"))
     assert not Sightings([replace(step, shown_chars=5)]).steps_showing(Record("E17", Event("logon", 0)))
@@ -196,6 +225,8 @@ def test_a_path_is_found_if_and_only_if_the_cited_events_hold_one(data):
         "VACUUM INTO 'x.db'",
         "SELECT 1; SELECT 2",
         "SELECT randomblob(9)",
+        "SELECT strftime('%f', 'NOW')",
+        "SELECT current_timestamp",
         "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM r) SELECT count(*) FROM r",
         "WITH RECURSIVE r(s) AS (SELECT 'a' UNION ALL SELECT s || s FROM r) SELECT s FROM r",
         "SELECT '\0'",

@@ -9,7 +9,7 @@ from tracelake.rollout.config import Budget
 
 
 def task_with(environment, *tags, without=("injected",), goal=None, split="train"):
-    for task_id in environment.task_ids(split):
+    for task_id in (f"{split}-{number}{suffix}" for number in range(3000) for suffix in ("", "-injected")):
         has = set(environment.tags_of(task_id))
         if has >= set(tags) and (goal or has.isdisjoint(without)):
             task = environment.task(task_id)
