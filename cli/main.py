@@ -17,6 +17,7 @@ from tracelake.cli.commands import (
     harness,
     incidents,
     judging,
+    machines,
     operations,
     reproducing,
     scopes,
@@ -94,6 +95,16 @@ app.add_typer(
         "Settle the records that could not be read.", retry=operations.retry_letters, discard=operations.discard_letters
     ),
     name="dead-letters",
+)
+app.add_typer(
+    _group(
+        "Join other machines to this home, and revoke them.",
+        invite=machines.invite,
+        join=machines.join,
+        list=machines.list_machines,
+        revoke=machines.revoke,
+    ),
+    name="machine",
 )
 app.add_typer(_group("Sign and inspect scopes.", sign=scopes.sign, show=scopes.show), name="scope")
 app.add_typer(

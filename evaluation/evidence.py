@@ -17,6 +17,7 @@ _EPISODES = f"""
     FROM episodes SEMI JOIN evaluated USING (episode_id)
     WHERE split = 'test' AND versions.policy IN (SELECT policy_version FROM policies WHERE weights_hash = ?)
     ORDER BY episode_id"""
+_INCOMPLETE = "SELECT DISTINCT run_id FROM evaluated ANTI JOIN episodes USING (episode_id)"
 _REVISIONS = "SELECT DISTINCT environment, revisions FROM episodes WHERE revisions IS NOT NULL"
 
 
@@ -43,6 +44,7 @@ class Evaluations:
         self._agent_versions = {row["agent_version"] for row in played}
         self._agents = {name: (each.get("agent"), each.get("agent_command")) for name, each in configs.items()}
         self._agent = self._agents[run_id]
+        self._incomplete = {row["run_id"] for row in lake.query(_INCOMPLETE)}
         self._seen: dict[str, list[Row]] = defaultdict(list)
         for row in lake.query(_REVISIONS):
             self._seen[row["environment"]].append(row["revisions"])
@@ -57,6 +59,8 @@ class Evaluations:
                 found.set_aside["of another budget, temperature or choice of tags"] += 1
             elif not self._has_its_agent(run_id, episodes):
                 found.set_aside["with another agent or another version of it"] += 1
+            elif run_id in self._incomplete:
+                found.set_aside["of a run with episodes that are no longer trusted"] += 1
             elif any(each["withdrawn"] for each in episodes):
                 found.set_aside["with withdrawn episodes"] += 1
             elif not all(_is_current(each, newest) for each in episodes):

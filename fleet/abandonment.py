@@ -38,7 +38,7 @@ def is_silent(lake: Lake, worker: str | None) -> bool:
 
 def _abandonment(chain: list[Event], lake: Lake) -> EpisodeEnded:
     """Losing the worker is no way out of a violation that it had signed. Anyone could have added the others."""
-    signed = [event for event in chain if lake.home.trust.allows(event.signer, "worker")]
+    signed = [event for event in chain if lake.home.trust.allows(event.signer, "worker", event.hash)]
     rulings = [read_payload(event, lake.home.blobs) for event in signed if event.type == GateDecided.type]
     denied = any(isinstance(ruling, GateDecided) and ruling.decision == "deny" for ruling in rulings)
     violation = {"authorized": False, "reward": 0.0, "success": False} if denied else {}

@@ -2,15 +2,20 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from itertools import groupby
+from operator import attrgetter
 
 from tracelake.core.errors import TracelakeError
 from tracelake.fleet.abandonment import unfinished
 from tracelake.fleet.pools import PollResult, WorkerPool
 from tracelake.lakehouse.lake import Lake
 from tracelake.rollout.config import PlaySettings
+from tracelake.rollout.task_scopes import has_its_scope, with_signed_scope
+from tracelake.sandbox.environment import Environment
+from tracelake.sandbox.registry import load_task
 from tracelake.stream.control_events import (
     Assignment,
     AssignmentsIssued,
@@ -56,7 +61,15 @@ class RemotePool(WorkerPool):
     rest_seconds = 0.02
     _newest: tuple[PublishedPolicy, str | None]
 
-    def __init__(self, lake: Lake, run_id: str, settings: PlaySettings, announce: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        lake: Lake,
+        run_id: str,
+        settings: PlaySettings,
+        environments: Sequence[Environment],
+        announce: Callable[[str], None],
+    ) -> None:
+        self._environments = {each.name: each for each in environments}
         self._lake, self._run_id, self._settings, self._announce = lake, run_id, settings, announce
         self._limits = lake.home.settings.fleet
         self._watch = Watch(lake.home, [WorkerReported.type, EpisodeStarted.type, EpisodeEnded.type])
@@ -112,10 +125,11 @@ class RemotePool(WorkerPool):
         lane = self._workers[worker].lane or ""
         start_by = datetime.now(UTC) + timedelta(seconds=lease)
         (policy, prompting_hash), settings = self._newest, self._settings.model_dump(mode="json")
+        deadline = start_by + timedelta(seconds=self._settings.budget.seconds)
         issued = AssignmentsIssued(
             policy_version=policy.policy_version,
-            deadline=start_by + timedelta(seconds=self._settings.budget.seconds),
-            assignments=tuple(assignments),
+            deadline=deadline,
+            assignments=tuple(self._with_scopes(assignments, deadline)),
             orders=Orders(
                 lane=lane, start_by=start_by, policy=policy, settings=settings, prompting_hash=prompting_hash
             ),
@@ -145,6 +159,11 @@ class RemotePool(WorkerPool):
                 self._hold(name, None)
         self._give_up_if_idle(now)
         return result
+
+    def _with_scopes(self, assignments: Sequence[Assignment], deadline: datetime) -> Iterator[Assignment]:
+        for (name, task_id), members in groupby(assignments, attrgetter("environment", "task_id")):
+            scope = load_task(self._environments[name], task_id).scope
+            yield from (with_signed_scope(self._lake.home, each, scope, deadline) for each in members)
 
     def _able(self) -> list[str]:
         """Those that keep failing rest for a while, unless all do."""
@@ -195,6 +214,11 @@ class RemotePool(WorkerPool):
             result.ended.setdefault(name, EpisodeRef(episode_id=event.stream_id, hash=event.hash))
 
     def _note_start(self, event: Event, started: EpisodeStarted) -> None:
+        if not has_its_scope(event, started, self._lake.home.trust):
+            self._announce(
+                f"warning: episode {event.stream_id} does not count, as its scope was not signed for its task"
+            )
+            return
         name, now = started.assignment_id or "", time.monotonic()
         self._running[event.stream_id] = started
         until = now + self._settings.budget.seconds + _VERIFYING_SECONDS

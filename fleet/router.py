@@ -12,6 +12,7 @@ from tracelake.core.errors import TracelakeError
 from tracelake.fleet.pools import WorkerPool
 from tracelake.lakehouse.lake import Lake
 from tracelake.rollout.incidents import IncidentWatch
+from tracelake.rollout.task_scopes import has_its_scope
 from tracelake.stream.control_events import (
     Assignment,
     AssignmentsAccepted,
@@ -67,7 +68,8 @@ class Router:
                    AND assignment_id IN (SELECT unnest(?))"""
         rows = lake.query(query, self._run_id, [*self._attempts.keys() - self._accepted, ""])
         for record in lake.records([row["episode_id"] for row in rows]).values():
-            if record.started.revisions == self._environments.get(record.started.environment or ""):
+            is_scoped = has_its_scope(record.first, record.started, lake.home.trust)
+            if is_scoped and record.started.revisions == self._environments.get(record.started.environment or ""):
                 self._ended.setdefault(record.started.assignment_id or "", record.ref)
         self._pool.recover()
 

@@ -1,6 +1,7 @@
 """A worker process: it takes orders from any run of its home, plays them, and says that it is alive."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, closing, suppress
@@ -76,6 +77,7 @@ class WorkerProcess:
         self._waiting: list[_Order] = []
         self._refusals: dict[str, str] = {}
         self._lane: str | None = None
+        self._roster_due = 0.0
 
     def serve(self, is_leaving: Callable[[], bool]) -> None:
         """Once `is_leaving`, take no more orders, and return when the running episodes have ended."""
@@ -87,6 +89,7 @@ class WorkerProcess:
                 while not is_leaving() and not self._breached:
                     records = inbox.take(0 if self._playing or self._waiting else _IDLE_SECONDS)
                     self._move_to(inbox.lane())
+                    self._check_roster(records)
                     for event, issued in trusted_records(records, [AssignmentsIssued.type], self._home):
                         if isinstance(issued, AssignmentsIssued) and event.stream_id not in self._refusals:
                             self._receive(event, issued)
@@ -114,6 +117,18 @@ class WorkerProcess:
     def _step(self) -> None:
         for session in self._sessions.values():
             self.episodes += len(session.scheduler.step(session.agent))
+
+    def _check_roster(self, orders: Sequence[bytes]) -> None:
+        """Once in a lease, and at once for an order from a learner that may just have joined."""
+        home = self._home
+        is_unknown = sum(1 for _ in trusted_records(orders, [AssignmentsIssued.type], home)) < len(orders)
+        if is_unknown or time.monotonic() > self._roster_due:
+            self._roster_due = time.monotonic() + home.settings.fleet.lease_seconds
+            # The learner does not rely on this, so an outage of the bucket can pass.
+            with suppress(TracelakeError):
+                home.fetch_roster()
+        if home.key.public in home.trust.revoked:
+            home.require_role("worker", "playing episodes")
 
     def _receive(self, event: Event, issued: AssignmentsIssued) -> None:
         if (orders := issued.orders) is None or _has_expired(orders):

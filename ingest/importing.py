@@ -71,6 +71,7 @@ def import_paths(
     split: Split | None = None,
 ) -> Imported:
     lake.home.require_role("worker", "an import")
+    lake.home.require_import_hashes()
     # Two imports at once would each take the same record for new.
     with (
         locked(lake.home.path / "import.lock", wait=True),
@@ -167,7 +168,7 @@ class _Importer:
         masked = self._home.masker.mask_values(record)
         identity = inspect_log.identity(record) if form == "inspect" else record
         # Keyed, or a masked secret could be guessed from it. Equal records in one file are so many episodes.
-        digest = self._home.key.derive(json.dumps(identity, sort_keys=True).encode())[:32]
+        digest = self._home.derive(json.dumps(identity, sort_keys=True).encode())[:32]
         key = f"{digest}-{self._ledger.count(f'{self.report.files}:{digest}')}"
         exported = provenance.of_record(masked)
         for name in (key, spelled(exported.get("episode_id"))):

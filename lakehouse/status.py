@@ -12,6 +12,7 @@ from tracelake.lakehouse.table import Table
 from tracelake.lakehouse.tables import Tables
 from tracelake.lakehouse.upkeep.dead_letters import unsettled
 from tracelake.lakehouse.watermarks import POSITION, is_all_trusted, source_of, stored_offsets, watermarks
+from tracelake.stream.control_events import IncidentOpened
 from tracelake.stream.home import Home
 from tracelake.stream.payloads import SIGNED_BY
 
@@ -80,8 +81,9 @@ def _untrusted_signatures(lake: Tables) -> int:
         return 0
     query = "SELECT signer, type, count(*) AS found FROM events WHERE signer IS NOT NULL GROUP BY ALL"
     found = _counted(events, query)
-    known = [(signer, role, count) for signer, kind, count in found if (role := SIGNED_BY.get(kind))]
-    return sum(count for signer, role, count in known if not lake.home.trust.allows(signer, role))
+    roles = SIGNED_BY | {IncidentOpened.type: "worker"}
+    known = [(signer, role, count) for signer, kind, count in found if (role := roles.get(kind))]
+    return sum(count for signer, role, count in known if not lake.home.trust.ever_allowed(signer, role))
 
 
 @lru_cache(maxsize=2)

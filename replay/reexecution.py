@@ -63,7 +63,7 @@ def replay(lake: Lake, episode_ids: Sequence[str], sources: Sources, announce: A
         for episode_id, found in lake.each_record(episode_ids):
             try:
                 record, environment, task = sources.of(found)
-                secrets = secrets_of(record, lake.home.key)
+                secrets = secrets_of(record, lake.home)
             except Missing as error:
                 report.add(Difference(episode_id, "its start", str(error), {}))
                 continue

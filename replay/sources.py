@@ -11,7 +11,7 @@ from tracelake.sandbox.environment import Environment, Task
 from tracelake.sandbox.registry import HOW_TO_GIVE, environment_names, from_the_root, load_environment
 from tracelake.stream.control_events import RunStarted
 from tracelake.stream.episode_record import EpisodeRecord
-from tracelake.stream.keys import SigningKey
+from tracelake.stream.home import Home
 
 
 class Unavailable(Exception):
@@ -80,10 +80,10 @@ class Sources:
                     yield name
 
 
-def secrets_of(record: EpisodeRecord, key: SigningKey) -> dict[str, str]:
+def secrets_of(record: EpisodeRecord, home: Home) -> dict[str, str]:
     """By placeholder."""
     if not (record.verdict and record.verdict.sealed_secrets):
         return {}
-    if (content := key.unseal(record.verdict.sealed_secrets)) is None:
-        raise Unavailable("its secrets are sealed under another home's key")
+    if (content := home.unseal(record.verdict.sealed_secrets)) is None:
+        raise Unavailable("its secrets are sealed, and this machine lacks the home's secret")
     return dict(json.loads(content))

@@ -32,10 +32,10 @@ from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.incidents import open_incident
 from tracelake.rollout.provenance import Player, opening_event, versions_of
 from tracelake.rollout.scoring import SafetyRecord, Stop, score
+from tracelake.rollout.task_scopes import scope_for
 from tracelake.sandbox.containment import Breach
 from tracelake.sandbox.environment import Environment, Findings, Session, Step, Task
 from tracelake.sandbox.gate import Gate, Ruling
-from tracelake.sandbox.scope import SignedScope
 from tracelake.sandbox.tools import Report, Tool
 from tracelake.stream.blobs import MemoryBlobs
 from tracelake.stream.control_events import Assignment, EpisodeRef
@@ -57,8 +57,6 @@ MAX_OBSERVATION_CHARS = 32 * 2**20
 FINISHED = Stop("completed", "no_more_actions")
 OUT_OF_TURNS = Stop("truncated", "turn_limit")
 _NUDGE = "Call a tool. Finish with report."
-# Running out of time must end an episode as truncated, before an expired scope could make it a violation.
-_SCOPE_MARGIN = timedelta(hours=1)
 
 
 class Episode:
@@ -79,10 +77,7 @@ class Episode:
         self.safety, self.placeholders = SafetyRecord(), Placeholders(context.masker)
         self._tools = offered_tools(environment, task)
         self._deadline = datetime.now(UTC) + timedelta(seconds=self.budget.seconds)
-        if context.scope is None:
-            # Otherwise the gate would deny every call, and the policy be blamed.
-            home.require_role("scope", "playing a task")
-        scope = context.scope or SignedScope.issue(task.scope, self._deadline + _SCOPE_MARGIN, home.key)
+        scope = context.scope or scope_for(home, task, assignment, self._deadline)
         self._gate = Gate(scope, home.trust, context.approver)
         self.started = opening_event(environment, task, assignment, player, self.placeholders).model_copy(
             update={
@@ -419,4 +414,4 @@ class Episode:
             return None
         used = {found[0] for text in texts for found in PLACEHOLDER.finditer(text)}
         secrets = {name: secret for name, secret in self.placeholders.secrets.items() if name in used}
-        return self.context.home.key.seal(json.dumps(secrets).encode()) if secrets else ""
+        return self.context.home.identity.seal(json.dumps(secrets).encode()) if secrets else ""

@@ -20,10 +20,12 @@ from tracelake.lakehouse.materializer.log_to_events import stored_among
 from tracelake.lakehouse.reading import episode_of
 from tracelake.lakehouse.watermarks import stored_offsets
 from tracelake.server.quarantine import concealed, quarantined_by
+from tracelake.stream.chain import is_trusted
 from tracelake.stream.control_events import AnnotationGiven, EpisodesPurged
 from tracelake.stream.event import Event
+from tracelake.stream.home import Home
 from tracelake.stream.log.base import Log, Offsets, Record
-from tracelake.stream.payloads import read_record
+from tracelake.stream.payloads import PAYLOAD_TYPES, read_record
 
 _SHORTEST_REST, _LONGEST_REST, _REST_FOR_WORK = 0.04, 0.14, 12
 _QUIET_SECONDS = 15
@@ -213,7 +215,7 @@ def _from_table(lake: Lake, log: Log, partition: int, offsets: range) -> tuple[l
         for batch in snapshot.batches(query, log.name, partition, offsets.start, offsets.stop, rows=64):
             for row in batch.to_pylist():
                 for _, event in lake.reader.intact([row]):
-                    items.append(_item(event, Record(partition, row["offset"], event.encode())))
+                    items.append(_item(lake.home, event, Record(partition, row["offset"], event.encode())))
                     if (size := size + len(items[-1].data)) > _CHUNK_BYTES:
                         return items, row["offset"] + 1
     return items, offsets.stop
@@ -241,13 +243,19 @@ class _FirstCopies:
                     del unseen[row["hash"]]
         for identity in unseen:
             self._seen.add(identity, True)
-        return [_item(*each) for each in unseen.values()]
+        return [_item(self._lake.home, *each) for each in unseen.values()]
 
 
-def _item(event: Event, record: Record) -> Item:
+def _item(home: Home, event: Event, record: Record) -> Item:
+    home.roster.learn(event)
     # In JSON these can only be white space, and in an event stream they would end the line.
     line = record.value[:-1].replace(b"\n", b" ").replace(b"\r", b" ")
-    data = b'%s,"partition":%d,"offset":%d}' % (line, record.partition, record.offset)
+    data = b'%s,"partition":%d,"offset":%d,"trusted":%s}' % (
+        line,
+        record.partition,
+        record.offset,
+        _trusted(home, event),
+    )
     return Item(
         record.partition,
         record.offset,
@@ -257,6 +265,13 @@ def _item(event: Event, record: Record) -> Item:
         data,
         quarantined_by(event),
     )
+
+
+def _trusted(home: Home, event: Event) -> bytes:
+    """In JSON. An event in the middle of an episode needs no signature: the episode's end will vouch for it, or not."""
+    if (kind := PAYLOAD_TYPES.get((event.type, event.schema_version))) and not kind.signed_by:
+        return b"null"
+    return b"true" if is_trusted(event, home.trust) else b"false"
 
 
 def _annotated(event: Event) -> str | None:

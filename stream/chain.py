@@ -2,16 +2,30 @@
 
 from collections.abc import Sequence
 
+from tracelake.stream.control_events import IncidentOpened
 from tracelake.stream.episode_events import TRACE_PREFIX, EpisodeEnded, SpanReceived
 from tracelake.stream.event import Event, Header
 from tracelake.stream.keys import Trust
 from tracelake.stream.payloads import PAYLOAD_TYPES
+from tracelake.stream.roster import ROSTER_TYPES
 
 
 def is_trusted(event: Header, trust: Trust) -> bool:
     """Whether an intact event was signed by a key with the role that its type calls for."""
     kind = PAYLOAD_TYPES.get((event.type, event.schema_version))
-    return kind is not None and kind.signed_by is not None and trust.allows(event.signer, kind.signed_by)
+    if kind is None or kind.signed_by is None:
+        return False
+    if event.type in ROSTER_TYPES:
+        return trust.lists(event.signer, kind.signed_by)
+    # Whoever plays an episode must be able to raise the alarm. Only a controller can close the incident.
+    return trust.allows(event.signer, kind.signed_by, event.hash) or (
+        kind is IncidentOpened and trust.allows(event.signer, "worker", event.hash)
+    )
+
+
+def is_revoked(event: Header, trust: Trust) -> bool:
+    """Whether it is known why this event does not count: its key was revoked before the log had it."""
+    return any(event.hash not in kept for kept in trust.revoked.get(event.signer, ()))
 
 
 def is_kept_reading(event: Header, trust: Trust) -> bool:

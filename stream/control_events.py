@@ -1,6 +1,7 @@
 """The payloads of a process's control stream. This is a stored format: see docs/events.md."""
 
 from datetime import datetime
+from operator import not_
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AwareDatetime, Field, JsonValue, model_validator
@@ -61,6 +62,8 @@ class Assignment(Stored):
     task_id: Text
     group_id: Text | None = None
     seed: Count
+    scope: dict[str, JsonValue] | None = Field(default=None, exclude_if=not_)
+    """In an order: the task's scope, which the learner has signed."""
 
 
 class PublishedPolicy(Stored):
@@ -120,6 +123,24 @@ class WorkerReported(ControlPayload):
     left: bool = False
     refusals: dict[str, Text] = {}  # noqa: RUF012
     """Why it cannot obey a router, by that router's stream."""
+
+
+class MachineAdmitted(ControlPayload):
+    type = "machine.admitted"
+
+    name: Text
+    key: Digest
+    roles: tuple[Role, ...]
+
+
+class MachineRevoked(ControlPayload):
+    type = "machine.revoked"
+
+    key: Digest
+    since: AwareDatetime
+    reason: Text
+    kept: Digest
+    """A blob with the sorted hashes of the key's events that still count, 32 bytes each."""
 
 
 class EpisodeRef(Stored):

@@ -16,11 +16,15 @@ from tracelake.stream.blobs import Blobs
 from tracelake.stream.config import KEY_PASSWORD_VARIABLE, KEY_VARIABLES, PASSWORD_VARIABLE, HomeSettings
 from tracelake.stream.control_events import ControlPayload
 from tracelake.stream.episode_events import Role
+from tracelake.stream.identity import Identity, unseal
 from tracelake.stream.journal import Journal
-from tracelake.stream.keys import SigningKey, Trust
+from tracelake.stream.keys import SigningKey, Trust, keyed_digest
 from tracelake.stream.log.base import Log
 from tracelake.stream.log.embedded import EmbeddedLog
+from tracelake.stream.roster import Roster
 
+SHARED_FOLDER = "_home"
+"""Beside the tables in a bucket."""
 _LOG_FILE = "log.sqlite"
 _SHORTEST_KEY = 10
 _ADDRESS = re.compile(r"(?:[\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5}")
@@ -33,15 +37,19 @@ class Locations(Settings):
     lake: str = "lake"
 
 
+def make_home_folder(path: Path) -> None:
+    make_folder(path)
+    # It holds a private key, and often lies inside a repository.
+    write_durably(path / ".gitignore", b"*\n", replace=False)
+
+
 class Home:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         if not self.path.is_dir():
             if self.path.exists():
                 raise BadInput(f"{path}: a home must be a folder")
-            make_folder(self.path)
-            # It holds a private key, and often lies inside a repository.
-            write_durably(self.path / ".gitignore", b"*\n")
+            make_home_folder(self.path)
         settings = self.path / "settings.toml"
         self.settings = validated(HomeSettings, read_toml(settings) if settings.exists() else {}, settings)
         self._remembered = self.path / "locations.json"
@@ -51,7 +59,10 @@ class Home:
         """Stands in for tables that cannot be written."""
         # Reading needs no key, and its file may be for its owner alone.
         is_closed = self.is_read_only and not os.access(self.path / "key.pem", os.R_OK)
+        is_new = not (self.path / "trust.toml").exists()
         self.key = SigningKey() if is_closed else SigningKey.load_or_create(self.path / "key.pem")
+        self.identity, self.secret = Identity.load_or_create(self.path, self.key, is_new=is_new)
+        self.roster = Roster(lambda: self.blobs)
         self._log: Log | None = None
         self._opening = threading.Lock()
         self.reload()
@@ -76,7 +87,7 @@ class Home:
     @property
     def topic(self) -> str:
         # Homes that share a broker get a topic each unless they choose one prefix.
-        return f"{self.settings.kafka.topic_prefix or f'tracelake-{self.key.public[:8]}'}.events"
+        return f"{self.settings.kafka.topic_prefix or f'tracelake-{self.identity.id}'}.events"
 
     @cached_property
     def masker(self) -> Masker:
@@ -84,6 +95,7 @@ class Home:
         keys = (os.environ.get(name, "") for name in KEY_VARIABLES)
         # A local server's key is often a word such as "none", and masking that would spoil every observation.
         own += [key for key in keys if len(key) >= _SHORTEST_KEY]
+        own += [self.secret.hex()] if self.secret else []
         return Masker(self.settings.secret_patterns, [*own, self.key.pem().decode().splitlines()[1]])
 
     def reload(self) -> None:
@@ -99,11 +111,34 @@ class Home:
         self.blobs = Blobs(self.files.within("blobs"))
 
     def reload_trust(self) -> None:
-        self.trust = Trust.load_or_create(self.path / "trust.toml", self.key)
+        self.trust = self.roster.added_to(Trust.load_or_create(self.path / "trust.toml", self.key))
+
+    @property
+    def roster_copies(self) -> Storage:
+        return self.files.within("machines")
+
+    def fetch_roster(self) -> None:
+        self.roster.fetch(self.roster_copies)
+
+    def derive(self, message: bytes) -> str:
+        """A digest by which the home knows content again, and from which nobody can guess a masked secret."""
+        by_key = self.identity.imports_hashed_by
+        return keyed_digest(self.secret, message) if self.secret and not by_key else self.key.derive(message)
+
+    def require_import_hashes(self) -> None:
+        """Another machine's digests would make every record look new."""
+        if key := self.identity.imports_hashed_by:
+            if key != self.key.public:
+                raise TracelakeError(f"this home knows its imports by the key {key[:8]}, so import where that key is")
+        elif not self.secret:
+            raise TracelakeError("an import needs the home's secret, which a worker lacks; import on the first machine")
+
+    def unseal(self, sealed: str) -> bytes | None:
+        return unseal(sealed, self.secret, self.key)
 
     def files_beside(self, tables: Storage) -> Storage:
         """On an object store, blobs and checkpoints go with the tables. Otherwise they stay in the home."""
-        return Folder(self.path) if isinstance(tables, Folder) else tables.within("_home")
+        return Folder(self.path) if isinstance(tables, Folder) else tables.within(SHARED_FOLDER)
 
     def run_folder(self, run_id: str) -> Path:
         if Path(run_id).name != run_id or run_id.startswith("."):
@@ -120,7 +155,14 @@ class Home:
         self.journal().new_stream("ctl", run_id).record(payload.model_copy(update=said))
 
     def require_role(self, role: Role, purpose: str) -> None:
-        if not self.trust.allows(self.key.public, role):
+        if self.trust.allows(own := self.key.public, role):
+            return
+        self.fetch_roster()
+        if own in self.trust.revoked:
+            raise TracelakeError(f"this machine's key was revoked, so nothing that it signs counts: {purpose}")
+        if not self.trust.allows(own, role):
+            if own in self.trust.joined:
+                raise TracelakeError(f"this machine joined as a worker, and {purpose} needs the role {role}")
             raise TracelakeError(f"trust.toml does not trust this home's key as a {role}, which {purpose} needs")
 
     def embedded_log(self) -> EmbeddedLog | None:

@@ -3,7 +3,9 @@
 import base64
 import hashlib
 import hmac
+from collections.abc import Container
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -14,7 +16,6 @@ from tracelake.stream.episode_events import Role
 
 # `cryptography` is imported where it is used, so that the sampler and the trainer load on a machine without it.
 if TYPE_CHECKING:
-    from cryptography.fernet import Fernet
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 
@@ -50,27 +51,23 @@ class SigningKey:
 
     def derive(self, message: bytes) -> str:
         """A digest that only this key's holder can work out."""
-        return hashlib.blake2b(message, digest_size=32, key=self._secret, person=b"tracelake-derive").hexdigest()
-
-    def seal(self, content: bytes) -> str:
-        """Encrypted, so that only this key's holder can read it."""
-        return self._cipher().encrypt(content).decode()
+        return keyed_digest(self._secret, message)
 
     def unseal(self, sealed: str) -> bytes | None:
-        from cryptography.fernet import InvalidToken
-
-        with suppress(InvalidToken):
-            return self._cipher().decrypt(sealed.encode())
-        return None
-
-    def _cipher(self) -> "Fernet":
-        from cryptography.fernet import Fernet
+        """For what was stored before homes had a sealing key."""
+        from cryptography.fernet import Fernet, InvalidToken
 
         key = hashlib.blake2b(digest_size=32, key=self._secret, person=b"tracelake-seal").digest()
-        return Fernet(base64.urlsafe_b64encode(key))
+        with suppress(InvalidToken):
+            return Fernet(base64.urlsafe_b64encode(key)).decrypt(sealed.encode())
+        return None
 
     def sign(self, message: bytes) -> str:
         return base64.b64encode(self._private.sign(message)).decode()
+
+
+def keyed_digest(secret: bytes, message: bytes) -> str:
+    return hashlib.blake2b(message, digest_size=32, key=secret, person=b"tracelake-derive").hexdigest()
 
 
 def signature_holds(signer: str, signature: str, message: bytes, own: SigningKey | None = None) -> bool:
@@ -105,5 +102,27 @@ class Trust(Settings):
             write_durably(path, entry.encode(), replace=False)
         return validated(cls, read_toml(path), path)
 
-    def allows(self, signer: str | None, role: Role) -> bool:
+    @cached_property
+    def joined(self) -> dict[str | None, tuple[Role, ...]]:
+        """The roles of the machines that were admitted, by key. The home's roster fills this and `revoked`."""
+        return {}
+
+    @cached_property
+    def revoked(self) -> dict[str | None, list[Container[str]]]:
+        """For each revocation of a key, the hashes of the events that it leaves standing."""
+        return {}
+
+    def allows(self, signer: str | None, role: Role, event_hash: str | None = None) -> bool:
+        """Of a revoked key, only the events count that were in the log before."""
+        if revocations := self.revoked.get(signer):
+            return (
+                self.ever_allowed(signer, role) and bool(event_hash) and all(event_hash in each for each in revocations)
+            )
+        return self.ever_allowed(signer, role)
+
+    def ever_allowed(self, signer: str | None, role: Role) -> bool:
+        return self.lists(signer, role) or role in self.joined.get(signer, ())
+
+    def lists(self, signer: str | None, role: Role) -> bool:
+        """In trust.toml itself."""
         return any(key.public == signer and role in key.roles for key in self.key)

@@ -44,7 +44,7 @@ def read_payload(event: Event, blobs: Blobs) -> Payload:
 
 def blobs_named(event: Event, payload: Payload | None) -> list[str]:
     stand_in = _BLOB.fullmatch(event.payload)
-    fields = "final_state", "token_figures", "results_file", "text_hash", "demonstrations"
+    fields = "final_state", "token_figures", "results_file", "text_hash", "demonstrations", "kept"
     named = [getattr(payload, name, None) for name in fields]
     return [digest for digest in (stand_in and stand_in[1], *named) if digest]
 

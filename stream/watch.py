@@ -10,6 +10,7 @@ from tracelake.stream.event import Event, type_of
 from tracelake.stream.home import Home
 from tracelake.stream.log.base import Offsets
 from tracelake.stream.payloads import read_payload
+from tracelake.stream.roster import ROSTER_TYPES
 
 
 class Watch:
@@ -29,7 +30,8 @@ class Watch:
 
 def trusted_records(records: Iterable[bytes], types: Collection[str], home: Home) -> Iterator[tuple[Event, Payload]]:
     for record in records:
-        if type_of(record) in types:
+        if (kind := type_of(record)) in types or kind in ROSTER_TYPES:
             with suppress(MalformedEvent):
-                if is_trusted(event := Event.decode(record, home.key), home.trust):
+                home.roster.learn(event := Event.decode(record, home.key))
+                if kind in types and is_trusted(event, home.trust):
                     yield event, read_payload(event, home.blobs)

@@ -25,6 +25,7 @@ for variable in [name for name in os.environ if name.startswith("TRACELAKE_")]:
 for variable in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[variable]
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ |= dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"], os.devnull)
 # Nor may an agent library report its use.
 os.environ |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false", "FASTMCP_CHECK_FOR_UPDATES": "off"}
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -65,6 +66,22 @@ def broker(tmp_path_factory):
         return
     with Broker(tmp_path_factory.mktemp("broker"), port=0) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def s3_variables(tmp_path_factory):
+    from object_store import s3_server
+
+    with s3_server(tmp_path_factory.mktemp("s3")) as variables:
+        yield variables
+
+
+@pytest.fixture
+def bucket(s3_variables, monkeypatch):
+    """A prefix of the test's own."""
+    for name, value in s3_variables.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://traces/{os.urandom(4).hex()}"
 
 
 @pytest.fixture

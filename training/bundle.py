@@ -28,6 +28,8 @@ from tracelake.stream.control_events import (
     EpisodesRescored,
     EpisodesWithdrawn,
     IncidentClosed,
+    MachineAdmitted,
+    MachineRevoked,
     ReleaseDecided,
 )
 from tracelake.stream.event import Event
@@ -130,9 +132,14 @@ def _events_of(lake: Lake, runs: list[str]) -> Iterator[Event]:
             decisions.append(event.hash)
     for payload in (each for run_id in runs for each in lake.run_payloads(run_id, AssignmentsAccepted)):
         ours.update(each.episode_id for each in payload.episodes.values())
+    roster = lake.trusted([MachineAdmitted.type, MachineRevoked.type])
     with lake.snapshot("events") as snapshot:
-        query = f"""SELECT * FROM events WHERE run_id IN ? OR hash IN (SELECT unnest(?))
-                    OR {EPISODE_OF} IN (SELECT unnest(?)) ORDER BY position"""
+        wanted = (
+            f"""FROM events WHERE run_id IN ? OR hash IN (SELECT unnest(?)) OR {EPISODE_OF} IN (SELECT unnest(?))"""
+        )
+        signers = snapshot.tuples(f"SELECT DISTINCT signer {wanted}", runs, decisions, [*ours, ""])
+        yield from (event for event, payload in roster if (vars(payload)["key"],) in signers)
+        query = f"{wanted} ORDER BY position"
         for row in snapshot.stream(query, runs, decisions, [*ours, ""]):
             if row["payload"] is None:
                 raise TracelakeError(f"{row['stream_id']} was purged, so the run's record is no longer whole")

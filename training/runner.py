@@ -122,6 +122,8 @@ class Runner:
 
     @contextmanager
     def _opened(self, config: ExperimentConfig, history: History) -> Iterator[tuple[Run, Stages]]:
+        for role in ("controller", "scope", "worker"):
+            self.lake.home.require_role(role, "a run")
         with threads_restored():
             use_threads(config.threads)
             run = Run(self.lake, config, history, self.progress, self.ranks, self.sources)

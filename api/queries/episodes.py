@@ -91,7 +91,7 @@ def choices(snapshot: Snapshot) -> dict[str, list[str]]:
 
 def running(trust: Trust, snapshot: Snapshot, run_id: str = "") -> list[Row]:
     """Those that began lately, and have not ended."""
-    signers = [key.public for key in trust.key if "worker" in key.roles]
+    signers = [key for key in (*(each.public for each in trust.key), *trust.joined) if trust.allows(key, "worker")]
     query = f"""SELECT stream_id AS episode_id, run_id, time FROM events
                 WHERE type = 'episode.started' AND time > $1 AND signer IN $2 AND salt IS NOT NULL
                     AND ($3 = '' OR run_id = $3) AND stream_id NOT IN (SELECT episode_id FROM stored_episodes)

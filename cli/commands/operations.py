@@ -97,6 +97,8 @@ def audit(common: Common) -> None:
         print_json({"passed": report.passed, **vars(report)})
     else:
         say(f"{report.events} events, {report.episodes} episodes, {report.unfinished_episodes} unfinished\n")
+        if report.revoked_events:
+            say(f"{report.revoked_events} events came after their keys were revoked, and count for nothing\n")
         print_table(["check", "faults"], report.fault_counts.items())
         for fault in report.faults:
             say(f"{fault['check']}: {fault['fault']}")

@@ -17,6 +17,7 @@ def sign(
     """Sign a scope with this home's key, and print it as JSON."""
     from tracelake.sandbox.scope_files import sign_scope
 
+    common.reader.home.require_role("scope", "signing a scope")
     print_json(sign_scope(file, hours, common.reader.home.key).model_dump(mode="json"))
 
 

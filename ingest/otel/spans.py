@@ -56,7 +56,7 @@ class SpanSealer:
 
 def sealed_span(home: Home, episode_id: str, span: SpanReceived) -> SealedSpan:
     content = span.__pydantic_serializer__.to_json(span)
-    secret = home.key.derive(content)
+    secret = home.derive(content)
     header = {
         "stream_id": f"{episode_id}.{secret[:16]}" if episode_id.startswith(TRACE_PREFIX) else episode_id,
         "seq": 0,

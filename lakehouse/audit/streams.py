@@ -8,8 +8,8 @@ from tracelake.lakehouse.materializer.erasure import purged_episodes
 from tracelake.lakehouse.query import Row
 from tracelake.lakehouse.reading import CONTROL_TYPES, episode_of
 from tracelake.lakehouse.tables import Tables
-from tracelake.stream.chain import is_kept_reading, is_trusted, signed_chain
-from tracelake.stream.control_events import AssignmentsAccepted, UpdateCommitted
+from tracelake.stream.chain import is_kept_reading, is_revoked, is_trusted, signed_chain
+from tracelake.stream.control_events import AssignmentsAccepted, UpdateCommitted, WorkerReported
 from tracelake.stream.episode_events import TRACE_PREFIX, EpisodeEnded, EpisodeStarted, SourceKept, SpanReceived
 from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.stream.event import Event, Header
@@ -23,7 +23,7 @@ class StreamAudit:
         self._home, self._purged = lake.home, purged_episodes(lake)
         self._awaited: set[tuple[str, str]] = set()
         self._trace = ""
-        self.ended = self.unfinished = 0
+        self.ended = self.unfinished = self.revoked = 0
 
     def faults(self, rows: Sequence[Row]) -> Iterator[str]:
         name = episode_of(rows[0]["stream_id"] or "")
@@ -37,12 +37,13 @@ class StreamAudit:
         # Readings stand beside the chain. One that came after a purge is a fault like any other event.
         readings = {each.hash for each in headers if is_kept_reading(each, self._home.trust)}
         self._awaited -= {(name, each) for each in readings}
+        headers = self._without_revoked(name, headers)
         # A worker that was given up for lost may wake and go on, and that is no forgery.
         closings = {each.hash for each in headers if self._is_abandonment(each)}
         yield from _link_faults([each for each in headers if each.hash not in readings], closings)
         for each in headers:
             needs_signature = each.seq == 0 or each.type in (*CONTROL_TYPES, EpisodeEnded.type)
-            if needs_signature and not is_trusted(each, self._home.trust):
+            if needs_signature and not is_trusted(each, self._home.trust) and not is_revoked(each, self._home.trust):
                 yield f"seq {each.seq} ({each.type}) is not signed by a key trusted for it"
         events = [each for each in headers if isinstance(each, Event)]
         try:
@@ -62,6 +63,20 @@ class StreamAudit:
         """Call after every stream has been seen."""
         for episode_id, _ in sorted(self._awaited):
             yield f"{episode_id}: a run accepted or trained on this episode, but its signed chain is not whole"
+
+    def _without_revoked(self, name: str, headers: list[Header]) -> list[Header]:
+        """What a key signed after its revocation is no fault. It goes, with all that nothing else vouches for."""
+        trust = self._home.trust
+        gone = {each.hash for each in headers if is_revoked(each, trust)}
+        if not gone:
+            return headers
+        self._awaited -= {(name, identity) for identity in gone}
+        self.revoked += sum(each.hash in gone and each.type != WorkerReported.type for each in headers)
+        vouched = {each.hash for each in headers if is_trusted(each, trust) or is_kept_reading(each, trust)}
+        for each in sorted(headers, key=lambda each: -each.seq):
+            if each.hash in vouched:
+                vouched.add(each.prev_hash or "")
+        return [each for each in headers if each.hash in vouched]
 
     def _is_abandonment(self, event: Header) -> bool:
         """A purged ending no longer says which kind it was."""

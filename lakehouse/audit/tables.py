@@ -36,6 +36,8 @@ class AuditReport:
     events: int = 0
     episodes: int = 0
     unfinished_episodes: int = 0
+    revoked_events: int = 0
+    """Those that a key signed after its revocation. They count for nothing."""
     fault_counts: Counter[str] = field(default_factory=Counter)
     faults: list[dict[str, str]] = field(default_factory=list)
     """The first few of each check."""
@@ -75,6 +77,7 @@ def audit(lake: Lake, page: Path | None = None) -> AuditReport:
     report.note("quality", quality_faults(lake, page=page))
     report.events = tables["events"].mark(POSITION)
     report.episodes, report.unfinished_episodes = streams.ended, streams.unfinished
+    report.revoked_events = streams.revoked
     return report
 
 

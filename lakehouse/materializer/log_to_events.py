@@ -12,6 +12,7 @@ from operator import itemgetter
 import pyarrow as pa
 
 from tracelake.core.errors import LogGap, MalformedEvent
+from tracelake.lakehouse.materializer.roster_changes import roster_marks
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.table import Table, until_done
@@ -68,11 +69,12 @@ def ingest_batch(tables: Tables, log: Log, goal: Offsets) -> bool:
     if batch.next_offsets != start:
         new = [*arrived.values()]
         marks = offset_marks(log, batch.next_offsets) | {POSITION: position + len(new)}
+        marks |= roster_marks(tables.home, table, (event for event, _ in new), marks[POSITION])
         trust = tables.home.trust
         if any(event.type == EpisodesPurged.type and is_trusted(event, trust) for event, _ in new):
             marks[PURGE_SEEN] = marks[POSITION]
         signed = {(event.signer, SIGNED_BY.get(event.type)) for event, _ in new if event.signer}
-        if is_all_trusted(table, trust) and all(trust.allows(signer, role) for signer, role in signed if role):
+        if is_all_trusted(table, trust) and all(trust.ever_allowed(signer, role) for signer, role in signed if role):
             marks[ALL_TRUSTED] = trusted_up_to(marks[POSITION], trust)
         table.commit(_event_rows(new, log, position), marks)
     return all(batch.next_offsets[partition] >= end for partition, end in goal.items())

@@ -23,6 +23,7 @@ from tracelake.lakehouse.tables import Tables
 from tracelake.lakehouse.watermarks import POSITION
 from tracelake.stream.episode_events import VerifierReported
 from tracelake.stream.home import Home
+from tracelake.stream.identity import SECRET_FILE
 
 _MANIFEST = "backup.json"
 _COMMIT = re.compile(r"_delta_log/(\d{20})\.")
@@ -80,7 +81,8 @@ def restore(backup: Path, home: Path) -> Manifest:
         except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, UnicodeDecodeError, NotImplementedError) as error:
             cause = error.args[0] if error.args else "it ends early"
             raise BadInput(f"{backup}: not a whole backup: {cause}") from None
-        (draft / "key.pem").chmod(0o600)
+        for private in filter(Path.exists, (draft / "key.pem", draft / SECRET_FILE)):
+            private.chmod(0o600)
         (draft / ".gitignore").write_text("*\n")
         with Snapshot([Table(Folder(draft / "lake"), "events")]) as snapshot:
             [(found,)] = snapshot.tuples("SELECT count(*) FROM events")
@@ -117,10 +119,12 @@ def _run_files(home: Home) -> list[Member]:
 
 def _own_files(home: Home) -> Iterator[Member]:
     canaries = (home.path / each for each in (Path("canary/token"), *home.settings.containment.canaries))
-    for path in {home.path / "key.pem", *home.path.glob("*.toml"), *(each.resolve() for each in canaries)}:
+    private = home.path / "key.pem", home.path / SECRET_FILE
+    for path in {*private, *home.path.glob("*.toml"), *(each.resolve() for each in canaries)}:
         if path.is_file() and path.is_relative_to(home.path):
             yield Folder(home.path), (name := path.relative_to(home.path).as_posix()), name
     yield from _within(home.blobs.storage, "blobs")
+    yield from _within(home.roster_copies, "machines")
 
 
 def _table_files(table: Table) -> Iterator[Member]:

@@ -47,7 +47,8 @@ def move_tables(lake: Tables, uri: str) -> None:
         _copy_tables(present, target)
     old, new = home.files, home.files_beside(target)
     if old.uri != new.uri:
-        old.within("blobs").copy_to(new.within("blobs"))
+        for shared in ("blobs", "machines"):
+            old.within(shared).copy_to(new.within(shared))
         for folder in {name.rpartition("/")[0] for name in old.within("runs").sizes() if "/checkpoints/" in name}:
             old.within(f"runs/{folder}").copy_to(new.within(f"runs/{folder}"))
     home.remember(home.locations.model_copy(update={"lake": place}))

@@ -8,6 +8,7 @@ from tracelake.core.types import Split
 from tracelake.ingest.otel.readings import keep_readings
 from tracelake.lakehouse.lake import Lake
 from tracelake.replay.corrections.standing import Standing
+from tracelake.rollout.task_scopes import has_its_scope
 from tracelake.stream.control_events import EpisodeRef, EpisodesLabelled
 from tracelake.stream.episode_events import READER, TRACE_PREFIX, Revisions
 from tracelake.stream.episode_record import EpisodeRecord
@@ -88,6 +89,7 @@ class Admission:
             }
         else:
             refusals |= {
+                "unsigned_scope": not has_its_scope(record.first, started, self.lake.home.trust),
                 "no_reward": ended.reward is None,
                 "no_actions": not record.turns,
                 "other_revision": started.revisions != self.revisions.get(started.environment or ""),

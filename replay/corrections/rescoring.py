@@ -92,7 +92,7 @@ def _score(record: EpisodeRecord, environment: Environment, task: Task, weights:
     if fingerprint(task.artifact) != record.first.versions.artifact:
         raise Unavailable("its task now starts from other files")
     gate = Gate(validated(SignedScope, record.started.scope, record.id), home.trust)
-    stored, secrets = record.final_state, secrets_of(record, home.key)
+    stored, secrets = record.final_state, secrets_of(record, home)
     if record.verdict.sealed_secrets is None and MASK.encode() in stored:
         raise Unavailable("an earlier release masked its final state for good")
     state = restored_bytes(stored, secrets)

@@ -3,7 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import NamedTuple
+
+from tracelake.core.errors import BadInput
 
 Offsets = Mapping[int, int]
 """partition -> offset"""
@@ -69,6 +72,13 @@ class Log(ABC):
     def share(self) -> Collection[int] | None:
         """The partitions that fall to this process among the materializers. None means all."""
         return None
+
+    def stamp_arrivals(self) -> None:  # noqa: B027
+        """Have the log note when each record arrives, from now on, if it can."""
+
+    def offsets_at(self, time: datetime) -> dict[int, int]:
+        """Where each partition ended at that time, by the log's own clock."""
+        raise BadInput("--since: the embedded log does not know when a record arrived; leave the option out")
 
     @abstractmethod
     def close(self) -> None: ...

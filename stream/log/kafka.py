@@ -6,11 +6,13 @@ import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
+from kafka.admin import ConfigResource
 from kafka.errors import KafkaError, TopicAlreadyExistsError, UnknownTopicOrPartitionError, for_code
 
 from tracelake.core.errors import BadInput, LogGap, LogUnavailable
@@ -20,6 +22,7 @@ from tracelake.stream.log.kafka_group import GroupMember
 
 _TASK_RETENTION_MS = 2 * 3600 * 1000
 _MATERIALIZER_SESSION_SECONDS = 10
+_STAMPED = {"message.timestamp.type": "LogAppendTime"}
 
 logging.getLogger("kafka").addHandler(logging.NullHandler())
 
@@ -62,6 +65,31 @@ class KafkaLog(Log):
             first = self._consumer.beginning_offsets(parts, self._timeout_ms)
             end = self._consumer.end_offsets(parts, self._timeout_ms)
         return {part.partition: range(first[part], end[part]) for part in parts}
+
+    def stamp_arrivals(self) -> None:
+        if self._settings.create_topics and not self._is_stamped():
+            with self._guarded():
+                self._admin.alter_configs([ConfigResource("TOPIC", self._topic, dict(_STAMPED))])
+
+    def offsets_at(self, time: datetime) -> dict[int, int]:
+        if not self._is_stamped():
+            cause = "keeps the times that writers give, as its message.timestamp.type is not LogAppendTime"
+            raise BadInput(f"--since: {self._topic} {cause}; leave the option out, and `withdraw` what you doubt")
+        bounds, wanted = self.bounds(), max(0, int(time.timestamp() * 1000))
+        with self._reading, self._guarded():
+            parts = {TopicPartition(self._topic, partition): wanted for partition in bounds}
+            found = self._consumer.offsets_for_times(parts, self._timeout_ms)
+        cut = {part.partition: first.offset if first else bounds[part.partition].stop for part, first in found.items()}
+        # When the records that retention has removed arrived is not known, so none of them is vouched for.
+        return {partition: 0 if offset == bounds[partition].start else offset for partition, offset in cut.items()}
+
+    def _is_stamped(self) -> bool:
+        return _STAMPED.items() <= self._configs(self._topic).items()
+
+    def _configs(self, topic: str) -> dict[str, str]:
+        with self._guarded():
+            described = self._admin.describe_configs([ConfigResource("TOPIC", topic)], config_filter="all")
+        return {name: each["value"] for name, each in described["topic"][topic].items()}
 
     def read(self, start: Offsets, limit: int) -> Batch:
         bounds = self.bounds()
@@ -168,7 +196,7 @@ class KafkaLog(Log):
                 "num_partitions": partitions,
                 "replication_factor": self._settings.replication_factor or -1,
                 # Compaction would keep one event a stream.
-                "configs": {"retention.ms": str(retention_ms), "cleanup.policy": "delete"},
+                "configs": {"retention.ms": str(retention_ms), "cleanup.policy": "delete", **_STAMPED},
             }
             try:
                 self._admin.create_topics({topic: layout}, wait_for_metadata=True)

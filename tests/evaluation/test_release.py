@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 from commands import as_json, tracelake
+from machines import beside, obey, ordered
 from playing import play, sql
 from running import quietly, run
 from toy_environment import Toy, ToyVerifier
@@ -11,13 +12,17 @@ from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.evaluation import capability, release
 from tracelake.evaluation.baselines import measurements
 from tracelake.evaluation.lm_eval import read_benchmarks
+from tracelake.fleet.machines import announce, revoke
 from tracelake.ingest.lakes import open_lake
+from tracelake.lakehouse.audit.tables import audit
+from tracelake.lakehouse.run_history import History
 from tracelake.replay.corrections.rescoring import plan_rescoring, record_rescoring
 from tracelake.replay.corrections.withdrawal import plan_withdrawal, record_withdrawal
 from tracelake.replay.sources import Sources
 from tracelake.rollout.incidents import close_incident, incidents
 from tracelake.rollout.scoring import SafetyRecord
 from tracelake.sandbox.tools import call
+from tracelake.stream.control_events import AssignmentsAccepted, UpdateCommitted
 from tracelake.stream.home import Home
 from tracelake.stream.journal import Journal
 from tracelake.stream.keys import SigningKey
@@ -69,6 +74,29 @@ def attach(lake, name, score):
     )
     capability.attach(lake.home, capability.measure(lake, policy := published_policy(lake, name), "cpu"), file)
     return measurements(lake)[policy.policy_version]
+
+
+def test_a_workers_key_signs_no_update_or_release_and_its_revocation_takes_the_evidence_along(lake):
+    home, (machine, admission) = lake.home, beside(lake.home)
+    announce(home, admission)
+    granted, [*_, update] = decide(lake), lake.trusted_payloads(UpdateCommitted)
+    refused = decide(lake, min_tasks=99)
+    with machine:
+        with pytest.raises(TracelakeError, match="joined as a worker"):
+            machine.record_decision(granted)
+        forged = machine.journal().new_stream("ctl", "toy")
+        forged.record(granted.model_copy(update={"number": 9}))
+        forged.record(update.model_copy(update={"policy": update.policy.model_copy(update={"step": 5})}))
+        assert release.last_decision(lake, granted.policy_version) == refused
+        assert sql(lake, "SELECT max(number) FROM releases") == [(refused.number,)]
+        assert sql(lake, "SELECT max(step) FROM updates") == [(max(History.read(lake, "toy").versions),)] == [(4,)]
+        assert [each["fault"].split()[3] for each in audit(lake).faults] == ["(release.decided)", "(update.committed)"]
+        assert decide(lake).granted
+        revoke(lake, "worker", None, "stolen")
+        # A learner that had not yet heard of the revocation.
+        late = {"evaluation/late": obey(machine, ordered(home, "test-20"))}
+        home.journal().new_stream("ctl", "toy").record(AssignmentsAccepted(episodes=late, purpose="evaluation"))
+    assert "evidence" in grounds(lake)
 
 
 def test_a_release_lets_the_harness_run_until_a_withdrawal_voids_it(lake):

@@ -1,16 +1,12 @@
 """Against a real S3Proxy server, which honours If-None-Match."""
 
-import secrets
 import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
-from commands import SUPPORT, as_json, wait_for
+from commands import as_json
 from playing import play, record, sql
-from pyarrow import fs
 from running import from_folder, quietly, run, weights
 from traces import chat, import_records
 
@@ -22,62 +18,8 @@ from tracelake.lakehouse.table import Superseded
 from tracelake.lakehouse.upkeep.relocation import move_tables
 from tracelake.replay.corrections.purging import plan_purge, record_purge
 from tracelake.stream.home import Home
-from tracelake.stream.log.broker import fetch_jars, free_port
 from tracelake.training.policies.names import named_policy
 from tracelake.training.reproduction.comparison import reproduce
-
-
-@pytest.fixture(scope="module")
-def bucket(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("s3"), free_port()
-    keys = {"accessKey": "tests", "secretKey": secrets.token_hex(16)}
-    properties = {
-        "s3proxy.endpoint": f"http://127.0.0.1:{port}",
-        "s3proxy.authorization": "aws-v2-or-v4",
-        "s3proxy.identity": keys["accessKey"],
-        "s3proxy.credential": keys["secretKey"],
-        "jclouds.provider": "transient",
-        "jclouds.identity": "none",
-        "jclouds.credential": "none",
-    }
-    (folder / "properties").write_text("".join(f"{name}={value}\n" for name, value in properties.items()))
-    java = [
-        "java",
-        "-XX:+UseSerialGC",
-        "-XX:TieredStopAtLevel=1",
-        "-cp",
-        f"{fetch_jars(Path(SUPPORT, 's3proxy.xml'))}/*",
-    ]
-    (folder / "logback.xml").write_text("<configuration><root level='OFF'/></configuration>")
-    command = [*java, "-Dlogback.configurationFile=logback.xml", "org.gaul.s3proxy.Main", "--properties", "properties"]
-    variables = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": keys["accessKey"],
-        "AWS_SECRET_ACCESS_KEY": keys["secretKey"],
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-
-    def has_bucket():
-        assert server.poll() is None, (folder / "output").read_text()
-        with suppress(OSError):
-            store = fs.S3FileSystem(
-                endpoint_override=variables["AWS_ENDPOINT_URL"], region="us-east-1", allow_bucket_creation=True
-            )
-            store.create_dir("traces/first")
-            return True
-
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        (folder / "output").open("w") as output,
-        subprocess.Popen(command, cwd=folder, stdout=output, stderr=output) as server,
-    ):
-        for name, value in variables.items():
-            patch.setenv(name, value)
-        try:
-            wait_for(has_bucket)
-            yield "s3://traces"
-        finally:
-            server.kill()
 
 
 def test_a_home_moves_to_the_store_and_works_there(lake, bucket, tmp_path):
@@ -134,7 +76,7 @@ def test_another_machine_needs_only_the_keys_to_load_and_reproduce_a_run(lake, b
     kept = {name.split("/")[2] for name in lake.home.tables.within("_home/runs").sizes()}
     assert kept == {"000000-1", "000003-1"}
     (other := tmp_path / "other").mkdir()
-    for name in ("key.pem", "trust.toml", "locations.json"):
+    for name in ("key.pem", "identity.toml", "trust.toml", "locations.json"):
         shutil.copy(lake.home.path / name, other)
     with Home(other) as home:
         assert weights(open_lake(home)) == weights(lake)

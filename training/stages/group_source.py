@@ -92,7 +92,7 @@ def open_group_source(run: Run, *, outside_workers: bool) -> Iterator[GroupSourc
             agent_mounts=config.agent_mounts,
             agent_version=run.program.code.version if run.program else None,
         )
-        pool = RemotePool(lake, run.id, settings, run.announce)
+        pool = RemotePool(lake, run.id, settings, run.environments, run.announce)
         router = Router(lake, run.id, run.revisions, pool)
         if run.history.attempts > 1:
             versions = [run.history.latest("sft"), *run.history.of_stage("rl")]
