@@ -1,15 +1,19 @@
-"""What this machine has installed, and what it lacks. None of it needs a home."""
+"""What this machine has installed, and what it lacks."""
 
 import inspect
 import os
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 
 from tracelake.core.errors import TracelakeError
+from tracelake.core.storage import Folder
 from tracelake.core.types import SPLITS, Split
 from tracelake.policy.config import require_learner
 from tracelake.sandbox.jail.backends import require_bubblewrap, require_podman, require_programs
 from tracelake.sandbox.registry import environment_names, load_environment
+from tracelake.stream.home import Home
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,25 @@ def diagnose() -> Iterator[Diagnosis]:
     yield _diagnosis("harness diffs", lambda: require_programs({"git": "git"}))
     for name in environment_names():
         yield _diagnosis(name, lambda: load_environment(name).check_machine())  # noqa: B023
+
+
+def diagnose_home(path: Path, kafka: str | None) -> Iterator[Diagnosis]:
+    """Of the bucket and the topics that a home uses, or would use with `kafka`."""
+    from tracelake.stream.log.kafka import KafkaLog
+
+    with Home(path) as home:
+        if has_bucket := not isinstance(home.files, Folder):
+            yield _diagnosis(f"bucket {home.tables.uri}", home.fetch_roster)
+        if (address := kafka or home.locations.kafka) in (None, "off"):
+            return
+        try:
+            with closing(home.open_log(address)) as log:
+                assert isinstance(log, KafkaLog)
+                found = log.topic_faults(has_machines=has_bucket)
+        except TracelakeError as error:
+            yield Diagnosis("Kafka", str(error))
+        else:
+            yield from (Diagnosis(f"topic {name}", ". ".join(faults) or None) for name, faults in found.items())
 
 
 def _diagnosis(part: str, check: Callable[[], None]) -> Diagnosis:

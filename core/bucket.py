@@ -1,15 +1,18 @@
-"""Storage on an S3-compatible store. The endpoint, region and credentials come from the usual AWS variables."""
+"""Storage on an S3-compatible store."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from email.utils import parsedate_to_datetime
+from functools import lru_cache
 from typing import IO, Any
 
+from botocore.exceptions import ClientError
 from pyarrow import fs
 
+from tracelake.core.aws import AWS_ERRORS, Access, client, current_access
 from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.leases import Leases
 from tracelake.core.storage import Storage
 
 _URI = re.compile(r"s3://[a-z0-9][a-z0-9.-]{1,62}(/[\w-][\w.=-]*)*", re.ASCII)
@@ -24,7 +27,7 @@ class Bucket(Storage):
 
     @property
     def filesystem(self) -> Any:
-        return _filesystem(_endpoint(), _region())
+        return _filesystem(current_access())
 
     def within(self, name: str) -> "Bucket":
         return Bucket(f"{self.uri}/{name}")
@@ -60,9 +63,47 @@ class Bucket(Storage):
         with suppress(FileNotFoundError), self._guarded():
             self.filesystem.delete_file(f"{self._prefix}/{name}")
 
+    def put(self, name: str, content: bytes, *, replace: bool = True) -> bool:
+        """Of a small file. Without `replace`, the first of several writers wins, and the others get False."""
+        with self._guarded():
+            try:
+                client(current_access()).put_object(
+                    **self._object(name), Body=content, **({} if replace else {"IfNoneMatch": "*"})
+                )
+            except ClientError as error:
+                if error.response["ResponseMetadata"]["HTTPStatusCode"] in (409, 412) and not replace:
+                    return False
+                raise
+        return True
+
+    def read_with_age(self, name: str) -> tuple[bytes, float] | None:
+        """The age is in whole seconds, and by the store's clock alone."""
+        store = client(current_access())
+        with self._guarded(), suppress(store.exceptions.NoSuchKey):
+            reply = store.get_object(**self._object(name))
+            now = parsedate_to_datetime(reply["ResponseMetadata"]["HTTPHeaders"]["date"])
+            return reply["Body"].read(), (now - reply["LastModified"]).total_seconds()
+        return None
+
+    def _object(self, name: str) -> dict[str, str]:
+        bucket, _, key = f"{self._prefix}/{name}".partition("/")
+        return {"Bucket": bucket, "Key": key}
+
+    def leases(self, seconds: float) -> Leases:
+        from tracelake.core.bucket_leases import BucketLeases
+
+        return BucketLeases(self.within("leases"), seconds)
+
+    def presigned_url(self, name: str, seconds: int) -> str:
+        with self._guarded():
+            return str(client(current_access()).generate_presigned_url("get_object", self._object(name), seconds))
+
     def delta_options(self) -> dict[str, str]:
-        options = {"aws_region": _region(), "aws_conditional_put": "etag", "max_retries": "3"}
-        if endpoint := _endpoint():
+        access = current_access()
+        options = {"aws_region": access.region, "aws_conditional_put": "etag", "max_retries": "3"}
+        options |= {"aws_access_key_id": access.key_id, "aws_secret_access_key": access.secret}
+        options |= {"aws_session_token": access.token} if access.token else {}
+        if endpoint := access.endpoint:
             options |= {"aws_endpoint_url": endpoint, "aws_allow_http": str(endpoint.startswith("http://")).lower()}
         return options
 
@@ -72,18 +113,13 @@ class Bucket(Storage):
             yield
         except FileNotFoundError:
             raise
-        except OSError as error:
+        except (OSError, *AWS_ERRORS) as error:
             raise TracelakeError(f"{self.uri}: {error}") from error
 
 
-def _endpoint() -> str | None:
-    return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-
-
-def _region() -> str:
-    return os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
-
-
-@cache
-def _filesystem(endpoint: str | None, region: str) -> Any:
-    return fs.S3FileSystem(endpoint_override=endpoint, region=region, allow_delayed_open=True, request_timeout=60)
+@lru_cache(maxsize=2)
+def _filesystem(access: Access) -> Any:
+    keys = {"access_key": access.key_id, "secret_key": access.secret, "session_token": access.token}
+    return fs.S3FileSystem(
+        endpoint_override=access.endpoint, region=access.region, allow_delayed_open=True, request_timeout=60, **keys
+    )

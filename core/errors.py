@@ -36,6 +36,10 @@ class LogUnavailable(TracelakeError):
     """The log did not confirm a write or answer a read. Nothing may be taken as recorded."""
 
 
+class LeaseLost(TracelakeError):
+    """Another process has taken over the work, so this one may write nothing more of it."""
+
+
 class LogGap(TracelakeError):
     """The log no longer holds records that the reader has yet to see."""
 

@@ -80,12 +80,12 @@ def new_folder(out: Path, option: str = "--out") -> Iterator[Path]:
 
 
 @contextmanager
-def locked(path: Path, *, wait: bool) -> Iterator[bool]:
+def locked(path: Path, *, wait: bool, shared: bool = False) -> Iterator[bool]:
     """Whether this process got the lock. The kernel frees it when its holder dies, however it dies."""
     with path.open("r" if path.exists() and not os.access(path, os.W_OK) else "a") as lock:
         held = False
         with suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(lock, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
             held = True
         yield held
 

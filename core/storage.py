@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from tracelake.core.files import draft_of, sync
+from tracelake.core.leases import FileLocks, Leases
 
 
 class Storage(ABC):
@@ -51,6 +52,14 @@ class Storage(ABC):
     def sync(self) -> None:  # noqa: B027
         """Make durable what others have written here. Delta does not sync its commits."""
 
+    @abstractmethod
+    def leases(self, seconds: float) -> Leases:
+        """Among all who share this storage. A holder that is silent for `seconds` may lose its lease."""
+
+    def presigned_url(self, name: str, seconds: int) -> str | None:
+        """With it, anyone can read that one file for so long. None for a folder."""
+        return None
+
     def delta_options(self) -> dict[str, str]:
         return {}
 
@@ -87,6 +96,9 @@ class Folder(Storage):
 
     def remove(self, name: str) -> None:
         (self.path / name).unlink(missing_ok=True)
+
+    def leases(self, seconds: float) -> Leases:
+        return FileLocks(self.path)
 
     def sync(self) -> None:
         for path in (*self.path.rglob("*"), self.path, self.path.parent):

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tracelake.core.errors import explain
-from tracelake.core.files import locked
+from tracelake.core.leases import Lease
 from tracelake.core.types import Split, as_text
 from tracelake.ingest.files import STDIN, records_in, trace_files
 from tracelake.ingest.formats import inspect_log, provenance
@@ -74,11 +74,11 @@ def import_paths(
     lake.home.require_import_hashes()
     # Two imports at once would each take the same record for new.
     with (
-        locked(lake.home.path / "import.lock", wait=True),
+        lake.home.leases.holding("import.lock") as lease,
         closing(Ledger(lake)) as ledger,
         closing(SideMaterializer(lake.home.path)) as side,
     ):
-        importer = _Importer(lake, ledger, side, note, dataset, split)
+        importer = _Importer(lake, lease, ledger, side, note, dataset, split)
         for file, is_named in trace_files(
             paths, lambda file: importer.report.other_files.update([file.suffix or "none"])
         ):
@@ -93,6 +93,7 @@ class _Importer:
     def __init__(
         self,
         lake: Lake,
+        lease: Lease,
         ledger: Ledger,
         side: SideMaterializer,
         note: Callable[[str], None],
@@ -100,6 +101,7 @@ class _Importer:
         split: Split | None,
     ) -> None:
         self._lake, self._home, self._ledger, self._note = lake, lake.home, ledger, note
+        self._lease = lease
         self._dataset, self._split, self._side = dataset, split, side
         self._journal, self._sealer = lake.home.journal(), SpanSealer(lake.home, purged_episodes(lake))
         self._records: list[tuple[str, bytes]] = []
@@ -135,6 +137,7 @@ class _Importer:
             self._note(f"{name}: skipped, as it holds no trace")
 
     def flush(self) -> None:
+        self._lease.confirm()
         if self._to_withdraw:
             self._home.record_decision(EpisodesWithdrawn(episode_ids=tuple(self._to_withdraw), reason=_CAME_WITHDRAWN))
         if records := self._records + signed_records(self._home, self._spans):

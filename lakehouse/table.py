@@ -47,6 +47,7 @@ class Table:
         check_root(root.uri)
         self.name, self.storage, self._root = name, root.within(name), root
         self._marks: dict[str, int] = {}
+        self._options = root.delta_options()
         self.successor: Table | None = None
         """What this process's commit made of it."""
         with self.guarded():
@@ -59,6 +60,9 @@ class Table:
 
     def is_current(self) -> bool:
         """Far cheaper than opening it again."""
+        # Its handle keeps the credentials that it was opened with, and temporary ones expire.
+        if self._options != self._root.delta_options():
+            return False
         if self._stamp is None or self.storage.stamp(_commit_file(self.version + 1)):
             return False
         return self._stamp == self.storage.stamp(_commit_file(self.version))

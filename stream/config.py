@@ -33,7 +33,7 @@ class KafkaSettings(Settings):
     task_partitions: PositiveInt = 32
     """No more workers than this get work."""
     replication_factor: PositiveInt | None = None
-    """By default, the cluster's own."""
+    """By default 3, or as many as there are brokers."""
     security_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] = "PLAINTEXT"
     sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None = None
     username: str | None = None

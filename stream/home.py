@@ -9,6 +9,7 @@ from typing import Self
 
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.files import make_folder, read_text, read_toml, validated, write_durably
+from tracelake.core.leases import Leases
 from tracelake.core.masking import Masker
 from tracelake.core.storage import Folder, Storage, storage_at
 from tracelake.core.types import Settings
@@ -144,6 +145,21 @@ class Home:
         if Path(run_id).name != run_id or run_id.startswith("."):
             raise BadInput(f"{run_id!r} cannot name a run's folder")
         return self.path / "runs" / run_id
+
+    @property
+    def leases(self) -> Leases:
+        return self.files.leases(self.settings.fleet.lease_seconds)
+
+    def run_lease(self, run_id: str) -> str:
+        return f"runs/{self.run_folder(run_id).name}/lock"
+
+    def is_run_alive(self, run_id: str) -> bool:
+        """Whether a process, on any machine, holds the run. One that has not ended and is not alive is lost."""
+        return self.leases.is_held(self.run_lease(run_id))
+
+    def live_runs(self) -> list[str]:
+        leases = self.leases
+        return [name.split("/")[1] for name in leases.names("runs") if leases.is_held(name)]
 
     def journal(self) -> Journal:
         return Journal(self.log, self.blobs, self.key)

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from tracelake.core.errors import LogUnavailable, TracelakeError
+from tracelake.core.errors import LeaseLost, LogUnavailable, TracelakeError
+from tracelake.core.leases import Lease
 from tracelake.core.progress import Progress
 from tracelake.core.types import derive_seed
 from tracelake.evaluation.report.writing import write_report
@@ -74,7 +75,7 @@ class Run:
         self.revisions = {each.name: revisions_of(each) for each in self.environments}
         self.router = Router(lake, self.id, self.revisions, self.pool)
         self._servers = config.vllm and VllmServers(config.vllm, config.rl.staleness + 2, self.announce)
-        self.cleanup = ExitStack()
+        self.cleanup, self.lease = ExitStack(), Lease()
         if self._servers:
             temperatures = config.rl.temperature, config.evaluation.temperature
             self._servers.check_run(temperatures, config.budget.context_tokens)
@@ -85,6 +86,7 @@ class Run:
         self.progress(text, 0, 0)
 
     def record(self, payload: ControlPayload) -> None:
+        self.lease.confirm()
         self._control.record(payload)
         self.history.apply(payload)
         if self._wandb:
@@ -98,7 +100,7 @@ class Run:
                 yield
             if faults := list(quality_faults(self.lake, self.id)):
                 raise TracelakeError(f"the run's data fails its quality checks: {'; '.join(faults)}")
-        except LogUnavailable:
+        except (LogUnavailable, LeaseLost):
             raise
         except (Exception, KeyboardInterrupt) as error:
             reason = self.lake.home.masker.mask(str(error) or type(error).__name__)
@@ -127,6 +129,7 @@ class Run:
         self.pool.agent = self.driving(agent)
         settled = self.router.settle(assignments, lambda done: self.progress(activity, done, len(assignments)))
         self.check_servers()
+        self.lease.confirm()
         return settled
 
     def driving(self, agent: Agent) -> Agent:
@@ -145,6 +148,7 @@ class Run:
         if not self._servers:
             return None
         folder = self.store.folder(published)
+        self.lease.confirm()
         self._servers.push(folder, published.policy_version, partial(verified_folder, self.lake.home.path, published))
         return folder
 
@@ -192,6 +196,8 @@ class Run:
                 **more,
             )
         )
+        # If it holds the lease still, any successor will read that update, and needs none of what goes now.
+        self.lease.confirm()
         self.store.sweep(self._named_elsewhere)
         self._tables.keep_up()
 

@@ -7,7 +7,8 @@ from operator import attrgetter
 from typing import Any
 
 from tracelake.core.errors import BadInput, TracelakeError
-from tracelake.core.files import locked, make_folder
+from tracelake.core.files import make_folder
+from tracelake.core.leases import Lease
 from tracelake.core.progress import Progress
 from tracelake.fleet.abandonment import abandon
 from tracelake.lakehouse.lake import Lake
@@ -44,7 +45,7 @@ class Runner:
         with self._opened(config, History(run_id)) as (run, stages):
             # A model that cannot be loaded is bad input, and should leave no run behind.
             named = None if config.model == FROM_SCRATCH else stages.named_policy()
-            with self._sole_learner(run_id):
+            with self._sole_learner(run_id) as run.lease:
                 self._begin(run)
                 if named:
                     run.publish_start(*named)
@@ -52,14 +53,15 @@ class Runner:
                 stages.run_all()
 
     def resume(self, run_id: str) -> None:
-        training_run(self.lake, run_id)
-        with self._sole_learner(run_id):
+        with self._sole_learner(run_id, training_run(self.lake, run_id)[0].attempts + 1) as lease:
             history, config = training_run(self.lake, run_id)
             if history.completed:
                 return
             with self._opened(config, history) as (run, stages):
                 self._require_its_agent(run)
-                run.record(RunResumed(attempt=history.attempts + 1, platform=this_platform(config.device)))
+                # The attempt fences off an earlier learner, whose own may not have reached the log yet.
+                run.lease, attempt = lease, max(history.attempts + 1, lease.token)
+                run.record(RunResumed(attempt=attempt, platform=this_platform(config.device)))
                 run.router.recover()
                 abandon(self.lake, run_id, is_gone=lambda worker: worker is None)
                 stages.run_all()
@@ -67,11 +69,12 @@ class Runner:
     def evaluate(self, run_id: str, config: ExperimentConfig, names: Sequence[str]) -> None:
         with self._opened(config, History(run_id)) as (run, _):
             found = eval_run.subjects(run, names)
-            self._begin(
-                run, kind="evaluation", names={each.version: name for each, name in zip(found, names, strict=True)}
-            )
-            with run.recorded_to_its_end():
-                eval_run.evaluate_all(run, names, found)
+            with self._sole_learner(run_id) as run.lease:
+                self._begin(
+                    run, kind="evaluation", names={each.version: name for each, name in zip(found, names, strict=True)}
+                )
+                with run.recorded_to_its_end():
+                    eval_run.evaluate_all(run, names, found)
 
     def fork_config(self, origin: Fork, overrides: Sequence[Override]) -> ExperimentConfig:
         history, before = training_run(self.lake, origin.run_id)
@@ -103,7 +106,7 @@ class Runner:
         with self._opened(config, history) as (run, stages):
             run.store.folder(history.versions[origin.step].policy)
             check_training_state(self.lake.home.path, history.versions[origin.step])
-            with self._sole_learner(run_id):
+            with self._sole_learner(run_id) as run.lease:
                 self._begin(run, fork=origin)
                 stages.run_all()
 
@@ -131,9 +134,11 @@ class Runner:
                 yield run, Stages(run, outside_workers=self.outside_workers)
 
     @contextmanager
-    def _sole_learner(self, run_id: str) -> Iterator[None]:
-        make_folder(folder := self.lake.home.run_folder(run_id))
-        with locked(folder / "lock", wait=False) as held:
-            if not held:
+    def _sole_learner(self, run_id: str, attempt: int = 1) -> Iterator[Lease]:
+        """A learner that died on another machine holds the run until its lease lapses, so that is waited for."""
+        home = self.lake.home
+        make_folder(home.run_folder(run_id))
+        with home.leases.attempt(home.run_lease(run_id), home.leases.lapse_seconds, attempt) as lease:
+            if lease is None:
                 raise TracelakeError(f"run {run_id} is still held by another process")
-            yield
+            yield lease

@@ -73,10 +73,12 @@ def broker(
 
 
 def doctor(common: Common) -> None:
-    """Say what this machine lacks, and the cure. Exits 1 if it lacks anything."""
-    from tracelake.api.catalog import diagnose
+    """Say what this machine, the home's topics and its bucket lack, and the cure. Exits 1 if anything is lacking."""
+    from tracelake.api.catalog import diagnose, diagnose_home
 
     diagnoses = list(diagnose())
+    if common.kafka or (common.home_path / "locations.json").exists():
+        diagnoses += diagnose_home(common.home_path, common.kafka)
     if common.as_json:
         print_json([{"ready": each.fault is None, **vars(each)} for each in diagnoses])
     else:

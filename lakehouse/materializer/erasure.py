@@ -9,7 +9,7 @@ from functools import partial
 import pyarrow as pa
 
 from tracelake.core.errors import MalformedEvent
-from tracelake.core.files import locked
+from tracelake.core.leases import Lease
 from tracelake.lakehouse.query import Snapshot
 from tracelake.lakehouse.reading import EPISODE_OF, episode_of
 from tracelake.lakehouse.schemas import SCHEMAS
@@ -43,14 +43,17 @@ def purges_carried_out(tables: Tables) -> Iterator[None]:
     if not _pending(tables):
         yield
         return
-    with locked(tables.home.path / MAINTENANCE_LOCK, wait=True):
+    with tables.home.leases.holding(MAINTENANCE_LOCK) as lease:
         if (seen := _pending(tables)) > tables.table("events").mark(PURGE_ERASED):
-            _erase(tables, purged_episodes(tables))
+            _erase(tables, lease, purged_episodes(tables))
             _set_mark(tables, PURGE_ERASED, seen)
         yield
         if seen:
             for name in SCHEMAS:
-                vacuum(partial(tables.table, name), tables.home.settings.maintenance.table_hours, everything=True)
+                vacuum(
+                    partial(tables.table, name), lease, tables.home.settings.maintenance.table_hours, everything=True
+                )
+            lease.confirm()
             _set_mark(tables, PURGE_DONE, seen)
 
 
@@ -74,9 +77,12 @@ def _pending(tables: Tables) -> int:
     return seen if (seen := events.mark(PURGE_SEEN)) > events.mark(PURGE_DONE) else 0
 
 
-def _erase(tables: Tables, episode_ids: set[str]) -> None:
+def _erase(tables: Tables, lease: Lease, episode_ids: set[str]) -> None:
     """`events` comes last, since only its payloads say which blobs must go."""
-    for digest in blobs_of(tables, episode_ids)[0]:
+    theirs = blobs_of(tables, episode_ids)[0]
+    lease.confirm()
+    for digest in theirs:
+        lease.check()
         tables.home.blobs.remove(digest)
     _erase_in_log(tables, episode_ids)
     with tables.stored("dead_letters") as snapshot:
@@ -127,7 +133,9 @@ def _blank(tables: Tables, name: str, keys: pa.Table, columns: list[str]) -> Non
 
 def _set_mark(tables: Tables, name: str, value: int) -> None:
     def commit() -> bool:
-        tables.table("events").commit(SCHEMAS["events"].empty_table(), {name: value})
+        # One who has lost the lease must not set it back.
+        if (events := tables.table("events")).mark(name) < value:
+            events.commit(SCHEMAS["events"].empty_table(), {name: value})
         return True
 
     until_done(commit)

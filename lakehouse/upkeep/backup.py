@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from tracelake.core.errors import BadInput, TracelakeError
-from tracelake.core.files import draft_of, locked, new_folder, validated
+from tracelake.core.files import draft_of, new_folder, validated
 from tracelake.core.storage import Folder, Storage
 from tracelake.core.types import Count, Settings
 from tracelake.lakehouse.materializer.erasure import MAINTENANCE_LOCK
@@ -50,7 +50,7 @@ def back_up(lake: Tables, out: Path) -> Manifest:
         derive(lake)
     # The lock keeps clean-ups and purges from removing what these versions of the tables name.
     with (
-        locked(lake.home.path / MAINTENANCE_LOCK, wait=True),
+        lake.home.leases.holding(MAINTENANCE_LOCK) as lease,
         draft_of(out, mode=0o600) as file,
         zipfile.ZipFile(file, "w") as archive,
     ):
@@ -66,6 +66,7 @@ def back_up(lake: Tables, out: Path) -> Manifest:
         held = {Path(name).stem for name in archive.namelist() if name.startswith("blobs/")}
         lost = sorted(set(_named_blobs(lake.reader, events)) - held)
         manifest = Manifest(events=events.mark(POSITION), vanished=tuple(vanished), lost_blobs=tuple(lost))
+        lease.confirm()
         archive.writestr(_MANIFEST, manifest.model_dump_json())
     return manifest
 

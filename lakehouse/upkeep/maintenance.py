@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from tracelake.core.errors import BadInput, LogGap, TracelakeError
-from tracelake.core.files import locked
+from tracelake.core.leases import Lease
 from tracelake.lakehouse.materializer.erasure import MAINTENANCE_LOCK
 from tracelake.lakehouse.materializer.events_to_tables import materialize
 from tracelake.lakehouse.schemas import SCHEMAS
@@ -33,12 +33,12 @@ def keep_up(lake: Tables, partitions: Collection[int] | None = None) -> None:
     if not marker.exists():
         marker.touch()
     elif time.time() - marker.stat().st_mtime > _MAINTENANCE_SECONDS:
-        with locked(marker, wait=False) as held:
-            if held:
-                marker.touch()
-                _clean_up(lake, everything=False)
+        with lake.home.leases.attempt(MAINTENANCE_LOCK) as lease:
+            marker.touch()
+            if lease:
+                _clean_up(lake, lease, everything=False)
     if _log_is_at_rest(lake.home):
-        with locked(marker, wait=False) as held:
+        with lake.home.leases.attempt(MAINTENANCE_LOCK) as held:
             if held and (log := lake.home.embedded_log()):
                 with closing(log):
                     _trim(lake, log, _read_up_to(lake, log) - _RECORDS_KEPT)
@@ -49,23 +49,15 @@ def maintain(lake: Tables, *, everything: bool) -> None:
     if everything:
         require_no_run(lake.home, "--all")
     materialize(lake)
-    with locked(lake.home.path / MAINTENANCE_LOCK, wait=True):
+    with lake.home.leases.holding(MAINTENANCE_LOCK) as lease:
         for name in SCHEMAS:
             lake.table(name).compact()
-        _clean_up(lake, everything=everything)
+        _clean_up(lake, lease, everything=everything)
 
 
 def require_no_run(home: Home, purpose: str) -> None:
-    if run_id := _running(home):
-        raise TracelakeError(f"{purpose} removes files that run {run_id} may be reading; stop it first")
-
-
-def _running(home: Home) -> str | None:
-    for lock in home.path.glob("runs/*/lock"):
-        with locked(lock, wait=False) as free:
-            if not free:
-                return lock.parent.name
-    return None
+    if running := home.live_runs():
+        raise TracelakeError(f"{purpose} removes files that run {running[0]} may be reading; stop it first")
 
 
 def rounds(lake: Tables, *, shared: bool) -> Iterator[str | None]:
@@ -109,7 +101,7 @@ def _log_is_at_rest(home: Home) -> bool:
     files = [each.stat() for name in ("log.sqlite", "log.sqlite-wal") if (each := home.path / name).exists()]
     is_quiet = all(time.time() - each.st_mtime > _QUIET_SECONDS for each in files if each.st_size)
     # A learner may read its episodes only after a long update.
-    return is_quiet and not _running(home)
+    return is_quiet and not home.live_runs()
 
 
 def _read_up_to(lake: Tables, log: EmbeddedLog) -> int:
@@ -123,10 +115,10 @@ def _trim(lake: Tables, log: EmbeddedLog, first: int) -> None:
         log.trim(first)
 
 
-def _clean_up(lake: Tables, *, everything: bool) -> None:
+def _clean_up(lake: Tables, lease: Lease, *, everything: bool) -> None:
     settings = lake.home.settings.maintenance
     for name in SCHEMAS:
-        vacuum(partial(lake.table, name), settings.table_hours, everything=everything)
+        vacuum(partial(lake.table, name), lease, settings.table_hours, everything=everything)
     if log := lake.home.embedded_log():
         with closing(log):
             first = _read_up_to(lake, log)

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from posixpath import basename
 
+from tracelake.core.leases import Lease
 from tracelake.lakehouse.table import Table, until_done
 
 
-def vacuum(newest: Callable[[], Table], keep_hours: int, *, everything: bool = False) -> int:
+def vacuum(newest: Callable[[], Table], lease: Lease, keep_hours: int, *, everything: bool = False) -> int:
     """Returns the bytes freed. With `everything`, only the newest version stays readable."""
     table = newest()
     with table.guarded():
@@ -31,7 +32,9 @@ def vacuum(newest: Callable[[], Table], keep_hours: int, *, everything: bool = F
     unused -= _names(newest())
     # After a power cut the old files might be the only ones.
     table.storage.sync()
+    lease.confirm()
     for name in unused:
+        lease.check()
         table.storage.remove(name)
     return sum(sizes[name] for name in unused)
 

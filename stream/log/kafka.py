@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -19,10 +19,10 @@ from tracelake.core.errors import BadInput, LogGap, LogUnavailable
 from tracelake.stream.config import KEY_PASSWORD_VARIABLE, PASSWORD_VARIABLE, KafkaSettings
 from tracelake.stream.log.base import MAX_BATCH_BYTES, Batch, Inbox, Log, Offsets, Record
 from tracelake.stream.log.kafka_group import GroupMember
+from tracelake.stream.log.kafka_topics import STAMPED, config_faults, topic_configs
 
 _TASK_RETENTION_MS = 2 * 3600 * 1000
 _MATERIALIZER_SESSION_SECONDS = 10
-_STAMPED = {"message.timestamp.type": "LogAppendTime"}
 
 logging.getLogger("kafka").addHandler(logging.NullHandler())
 
@@ -69,7 +69,7 @@ class KafkaLog(Log):
     def stamp_arrivals(self) -> None:
         if self._settings.create_topics and not self._is_stamped():
             with self._guarded():
-                self._admin.alter_configs([ConfigResource("TOPIC", self._topic, dict(_STAMPED))])
+                self._admin.alter_configs([ConfigResource("TOPIC", self._topic, dict(STAMPED))])
 
     def offsets_at(self, time: datetime) -> dict[int, int]:
         if not self._is_stamped():
@@ -83,8 +83,28 @@ class KafkaLog(Log):
         # When the records that retention has removed arrived is not known, so none of them is vouched for.
         return {partition: 0 if offset == bounds[partition].start else offset for partition, offset in cut.items()}
 
+    def topic_faults(self, *, has_machines: bool) -> dict[str, list[str]]:
+        """By topic: what in its settings could lose an event or an order."""
+        found = {}
+        for topic in (self._topic, f"{self._prefix}.tasks"):
+            with self._guarded(), suppress(UnknownTopicOrPartitionError):
+                replicas = min(len(each["replica_nodes"]) for each in self._describe(topic)["partitions"])
+                is_events = topic == self._topic
+                found[topic] = config_faults(
+                    self._configs(topic),
+                    replicas,
+                    self._replicas_wanted(),
+                    must_last=is_events,
+                    must_stamp=is_events and has_machines,
+                )
+        return found
+
+    def _replicas_wanted(self) -> int:
+        # A cluster's own default is often 1, however many brokers it has.
+        return self._settings.replication_factor or min(3, len(self._admin.describe_cluster()["brokers"]))
+
     def _is_stamped(self) -> bool:
-        return _STAMPED.items() <= self._configs(self._topic).items()
+        return STAMPED.items() <= self._configs(self._topic).items()
 
     def _configs(self, topic: str) -> dict[str, str]:
         with self._guarded():
@@ -192,12 +212,9 @@ class KafkaLog(Log):
             if not self._settings.create_topics:
                 place = f"Kafka at {self._address}"
                 raise BadInput(f"{place} has no topic {topic}, and kafka.create_topics is off") from None
-            layout = {
-                "num_partitions": partitions,
-                "replication_factor": self._settings.replication_factor or -1,
-                # Compaction would keep one event a stream.
-                "configs": {"retention.ms": str(retention_ms), "cleanup.policy": "delete", **_STAMPED},
-            }
+            replicas = self._replicas_wanted()
+            configs = topic_configs(replicas, retention_ms)
+            layout = {"num_partitions": partitions, "replication_factor": replicas, "configs": configs}
             try:
                 self._admin.create_topics({topic: layout}, wait_for_metadata=True)
             except TopicAlreadyExistsError:

@@ -1,23 +1,28 @@
 """Against a real S3Proxy server, which honours If-None-Match."""
 
+import json
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from commands import as_json
-from playing import play, record, sql
+from machines import take_over
+from playing import logged, play, record, sql
 from running import from_folder, quietly, run, weights
 from traces import chat, import_records
 
-from tracelake.core.errors import TracelakeError
+from tracelake.core.errors import LeaseLost, TracelakeError
 from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.table import Superseded
+from tracelake.lakehouse.upkeep.maintenance import maintain
 from tracelake.lakehouse.upkeep.relocation import move_tables
 from tracelake.replay.corrections.purging import plan_purge, record_purge
-from tracelake.stream.home import Home
+from tracelake.stream.home import Home, Locations
 from tracelake.training.policies.names import named_policy
 from tracelake.training.reproduction.comparison import reproduce
 
@@ -90,3 +95,43 @@ def test_a_store_that_cannot_be_used_is_an_error_and_nothing_moves(lake, bucket)
         with pytest.raises(TracelakeError):
             move_tables(lake, uri)
     assert lake.home.locations.lake == "lake"
+
+
+def test_tables_and_blobs_follow_a_profile_with_its_region_and_its_credential_process(
+    lake, bucket, tmp_path, monkeypatch
+):
+    endpoint, key_id, secret = (
+        os.environ[f"AWS_{each}"] for each in ("ENDPOINT_URL", "ACCESS_KEY_ID", "SECRET_ACCESS_KEY")
+    )
+    for name in ("ENDPOINT_URL", "ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(f"AWS_{name}")
+    with pytest.raises(TracelakeError, match="no credentials for S3"):
+        move_tables(lake, bucket)
+    (keys := tmp_path / "keys").write_text(json.dumps({"Version": 1, "AccessKeyId": key_id, "SecretAccessKey": secret}))
+    profile = f"[profile team]\nregion = eu-north-1\nendpoint_url = {endpoint}\ncredential_process = cat {keys}\n"
+    (tmp_path / "config").write_text(profile)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_PROFILE", "team")
+    lake.home.remember(Locations(lake=bucket))
+    record(home := lake.home)
+    assert (lake.rows("events", "SELECT count(*) AS n FROM events"), len(home.blobs.storage.sizes())) == ([{"n": 9}], 1)
+    assert home.tables.delta_options()["aws_region"] == home.files.filesystem.region == "eu-north-1"
+    monkeypatch.setenv("AWS_PROFILE", "nobody")
+    with pytest.raises(TracelakeError, match="nobody"):
+        home.blobs.put(b"more")
+
+
+def test_import_purge_and_clean_up_heed_the_leases_of_another_machine(lake, bucket, tmp_path, monkeypatch):
+    lake.home.remember(Locations(lake=bucket))
+    home, other = lake.home, Home(shutil.copytree(lake.home.path, tmp_path / "other"))
+    with other.leases.holding(other.run_lease("far")):
+        assert home.is_run_alive("far") and not home.is_run_alive("near")
+        for removing in (partial(maintain, lake, everything=True), partial(record_purge, lake, None, "why")):
+            with pytest.raises(TracelakeError, match="run far may be reading"):
+                removing()
+    assert not home.is_run_alive("far") and home.live_runs() == []
+    derive = home.derive
+    monkeypatch.setattr(home, "derive", lambda each: take_over(other, "import.lock") or derive(each))
+    with pytest.raises(LeaseLost):
+        import_records(lake, chat())
+    assert not logged(home.log)

@@ -13,6 +13,7 @@ from playing import logged, play, record, sql
 
 from tracelake.core.errors import LogGap, MalformedEvent, TracelakeError
 from tracelake.core.files import locked
+from tracelake.core.leases import Lease
 from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.materializer import log_to_events as ingestion
 from tracelake.lakehouse.schemas import DERIVED, SCHEMAS
@@ -98,7 +99,7 @@ def test_a_writer_that_stalled_cannot_commit_a_file_that_was_cleaned_away(lake):
     for _ in range(2):
         (lake.home.tables.path / "events" / "part-not-committed-yet.parquet").write_bytes(b"x")
         before = lake.table("events").version
-        assert vacuum(lambda: lake.table("events"), 1, everything=True) == 1
+        assert vacuum(lambda: lake.table("events"), Lease(), 1, everything=True) == 1
         assert lake.table("events").version == before + 1
     with pytest.raises(Superseded):
         writer.commit(pa.Table.from_pylist([{"hash": "x"}], SCHEMAS["events"]), {})

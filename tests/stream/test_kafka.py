@@ -1,22 +1,27 @@
 """What only Kafka has: security, topics, retention and outages. All against a real broker."""
 
+import os
 import subprocess
 import time
 from contextlib import closing
+from datetime import UTC, datetime
 
 import pytest
 from commands import tracelake, wait_for
 from kafka import KafkaAdminClient, TopicPartition
+from kafka.admin import ConfigResource
 from kafka.coordinator.consumer import ConsumerCoordinator
 from playing import REPORT, SOLVE, logged, play, record, sql
 from toy_environment import Toy
 
+from tracelake.api.catalog import diagnose_home
 from tracelake.core.errors import BadInput, LogGap, LogUnavailable
 from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.upkeep.relocation import move_log
 from tracelake.stream.home import Home, Locations
 from tracelake.stream.log.broker import Broker, free_port
+from tracelake.stream.log.kafka_topics import config_faults, topic_configs
 
 PASSWORD = "correct-horse-battery"
 
@@ -159,3 +164,34 @@ def test_sasl_over_tls(tmp_path, monkeypatch):
         monkeypatch.setenv("TRACELAKE_KAFKA_PASSWORD", "wrong")
         with Home(tmp_path / "home") as home, pytest.raises(LogUnavailable):
             record(home)
+
+
+def test_our_topics_lose_nothing_and_doctor_names_what_is_wrong_with_a_users_own(broker, tmp_path):
+    prefix, risky = (
+        tmp_path.name + os.urandom(4).hex(),
+        {"retention.bytes": "1000", "retention.ms": "60000", "min.insync.replicas": "2"},
+    )
+    with (
+        home_on(tmp_path / "ours", broker.address, "") as home,
+        KafkaAdminClient(bootstrap_servers=broker.address) as admin,
+    ):
+        home.log.deliver([("0", b"")])
+        topics = [home.topic, home.topic.replace(".events", ".tasks")]
+        for configs in admin.describe_configs([ConfigResource("TOPIC", each) for each in topics])["topic"].values():
+            assert (configs["retention.bytes"]["value"], configs["min.insync.replicas"]["value"]) == ("-1", "1")
+        assert [vars(each) for each in diagnose_home(home.path, None)] == [
+            {"part": f"topic {each}", "fault": None} for each in topics
+        ]
+        layout = {"num_partitions": 1, "replication_factor": 1, "configs": risky}
+        admin.create_topics({f"{prefix}.events": layout}, wait_for_metadata=True)
+    with home_on(tmp_path / "theirs", broker.address, f'topic_prefix = "{prefix}"') as home:
+        [found] = diagnose_home(home.path, None)
+        assert {each.split()[0] for each in found.fault.split(". ")} == risky.keys()
+        with pytest.raises(BadInput, match="not LogAppendTime"):
+            home.log.offsets_at(datetime.now(UTC))
+        home.log.stamp_arrivals()
+        wait_for(home.log._is_stamped)
+    in_sync = topic_configs(3, -1) | {"max.message.bytes": "1048588"}
+    assert config_faults(in_sync, 3, 3, must_last=True, must_stamp=True) == []
+    [fault] = config_faults(in_sync | {"min.insync.replicas": "1"}, 3, 3, must_last=True, must_stamp=True)
+    assert fault.endswith("lost with one broker; set it to 2")

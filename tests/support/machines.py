@@ -44,3 +44,8 @@ def ordered(signer, task_id="train-0", scope=None):
 def obey(machine, assignment, agent=None, environment=None):
     [episode] = worker_for(machine, environment or Toy()).play(agent or ReferenceAgent(), [assignment]).values()
     return episode.ref
+
+
+def take_over(home, lease):
+    """What a successor does first, once the holder has been silent for long enough."""
+    home.files.within(f"leases/{lease}").put("5", b"")
