@@ -38,7 +38,7 @@ _NEWEST = "SELECT run_id FROM runs WHERE status = 'completed' AND kind = 'traini
 
 class Runs(Environments):
     outside_workers = False
-    """Set it to have `tracelake worker` processes play the RL episodes."""
+    """Set it to have `tracelake worker` processes play the episodes of runs and evaluations."""
     ranks: "Ranks | None" = None
     """Under torchrun, those that train beside this process."""
 

@@ -95,6 +95,7 @@ class Bucket(Storage):
         return BucketLeases(self.within("leases"), seconds)
 
     def presigned_url(self, name: str, seconds: int) -> str:
+        """With it, anyone can read that one file for so long."""
         with self._guarded():
             return str(client(current_access()).generate_presigned_url("get_object", self._object(name), seconds))
 

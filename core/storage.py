@@ -56,10 +56,6 @@ class Storage(ABC):
     def leases(self, seconds: float) -> Leases:
         """Among all who share this storage. A holder that is silent for `seconds` may lose its lease."""
 
-    def presigned_url(self, name: str, seconds: int) -> str | None:
-        """With it, anyone can read that one file for so long. None for a folder."""
-        return None
-
     def delta_options(self) -> dict[str, str]:
         return {}
 

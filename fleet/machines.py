@@ -7,7 +7,6 @@ from tracelake.core.errors import BadInput, NotFound, TracelakeError
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row
 from tracelake.lakehouse.reading import episode_of
-from tracelake.replay.corrections.standing import Standing
 from tracelake.stream.control_events import EpisodesWithdrawn, MachineAdmitted, MachineRevoked, WorkerReported
 from tracelake.stream.episode_events import EpisodeEnded, SpanReceived
 from tracelake.stream.home import Home
@@ -60,7 +59,8 @@ def revoke(lake: Lake, machine: str, since: datetime | None, reason: str) -> Rev
     dropped = {episode_of(row["stream_id"]) for row in ends if not home.trust.allows(key, "worker", row["hash"])}
     # The key may have added an ending to another machine's episode, which takes nothing from that.
     dropped -= {row["episode_id"] for row in lake.rows("episodes", _AMONG, ["", *dropped])}
-    if new := sorted(dropped - Standing(lake).withdrawn):
+    known = (name for each in lake.trusted_payloads(EpisodesWithdrawn) for name in each.episode_ids)
+    if new := sorted(dropped.difference(known)):
         home.record_decision(EpisodesWithdrawn(episode_ids=tuple(new), reason=f"{found['name']} was revoked: {reason}"))
     with lake.snapshot() as snapshot:
         snapshot.suppose("withdrawals", [{"episode_id": each} for each in dropped])

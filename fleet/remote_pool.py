@@ -2,17 +2,18 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import groupby
 from operator import attrgetter
+from typing import cast
 
 from tracelake.core.errors import TracelakeError
 from tracelake.fleet.abandonment import unfinished
 from tracelake.fleet.pools import PollResult, WorkerPool
 from tracelake.lakehouse.lake import Lake
-from tracelake.rollout.config import PlaySettings
+from tracelake.rollout.config import Budget, PlaySettings
 from tracelake.rollout.task_scopes import has_its_scope, with_signed_scope
 from tracelake.sandbox.environment import Environment
 from tracelake.sandbox.registry import load_task
@@ -22,6 +23,7 @@ from tracelake.stream.control_events import (
     EpisodeRef,
     Orders,
     PublishedPolicy,
+    Purpose,
     WorkerReported,
 )
 from tracelake.stream.episode_events import EpisodeEnded, EpisodeStarted
@@ -37,9 +39,19 @@ _VERIFYING_SECONDS = 1800
 _FAILURES_TO_REST, _RESTING_LEASES, _MAX_RETRIES = 4, 4, 2
 
 
+@dataclass(frozen=True)
+class Briefing:
+    """Who is to play, and how."""
+
+    policy: PublishedPolicy | None
+    settings: PlaySettings
+    prompting_hash: str | None = None
+
+
 @dataclass
 class _WorkerState:
     heard: float
+    seq: int = 0
     lane: str | None = None
     slots: int = 0
     left: bool = False
@@ -59,18 +71,20 @@ class _Hold:
 
 class RemotePool(WorkerPool):
     rest_seconds = 0.02
-    _newest: tuple[PublishedPolicy, str | None]
 
     def __init__(
         self,
         lake: Lake,
         run_id: str,
-        settings: PlaySettings,
+        attempt: int,
+        budget: Budget,
         environments: Sequence[Environment],
         announce: Callable[[str], None],
     ) -> None:
         self._environments = {each.name: each for each in environments}
-        self._lake, self._run_id, self._settings, self._announce = lake, run_id, settings, announce
+        self._lake, self._run_id, self._budget, self._announce = lake, run_id, budget, announce
+        self._attempt = attempt
+        self._briefings: dict[str, Briefing] = {}
         self._limits = lake.home.settings.fleet
         self._watch = Watch(lake.home, [WorkerReported.type, EpisodeStarted.type, EpisodeEnded.type])
         self._workers: dict[str, _WorkerState] = {}
@@ -82,16 +96,16 @@ class RemotePool(WorkerPool):
         """By the id of each running episode, also of one that was given up for lost."""
         self._waiting_since: float | None = None
         self._said_waiting = False
-        self.check: Callable[[], None] = lambda: None
-        """Raises if waiting is of no use."""
+        self.checks: list[Callable[[], None]] = []
+        """Each raises if going on is of no use."""
 
     @property
     def size(self) -> int:
         return len(self._able())
 
-    def publish(self, policy: PublishedPolicy, prompting_hash: str | None) -> None:
-        """Orders name this version from now on."""
-        self._newest = policy, prompting_hash
+    def publish(self, purpose: Purpose, briefing: Briefing) -> None:
+        """From now on it goes with the assignments whose ids begin with `purpose`."""
+        self._briefings[purpose] = briefing
 
     def is_gone(self, worker: str | None) -> bool:
         return worker is not None and worker not in self._workers
@@ -122,19 +136,28 @@ class RemotePool(WorkerPool):
         worker, lease = self._freest(), self._limits.lease_seconds
         assert worker is not None
         self._router_stream = control.id
-        lane = self._workers[worker].lane or ""
-        start_by = datetime.now(UTC) + timedelta(seconds=lease)
-        (policy, prompting_hash), settings = self._newest, self._settings.model_dump(mode="json")
-        deadline = start_by + timedelta(seconds=self._settings.budget.seconds)
-        issued = AssignmentsIssued(
-            policy_version=policy.policy_version,
-            deadline=deadline,
-            assignments=tuple(self._with_scopes(assignments, deadline)),
-            orders=Orders(
-                lane=lane, start_by=start_by, policy=policy, settings=settings, prompting_hash=prompting_hash
-            ),
-        )
-        self._lake.home.log.deliver([(lane, control.record(issued).encode())])
+        state, start_by = self._workers[worker], datetime.now(UTC) + timedelta(seconds=lease)
+        deadline = start_by + timedelta(seconds=self._budget.seconds)
+        for purpose, members in groupby(assignments, lambda each: each.assignment_id.partition("/")[0]):
+            briefing = self._briefings[purpose]
+            orders = Orders(
+                lane=state.lane or "",
+                start_by=start_by,
+                policy=briefing.policy,
+                settings=briefing.settings.model_dump(mode="json"),
+                prompting_hash=briefing.prompting_hash,
+                purpose=cast(Purpose, purpose),
+                attempt=self._attempt,
+                worker=worker,
+                heard=state.seq,
+            )
+            issued = AssignmentsIssued(
+                policy_version=briefing.policy.policy_version if briefing.policy else "reference",
+                deadline=deadline,
+                assignments=tuple(self._with_scopes(members, deadline)),
+                orders=orders,
+            )
+            self._lake.home.log.deliver([(orders.lane, control.record(issued).encode())])
         until = time.monotonic() + lease + self._limits.heartbeat_seconds
         for each in assignments:
             self._hold(each.assignment_id, _Hold(worker, until))
@@ -145,7 +168,7 @@ class RemotePool(WorkerPool):
         for event, payload in self._watch.news():
             match payload:
                 case WorkerReported():
-                    self._note_report(event.stream_id, payload)
+                    self._note_report(event.stream_id, event.seq, payload)
                 case EpisodeStarted() if event.run_id == self._run_id and payload.worker:
                     self._note_start(event, payload)
                 case EpisodeEnded() if event.stream_id in self._running:
@@ -160,7 +183,7 @@ class RemotePool(WorkerPool):
         self._give_up_if_idle(now)
         return result
 
-    def _with_scopes(self, assignments: Sequence[Assignment], deadline: datetime) -> Iterator[Assignment]:
+    def _with_scopes(self, assignments: Iterable[Assignment], deadline: datetime) -> Iterator[Assignment]:
         for (name, task_id), members in groupby(assignments, attrgetter("environment", "task_id")):
             scope = load_task(self._environments[name], task_id).scope
             yield from (with_signed_scope(self._lake.home, each, scope, deadline) for each in members)
@@ -185,7 +208,7 @@ class RemotePool(WorkerPool):
             self._holds[name] = hold
             self._load[hold.worker] += 1
 
-    def _note_report(self, worker: str, report: WorkerReported) -> None:
+    def _note_report(self, worker: str, seq: int, report: WorkerReported) -> None:
         if report.left:
             # Its last episodes may lie in other partitions, yet to be read, so its lease still runs out as usual.
             self._announce(f"worker {worker} has left")
@@ -193,6 +216,7 @@ class RemotePool(WorkerPool):
             self._announce(f"worker {worker} has joined, with {report.slots} slots")
         state = self._workers.setdefault(worker, _WorkerState(0))
         state.heard, state.lane, state.slots, state.left = time.monotonic(), report.lane, report.slots, report.left
+        state.seq = seq
         if (refusal := report.refusals.get(self._router_stream)) and not state.refusal:
             state.refusal = refusal
             self._announce(f"worker {worker} refuses this run: {refusal}")
@@ -205,6 +229,7 @@ class RemotePool(WorkerPool):
         if state.failures == _FAILURES_TO_REST:
             self._announce(f"worker {started.worker} keeps failing: {ended.error}")
         self._hold(name, None)
+        self._waiting_since = None
         worth_retrying = ended.reward is None and any(not self._workers[each].failures for each in self._able())
         if worth_retrying and self._retries[name] < _MAX_RETRIES:
             self._retries[name] += 1
@@ -221,13 +246,14 @@ class RemotePool(WorkerPool):
             return
         name, now = started.assignment_id or "", time.monotonic()
         self._running[event.stream_id] = started
-        until = now + self._settings.budget.seconds + _VERIFYING_SECONDS
+        until = now + self._budget.seconds + _VERIFYING_SECONDS
         self._workers.setdefault(started.worker or "", _WorkerState(now))
         self._hold(name, _Hold(started.worker or "", until, event.stream_id))
         self._waiting_since = None
 
     def _give_up_if_idle(self, now: float) -> None:
-        self.check()
+        for check in self.checks:
+            check()
         refusals = [each.refusal for each in self._workers.values() if not each.left]
         if refusals and all(refusals):
             raise TracelakeError(f"every worker refuses this run: {refusals[0]}")
@@ -241,5 +267,5 @@ class RemotePool(WorkerPool):
         if any(hold.episode_id for hold in self._holds.values()):
             self._waiting_since = None
         elif now - (self._waiting_since or now) > self._limits.wait_seconds:
-            cause = "do their clocks agree with this one?" if self._workers else "start one with `tracelake worker`"
+            cause = "see what they print" if self._workers else "start one with `tracelake worker`"
             raise TracelakeError(f"no worker has taken an assignment for {self._limits.wait_seconds:g} s; {cause}")

@@ -13,6 +13,8 @@ from pathlib import Path
 from tracelake.core.background import in_background
 from tracelake.core.errors import LogUnavailable, TracelakeError
 from tracelake.core.files import validated
+from tracelake.core.recent import Recent
+from tracelake.fleet.weight_cache import weight_cache
 from tracelake.policy.backends.base import Generator
 from tracelake.policy.backends.factory import open_generator
 from tracelake.policy.checkpoints import ordered_folder
@@ -20,6 +22,7 @@ from tracelake.policy.config import Device
 from tracelake.policy.model import device_named
 from tracelake.rollout.agents.base import Agent
 from tracelake.rollout.agents.model import ModelAgent
+from tracelake.rollout.agents.scripted import ReferenceAgent
 from tracelake.rollout.config import PlaySettings
 from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.gateway.agent import driven_by, open_program
@@ -38,12 +41,13 @@ _MAX_REFUSALS, _MAX_REASON_CHARS = 16, 500
 
 @dataclass
 class RunSession:
-    """The work for one run."""
+    """The work for one purpose of one run."""
 
     scheduler: EpisodeScheduler
     agent: Agent
-    generator: Generator
-    policy: PublishedPolicy
+    generator: Generator | None = None
+    policy: PublishedPolicy | None = None
+    folder: Path | None = None
 
 
 @dataclass(eq=False)
@@ -52,12 +56,14 @@ class _Order:
     router: str
     orders: Orders
     assignments: tuple[Assignment, ...]
-    folder: Future[Path] | None
-    """None if its version is loaded already."""
+    folder: Future[Path] | None = None
+    """None if it needs no checkpoint, or its version is loaded already."""
 
-
-def _has_expired(orders: Orders) -> bool:
-    return datetime.now(UTC) > orders.start_by
+    @property
+    def session(self) -> tuple[object, ...]:
+        """In RL a session takes up each newer version. An evaluation must stay with its own."""
+        orders = self.orders
+        return self.run_id, orders.attempt, orders.purpose, None if orders.purpose == "rl" else orders.policy
 
 
 class WorkerProcess:
@@ -73,7 +79,11 @@ class WorkerProcess:
         self._beating = threading.Lock()
         self.name = self._beats.id
         self.episodes = 0
-        self._sessions: dict[str, RunSession] = {}
+        self._sessions: dict[tuple[object, ...], RunSession] = {}
+        self._attempts: dict[str, int] = {}
+        """The latest of each run."""
+        self._beat_times: Recent[int, float] = Recent(256)
+        self._has_stale_weights = False
         self._waiting: list[_Order] = []
         self._refusals: dict[str, str] = {}
         self._lane: str | None = None
@@ -84,6 +94,7 @@ class WorkerProcess:
         lease = self._home.settings.fleet.lease_seconds
         with ExitStack() as cleanup:
             self._keep_beating(cleanup)
+            self._weights = cleanup.enter_context(weight_cache(self._home, self.name))
             cleanup.callback(self._end_sessions)
             with closing(self._home.log.inbox(self.name, lease)) as inbox:
                 while not is_leaving() and not self._breached:
@@ -131,28 +142,47 @@ class WorkerProcess:
             home.require_role("worker", "playing episodes")
 
     def _receive(self, event: Event, issued: AssignmentsIssued) -> None:
-        if (orders := issued.orders) is None or _has_expired(orders):
+        if (orders := issued.orders) is None:
             return
-        run_id = event.run_id or ""
-        fetches = (each.folder for each in self._waiting if each.folder and each.orders.policy == orders.policy)
-        folder = None
-        if not self._is_loaded(run_id, orders):
-            folder = next(fetches, None) or in_background(partial(ordered_folder, self._home, orders))[0]
-        self._waiting.append(_Order(run_id, event.stream_id, orders, issued.assignments, folder))
+        order = _Order(run_id := event.run_id or "", event.stream_id, orders, issued.assignments)
+        self._attempts[run_id] = max(orders.attempt, self._attempts.get(run_id, 0))
+        if self._is_void(order):
+            return
+        if orders.policy and not self._is_loaded(order):
+            fetches = (each.folder for each in self._waiting if each.folder and each.orders.policy == orders.policy)
+            order.folder = next(fetches, None) or in_background(partial(ordered_folder, self._weights, orders))[0]
+        self._waiting.append(order)
 
-    def _is_loaded(self, run_id: str, orders: Orders) -> bool:
-        return run_id in self._sessions and orders.policy.step <= self._sessions[run_id].policy.step
+    def _is_void(self, order: _Order) -> bool:
+        """Its learner has been replaced, or has given the assignments to someone else by now."""
+        orders, limits = order.orders, self._home.settings.fleet
+        if orders.attempt < self._attempts[order.run_id]:
+            return True
+        # After a rebalance, it may have been meant for another. Then only the clocks can tell.
+        if orders.worker != self.name:
+            return datetime.now(UTC) > orders.start_by
+        with self._beating:
+            sent = self._beat_times.get(orders.heard)
+        return sent is None or time.monotonic() - sent > limits.lease_seconds + limits.heartbeat_seconds
+
+    def _is_loaded(self, order: _Order) -> bool:
+        session, wanted = self._sessions.get(order.session), order.orders.policy
+        return session is not None and not (wanted and session.policy and wanted.step > session.policy.step)
 
     def _obey_those_ready(self) -> None:
         if not self._playing:
             wait([each.folder for each in self._waiting if each.folder], _IDLE_SECONDS, FIRST_COMPLETED)
-        # An order that needs no checkpoint goes first, before a new run's can end its idle session.
+        # An order that needs no checkpoint goes first, before another can end its idle session.
         ready = [each for each in self._waiting if each.folder is None]
         ready += [each for each in self._waiting if each.folder and each.folder.done()]
         for order in ready:
             self._waiting.remove(order)
             if order.router not in self._refusals:
                 self._obey_or_refuse(order)
+            self._has_stale_weights |= order.folder is not None
+        if self._has_stale_weights and not self._waiting:
+            self._weights.keep_only(each.folder for each in self._sessions.values() if each.folder)
+            self._has_stale_weights = False
 
     def _obey_or_refuse(self, order: _Order) -> None:
         """What is wrong with one run must not cost the others their worker."""
@@ -167,40 +197,46 @@ class WorkerProcess:
             self._report()
 
     def _obey(self, order: _Order) -> None:
-        run_id, orders = order.run_id, order.orders
-        if order.folder and not self._is_loaded(run_id, orders):
-            self._load(run_id, orders, order.folder.result())
-        # Fetching and loading may have taken so long that the router has given the assignments to someone else.
-        if not _has_expired(orders):
-            session = self._sessions[run_id]
+        if not self._is_loaded(order):
+            # Another order may have ended the idle session that this one was counting on.
+            if order.orders.policy and not order.folder:
+                order.folder = in_background(partial(ordered_folder, self._weights, order.orders))[0]
+                self._waiting.append(order)
+                return
+            self._load(order, order.folder.result() if order.folder else None)
+        # Fetching and loading may have taken long.
+        if not self._is_void(order):
+            session = self._sessions[order.session]
             session.scheduler.start(session.agent, order.assignments)
 
-    def _load(self, run_id: str, orders: Orders, folder: Path) -> None:
-        if session := self._sessions.get(run_id):
-            session.generator.switch(folder, orders.policy.policy_version)
-            session.policy = orders.policy
+    def _load(self, order: _Order, folder: Path | None) -> None:
+        if (session := self._sessions.get(order.session)) and session.generator and folder and order.orders.policy:
+            session.generator.switch(folder, order.orders.policy.policy_version)
+            session.policy, session.folder = order.orders.policy, folder
             return
         for idle in [name for name, each in self._sessions.items() if not each.scheduler.playing]:
             self._sessions.pop(idle).scheduler.close()
-        self._sessions[run_id] = self._begin_session(run_id, orders, folder)
-        self._announce(f"playing for run {run_id}")
+        self._sessions[order.session] = self._begin_session(order.run_id, order.orders, folder)
+        self._announce(f"playing for run {order.run_id} ({order.orders.purpose})")
 
-    def _begin_session(self, run_id: str, orders: Orders, folder: Path) -> RunSession:
+    def _begin_session(self, run_id: str, orders: Orders, folder: Path | None) -> RunSession:
         settings = validated(PlaySettings, orders.settings, f"the orders of run {run_id}")
         environments = [self._given.get(name) or load_environment(name) for name in settings.environments]
         for environment in environments:
             environment.check_machine()
             if (ours := revisions_of(environment)) != (theirs := settings.revisions.get(environment.name)):
                 raise TracelakeError(f"{environment.name} has the revisions {ours} here, and {theirs} at the learner")
+        context = EpisodeContext(self._home, self._announce, run_id, settings.budget, settings.reward, worker=self.name)
+        scheduler = EpisodeScheduler(context, {each.name: each for each in environments})
+        if not (folder and orders.policy):
+            return RunSession(scheduler, ReferenceAgent())
         if (program := open_program(settings)) and program.code.version != settings.agent_version:
             raise TracelakeError(f"the agent's code here is not the learner's: {program.code.name}")
         version = orders.policy.policy_version
         generator = open_generator(
             folder, version, settings.temperature, dtype=settings.dtype, device=self._device, vllm=settings.vllm
         )
-        context = EpisodeContext(self._home, self._announce, run_id, settings.budget, settings.reward, worker=self.name)
-        scheduler = EpisodeScheduler(context, {each.name: each for each in environments})
-        return RunSession(scheduler, driven_by(program, ModelAgent(generator)), generator, orders.policy)
+        return RunSession(scheduler, driven_by(program, ModelAgent(generator)), generator, orders.policy, folder)
 
     def _move_to(self, lane: str | None) -> None:
         if lane != self._lane:
@@ -210,9 +246,11 @@ class WorkerProcess:
     def _report(self, *, left: bool = False) -> None:
         with self._beating:
             lane = None if left else self._lane
-            self._beats.record(
+            beat = self._beats.add(
                 WorkerReported(lane=lane, slots=self._slots, playing=self._playing, left=left, refusals=self._refusals)
             )
+            self._beat_times.add(beat.seq, time.monotonic())
+            self._beats.commit()
 
     def _keep_beating(self, cleanup: ExitStack) -> None:
         """From a thread, since one turn of a large model can outlast the lease."""

@@ -36,22 +36,24 @@ def for_prompting(name: str) -> bool:
 class CheckpointFiles:
     """Each `path` is relative to the home, as a published policy gives it."""
 
-    def __init__(self, home: Home) -> None:
-        self._home, self._remote = home.path, None if home.files.uri == str(home.path) else home.files
+    def __init__(self, home: Home, copies: Path | None = None) -> None:
+        """With an object store, `copies` is a folder for them other than the home."""
+        self._remote = None if home.files.uri == str(home.path) else home.files
+        self.root = copies if copies and self._remote else home.path
 
     def exists(self, path: str) -> bool:
-        return (self._home / path).is_dir() or bool(self._remote and self._remote.within(path).sizes())
+        return (self.root / path).is_dir() or bool(self._remote and self._remote.within(path).sizes())
 
     def fetch(self, path: str, wanted: Wanted = for_training) -> Path:
         """Where it is on this machine, if it exists at all. An adapter brings its base along.
 
         A copy may hold only what an earlier caller wanted, so each file is looked for.
         """
-        folder = self._home / path
+        folder = self.root / path
         if self._remote is None:
             return folder
         stored = self._remote.within(path)
-        if missing := {name for name in stored.sizes() if wanted(name) and not (folder / name).exists()}:
+        if missing := {name for name in stored.sizes() if wanted(name) and not self._has(f"{path}/{name}")}:
             make_folder(folder.parent)
             # Drafts lie outside the folder, since its hash covers every file in it.
             with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
@@ -67,11 +69,14 @@ class CheckpointFiles:
                 self.fetch(base, wanted)
         return folder
 
+    def _has(self, file: str) -> bool:
+        return (self.root / file).exists()
+
     def keep(self, path: str) -> None:
         """Call before any event names it."""
         if self._remote:
-            Folder(self._home / path).copy_to(self._remote.within(path))
+            Folder(self.root / path).copy_to(self._remote.within(path))
 
     def remove(self, path: str) -> None:
-        for storage in filter(None, (Folder(self._home), self._remote)):
+        for storage in filter(None, (Folder(self.root), self._remote)):
             storage.within(path).clear()

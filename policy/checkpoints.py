@@ -67,12 +67,14 @@ def published_folder(home: Home, published: PublishedPolicy, wanted: Wanted = fo
     return verified_folder(home.path, published)
 
 
-def ordered_folder(home: Home, orders: Orders) -> Path:
+def ordered_folder(files: CheckpointFiles, orders: Orders) -> Path:
     """As much of a checkpoint as a worker needs, verified."""
+    assert orders.policy is not None
     if orders.prompting_hash is None:
-        return published_folder(home, orders.policy, for_sampling)
+        files.fetch(orders.policy.path, for_sampling)
+        return verified_folder(files.root, orders.policy)
     # The servers sample, and the learner has verified the weights that it gave them.
-    folder = CheckpointFiles(home).fetch(orders.policy.path, for_prompting)
+    folder = files.fetch(orders.policy.path, for_prompting)
     if prompting_hash(folder) != orders.prompting_hash:
         raise TracelakeError(f"{folder}: its config or tokenizer are missing, or are not those that the learner has")
     return folder

@@ -95,10 +95,17 @@ class Orders(Stored):
     lane: Text
     start_by: AwareDatetime
     """After this the router gives the assignments to someone else."""
-    policy: PublishedPolicy
+    policy: PublishedPolicy | None
+    """None for demonstrations, which the reference solution plays."""
     settings: dict[str, JsonValue]
     prompting_hash: Digest | None = None
     """Of the checkpoint's and its base's files other than weights, for a worker that needs only those."""
+    purpose: Purpose = "rl"
+    attempt: Count = 1
+    """Of the run. A worker that has seen a later one obeys this learner no more."""
+    worker: Text | None = None
+    heard: Count = 0
+    """The `seq` of that worker's last heartbeat at the learner. It dates the order by the worker's clock."""
 
 
 class AssignmentsIssued(ControlPayload):

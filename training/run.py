@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 from tracelake.core.errors import LeaseLost, LogUnavailable, TracelakeError
 from tracelake.core.leases import Lease
 from tracelake.core.progress import Progress
+from tracelake.core.storage import Folder
 from tracelake.core.types import derive_seed
 from tracelake.evaluation.report.writing import write_report
 from tracelake.fleet.pools import LocalPool
@@ -53,6 +54,10 @@ from tracelake.training.checkpoints import CheckpointStore
 from tracelake.training.config import ExperimentConfig
 from tracelake.training.wandb_logger import WandbLogger
 
+if TYPE_CHECKING:
+    from tracelake.core.bucket import Bucket
+    from tracelake.training.fleet import Fleet
+
 
 class Run:
     def __init__(
@@ -75,6 +80,8 @@ class Run:
         self.revisions = {each.name: revisions_of(each) for each in self.environments}
         self.router = Router(lake, self.id, self.revisions, self.pool)
         self._servers = config.vllm and VllmServers(config.vllm, config.rl.staleness + 2, self.announce)
+        self.fleet: Fleet | None = None
+        """Set if `tracelake worker` processes play the run's episodes."""
         self.cleanup, self.lease = ExitStack(), Lease()
         if self._servers:
             temperatures = config.rl.temperature, config.evaluation.temperature
@@ -127,7 +134,10 @@ class Run:
     def play(self, agent: Agent, assignments: Sequence[Assignment], activity: str) -> dict[str, EpisodeRef]:
         """Settle the assignments in this process. The caller accepts them."""
         self.pool.agent = self.driving(agent)
-        settled = self.router.settle(assignments, lambda done: self.progress(activity, done, len(assignments)))
+        return self.settle(self.router, assignments, activity)
+
+    def settle(self, router: Router, assignments: Sequence[Assignment], activity: str) -> dict[str, EpisodeRef]:
+        settled = router.settle(assignments, lambda done: self.progress(activity, done, len(assignments)))
         self.check_servers()
         self.lease.confirm()
         return settled
@@ -149,7 +159,9 @@ class Run:
             return None
         folder = self.store.folder(published)
         self.lease.confirm()
-        self._servers.push(folder, published.policy_version, partial(verified_folder, self.lake.home.path, published))
+        home = self.lake.home
+        stored = None if isinstance(home.files, Folder) else cast("Bucket", home.files.within(published.path))
+        self._servers.push(folder, published.policy_version, partial(verified_folder, home.path, published), stored)
         return folder
 
     def check_servers(self) -> None:

@@ -38,7 +38,7 @@ class Runner:
     progress: Progress
     sources: Sources
     outside_workers: bool = False
-    """Whether `tracelake worker` processes play the RL episodes."""
+    """Whether `tracelake worker` processes play the episodes."""
     ranks: Ranks = ALONE
 
     def start(self, run_id: str, config: ExperimentConfig) -> None:
@@ -67,13 +67,13 @@ class Runner:
                 stages.run_all()
 
     def evaluate(self, run_id: str, config: ExperimentConfig, names: Sequence[str]) -> None:
-        with self._opened(config, History(run_id)) as (run, _):
-            found = eval_run.subjects(run, names)
+        with self._opened(config, History(run_id)) as (run, stages):
+            found = eval_run.subjects(run, names, for_workers=self.outside_workers)
             with self._sole_learner(run_id) as run.lease:
                 self._begin(
                     run, kind="evaluation", names={each.version: name for each, name in zip(found, names, strict=True)}
                 )
-                with run.recorded_to_its_end():
+                with run.recorded_to_its_end(), stages.players():
                     eval_run.evaluate_all(run, names, found)
 
     def fork_config(self, origin: Fork, overrides: Sequence[Override]) -> ExperimentConfig:

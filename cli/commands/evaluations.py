@@ -32,11 +32,13 @@ def evaluate(
     agent: AgentFunction = None,
     agent_command: AgentCommand = None,
     agent_mounts: AgentMounts = None,
+    fleet: Annotated[bool, typer.Option("--fleet", help="Have `tracelake worker` processes play.")] = False,
     overrides: Overrides = None,
 ) -> None:
     """Evaluate a policy on held-out tasks, and write a report with full disclosure."""
     chosen = {"split": split, "tasks": tasks, "attempts": attempts, "temperature": temperature}
-    result = common.for_models().evaluate(
+    common.for_models().outside_workers = fleet
+    result = common.home.evaluate(
         policy,
         *overrides or (),
         env=environments,

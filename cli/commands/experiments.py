@@ -79,7 +79,7 @@ def learner(
     from_step: _FromStep = None,
     overrides: Overrides = None,
 ) -> None:
-    """Like `run` or `resume`, but `tracelake worker` processes play the RL episodes."""
+    """Like `run` or `resume`, but `tracelake worker` processes play the episodes."""
     if run_id and not experiment:
         _lead(common, _resuming(run_id, from_step, overrides), outside_workers=True)
     elif experiment and not run_id and from_step is None:

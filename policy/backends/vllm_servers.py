@@ -1,15 +1,18 @@
 """The learner's side of vLLM: giving the servers each version, and giving it again to one that has restarted."""
 
+import json
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tracelake.core.background import in_background
 from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.policy.backends import vllm_fetch
 from tracelake.policy.backends.remote import Refused
 from tracelake.policy.backends.vllm_api import (
     FIRST_WEIGHTS,
@@ -22,8 +25,14 @@ from tracelake.policy.backends.vllm_api import (
     common_traits,
     servers_of,
 )
-from tracelake.policy.checkpoints import is_adapter
+from tracelake.policy.checkpoint_files import for_sampling
+from tracelake.policy.checkpoints import files_hash, is_adapter
 from tracelake.policy.config import VllmConfig
+
+if TYPE_CHECKING:
+    from tracelake.core.bucket import Bucket
+
+_URL_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,12 @@ class _Version:
     name: str
     folder: Path
     verify: Callable[[], object]
+    stored: "Bucket | None"
+
+    @cached_property
+    def hashes(self) -> dict[str, str]:
+        files = (each for each in self.folder.iterdir() if each.is_file() and for_sampling(each.name))
+        return {each.name: files_hash([each]) for each in files}
 
 
 class _Replica:
@@ -97,22 +112,41 @@ class _Replica:
         if now.dtype != self.traits.dtype or now.context_limit < self.traits.context_limit:
             raise NotReady(f"{self.server.url} came back with {now}; start it again with {self.traits}")
 
+    def _path_there(self, version: _Version) -> str:
+        """A server with our middleware fetches the checkpoint from the bucket. Any other must see the home."""
+        if stored := version.stored:
+            files = {
+                name: {"url": stored.presigned_url(name, _URL_SECONDS), "sha256": digest}
+                for name, digest in version.hashes.items()
+            }
+            body = {
+                "version": version.name,
+                "files": files,
+                "keep": [*self._given, *(each.name for each in self._wanted)],
+            }
+            try:
+                return str(json.loads(self.server.control(vllm_fetch.ROUTE, body))["path"])
+            except Refused as error:
+                if error.status != 404:
+                    raise
+        return str(version.folder)
+
     def _load_adapter(self, version: _Version) -> None:
         # A resumed run may find its adapter loaded already.
-        body = {"lora_name": version.name, "lora_path": str(version.folder), "load_inplace": True}
+        body = {"lora_name": version.name, "lora_path": self._path_there(version), "load_inplace": True}
         try:
             self.server.control("v1/load_lora_adapter", body)
         except Refused as error:
-            needs = "--enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and the home under the same path"
+            needs = "--enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and our middleware or the home's path"
             raise TracelakeError(f"{error}; a server needs {needs}") from None
 
     def _load_weights(self, version: _Version) -> None:
-        call = self.server.control
+        call, path = self.server.control, self._path_there(version)
         # Pausing lets running turns end, and then empties the prefix cache.
         call("pause?mode=wait&clear_cache=true", {})
         # Half-loaded weights must not keep the last version's name.
         call("update_weight_version", {"new_version": FIRST_WEIGHTS})
-        call("collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(version.folder)}})
+        call("collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
         if not self.server.is_paused():
             raise NotReady(f"{self.server.url} restarted while it was given weights")
         self._label = version.name
@@ -140,14 +174,16 @@ class VllmServers:
         if (limit := self.traits.context_limit) < context_tokens:
             self._announce(f"warning: episodes end at vLLM's {limit} tokens, before budget.context_tokens")
 
-    def push(self, folder: Path, version: str, verify: Callable[[], object] = lambda: None) -> None:
-        """The servers read `folder` themselves. It is verified already, and `verify` is for giving it again later."""
+    def push(
+        self, folder: Path, version: str, verify: Callable[[], object] = lambda: None, stored: "Bucket | None" = None
+    ) -> None:
+        """`folder` is verified already, and `verify` is for giving it again later. `stored` is its copy in a bucket."""
         if is_adapter(folder) != (self._config.weights == "adapters"):
             if is_adapter(folder):
                 raise BadInput(f'{folder} is an adapter, so vllm.weights must be "adapters"')
             # The servers were started on the model that the adapters adapt.
             return
-        wanted = _Version(version, folder.absolute(), verify)
+        wanted = _Version(version, folder.absolute(), verify, stored)
         pushes = [in_background(partial(self._push_to, each, wanted))[0] for each in self._replicas]
         for each in pushes:
             each.result()

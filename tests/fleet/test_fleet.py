@@ -6,14 +6,17 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from commands import TOY_EXPERIMENT, fork, spawn, tracelake, wait_for
+from machines import joined, share, take_over
 from playing import logged, sql
 from running import from_folder, interrupt_at, quietly, resume, run
 from toy_environment import Toy
 from transformers import AutoModelForCausalLM
 from vllm_stand_in import serving
 
-from tracelake.core.errors import TracelakeError
+from tracelake.core.errors import LeaseLost, TracelakeError
+from tracelake.fleet import worker_process
 from tracelake.fleet.worker_process import WorkerProcess
+from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
 from tracelake.policy import checkpoints
 from tracelake.policy.backends import vllm_servers
@@ -26,6 +29,7 @@ from tracelake.stream.event import Event
 from tracelake.stream.home import Home
 from tracelake.stream.journal import Journal
 from tracelake.stream.keys import SigningKey
+from tracelake.training.eval_config import evaluation_config
 from tracelake.training.reproduction.comparison import reproduce
 from tracelake.training.runner import Runner
 
@@ -128,6 +132,40 @@ def test_a_worker_is_killed_and_then_the_learner_and_no_task_is_skipped_or_count
     assert [each["event"].stream_id for each in payloads(lake, "worker.reported") if each["left"]] == [survivor_name]
 
 
+@pytest.mark.usefixtures("no_quality_suites")
+def test_a_joined_worker_plays_a_whole_run_and_a_learner_on_another_machine_takes_it_over(
+    lake, broker, bucket, tmp_path, monkeypatch
+):
+    class Ahead(datetime):
+        now = classmethod(lambda _, zone: datetime.now(zone) + timedelta(minutes=10))
+
+    monkeypatch.setattr(worker_process, "datetime", Ahead)
+    home = share(lake, broker, bucket).home
+    shape = ["sft.demonstrations=4", "sft.updates=1", "sft.steps_per_update=1", "rl.updates=2", "rl.batch_size=4"]
+
+    def lose_the_lease(activity, *_):
+        if activity == "rl":
+            take_over(home, home.run_lease("toy"))
+
+    with (
+        joined(home, tmp_path / "worker") as worker,
+        joined(home, tmp_path / "standby", learner=True) as standby,
+        member_in_a_thread(open_lake(worker)),
+    ):
+        with pytest.raises(LeaseLost):
+            settings = ["stages=sft,rl,evaluation", "evaluation.tasks=2", "evaluation.check_tasks=false", *shape]
+            run(lake, *settings, outside_workers=True, progress=lose_the_lease)
+        assert not lake.trusted(["run.ended"])
+        lake = open_lake(standby)
+        Runner(lake, quietly, Sources(lake), outside_workers=True).resume("toy")
+        held = [each.name for each in worker.path.glob("**/checkpoints/*")]
+        query = "SELECT DISTINCT split_part(assignment_id, '/', 1), signer FROM episodes JOIN events USING (hash)"
+        assert set(sql(lake, query)) == {(each, worker.key.public) for each in ("demonstration", "rl", "evaluation")}
+        assert sql(lake, "SELECT status, attempts FROM runs") == [("completed", 6)]
+        assert sql(lake, "SELECT attempt FROM updates ORDER BY step") == [(1,), (1,), (6,)]
+    assert held == ["000003-6"] and not [*worker.path.glob("weights/*")]
+
+
 def test_episodes_of_4_and_200_turns_share_a_run_and_the_long_ones_are_trained_on(lake, toy_model, monkeypatch):
     answer = ModelAgent._answer
 
@@ -194,7 +232,7 @@ def test_a_learner_without_workers_says_so_and_can_go_on_alone(lake, toy_model):
     assert sql(lake, "SELECT status FROM runs") == [("completed",)]
 
 
-def test_a_bound_of_0_is_synchronous_and_workers_obey_no_forged_or_expired_order(lake, toy_model, monkeypatch):
+def test_a_bound_of_0_is_synchronous_and_workers_obey_no_forged_expired_or_fenced_order(lake, toy_model, monkeypatch):
     hashers, weights_hash = set(), checkpoints.weights_hash
     monkeypatch.setattr(
         checkpoints, "weights_hash", lambda f: hashers.add(threading.current_thread().name) or weights_hash(f)
@@ -203,8 +241,15 @@ def test_a_bound_of_0_is_synchronous_and_workers_obey_no_forged_or_expired_order
         run(lake, *from_folder(toy_model), "rl.updates=2", "rl.replay.share=0", outside_workers=True)
         assert set(sql(lake, LAGS)) == {(0, 0)}
         issued = AssignmentsIssued.model_validate(payloads(lake, "assignments.issued")[-1])
-        for key, minutes, count in ((SigningKey(), 5, 4), (lake.home.key, -5, 2), (lake.home.key, 5, 1)):
-            orders = issued.orders.model_copy(update={"start_by": datetime.now(UTC) + timedelta(minutes=minutes)})
+        in_time = {"worker": None, "start_by": datetime.now(UTC) + timedelta(minutes=5)}
+        for key, changes, count in (
+            (SigningKey(), {}, 4),
+            (lake.home.key, {"start_by": datetime.now(UTC)}, 2),
+            (lake.home.key, {"worker": member.name, "heard": 10**6}, 2),
+            (lake.home.key, {"attempt": 0}, 2),
+            (lake.home.key, {}, 1),
+        ):
+            orders = issued.orders.model_copy(update=in_time | changes)
             again = issued.model_copy(update={"orders": orders, "assignments": issued.assignments[:count]})
             Journal(lake.home.log, lake.home.blobs, key).new_stream("ctl", "toy").record(again)
         wait_for(lambda: member.episodes > 32)
@@ -255,4 +300,7 @@ def test_a_worker_refuses_a_run_of_another_revision_and_serves_on(lake, toy_mode
             run(lake, *from_folder(toy_model), "rl.updates=1", outside_workers=True)
         monkeypatch.undo()
         Runner(lake, quietly, Sources(lake), outside_workers=True).resume("toy")
-    assert (member.episodes, sql(lake, "SELECT status FROM runs")) == (16, [("completed",)])
+        assert (member.episodes, sql(lake, "SELECT status FROM runs")) == (16, [("completed",)])
+        config = evaluation_config(lake, ["toy"], ["evaluation.tasks=2", "evaluation.check_tasks=false"])
+        Runner(lake, quietly, Sources(lake), outside_workers=True).evaluate("again", config, ["toy"])
+    assert sql(lake, "SELECT worker FROM episodes WHERE run_id = 'again'") == [(member.name,)] * 2

@@ -6,6 +6,7 @@ from running import from_folder, run
 from tracelake.core.errors import TracelakeError
 from tracelake.core.storage import Folder
 from tracelake.lakehouse.run_history import History
+from tracelake.policy.checkpoint_files import CheckpointFiles
 from tracelake.policy.checkpoints import load_reader, ordered_folder, prompting_hash, published_folder
 from tracelake.stream.control_events import Orders
 from tracelake.stream.home import Home
@@ -26,9 +27,9 @@ def test_each_role_fetches_and_verifies_only_what_it_needs(lake, toy_model, tmp_
         def large_files():
             return {path.name for path in home.path.glob("runs/**/*") if path.suffix in (".pt", ".safetensors")}
 
-        load_reader(folder := ordered_folder(home, served))
+        load_reader(folder := ordered_folder(CheckpointFiles(home), served))
         assert large_files() == set()
-        ordered_folder(home, orders)
+        ordered_folder(CheckpointFiles(home), orders)
         assert large_files() == {"model.safetensors", "adapter_model.safetensors"}
         published_folder(home, version.policy)
         check_training_state(home.path, version)
@@ -39,4 +40,4 @@ def test_each_role_fetches_and_verifies_only_what_it_needs(lake, toy_model, tmp_
         ):
             damaged.write_text("{}")
             with pytest.raises(TracelakeError, match="are not those that"):
-                ordered_folder(home, asked)
+                ordered_folder(CheckpointFiles(home), asked)

@@ -33,6 +33,8 @@ class StandIn:
         self.tamper = lambda choice: choice
         self.before = lambda route, body: None
         """Called as each request arrives."""
+        self.middleware = None
+        """A client of an app that has tracelake's middleware."""
         self.lock = threading.Lock()
         self.restart()
 
@@ -55,6 +57,9 @@ class StandIn:
                 return 503 if self.stopping else 200, None
             case _ if self.stopping:
                 return _error(500, "EngineCore encountered an issue.")
+            case "/tracelake/weights" if self.middleware:
+                reply = self.middleware.post(route, json=body)
+                return reply.status_code, reply.json()
             case "/v1/models":
                 base = {"id": "policy", "root": str(self.folder), "parent": None, "max_model_len": self.max_model_len}
                 adapters = [{"id": name, "parent": "policy", "max_model_len": None} for name in list(self.models)[1:]]

@@ -32,6 +32,8 @@ class Subject:
     arm: str
     version: str
     agent: Callable[[], Agent]
+    published: PublishedPolicy | None = None
+    """Workers can load only a policy of the home."""
 
 
 def baseline(run: Run) -> None:
@@ -98,19 +100,18 @@ def _held_out_demonstrations(run: Run) -> Iterator[EpisodeRecord]:
 
 def evaluate(run: Run, subject: Subject, split: Split) -> None:
     done = [(each.policy_version, each.environment, each.split) for each in run.history.evaluations]
-    agent = cache(subject.agent)
+    subject = replace(subject, agent=cache(subject.agent))
     for environment in run.environments:
         if (subject.version, environment.name, split) not in done:
-            _evaluate_in(run, subject, agent(), environment, split)
+            _evaluate_in(run, subject, environment, split)
 
 
 def _subject(run: Run, policy: PublishedPolicy, loaded: Policy | None = None) -> Subject:
-    return Subject(
-        policy.stage, policy.policy_version, partial(run.agent, policy, run.config.evaluation.temperature, loaded)
-    )
+    agent = partial(run.agent, policy, run.config.evaluation.temperature, loaded)
+    return Subject(policy.stage, policy.policy_version, agent, policy)
 
 
-def _evaluate_in(run: Run, subject: Subject, agent: Agent, environment: Environment, split: Split) -> None:
+def _evaluate_in(run: Run, subject: Subject, environment: Environment, split: Split) -> None:
     config = run.config.evaluation
     task_ids = tagged(environment, split, run.config.tags)[: config.tasks]
     assignments = [
@@ -121,7 +122,11 @@ def _evaluate_in(run: Run, subject: Subject, agent: Agent, environment: Environm
         for index, task_id in enumerate(task_ids, run.environments.index(environment) * config.tasks)
         for attempt in range(config.attempts)
     ]
-    episodes = run.play(agent, assignments, f"{subject.arm} on {environment.name} {split}")
+    activity = f"{subject.arm} on {environment.name} {split}"
+    if run.fleet and subject.published:
+        episodes = run.fleet.play("evaluation", subject.published, assignments, activity)
+    else:
+        episodes = run.play(subject.agent(), assignments, activity)
     run.router.accept("evaluation", episodes)
     rows = []
     for _, record in run.lake.each_record([each.episode_id for each in episodes.values()]):

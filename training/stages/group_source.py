@@ -1,21 +1,16 @@
 """Fresh episodes for RL: the run's groups of tasks, and who plays them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 
 from tracelake.fleet.abandonment import abandon, is_silent
-from tracelake.fleet.local_workers import local_workers
-from tracelake.fleet.remote_pool import RemotePool
 from tracelake.fleet.router import Router
-from tracelake.ingest.lakes import open_lake
-from tracelake.policy.checkpoints import prompting_hash
 from tracelake.policy.model import Policy
 from tracelake.replay.buffer.sampler import TaskKey
-from tracelake.rollout.config import PlaySettings
 from tracelake.stream.control_events import Assignment, EpisodeRef, PublishedPolicy
-from tracelake.stream.home import Home
+from tracelake.training.fleet import open_fleet
 from tracelake.training.run import Run
 from tracelake.training.stages import difficulty, tasks
 from tracelake.training.stages.group_queue import GroupQueue
@@ -65,9 +60,9 @@ class GroupSource:
 
 
 @contextmanager
-def open_group_source(run: Run, *, outside_workers: bool) -> Iterator[GroupSource]:
+def open_group_source(run: Run) -> Iterator[GroupSource]:
     config = run.config
-    if not outside_workers and not config.rl.staleness:
+    if not run.fleet and not config.rl.staleness:
 
         def play_here(published: PublishedPolicy, policy: Policy, earlier: Turns) -> None:
             run.pool.agent = run.driving(agent := run.agent(published, config.rl.temperature, policy))
@@ -76,41 +71,11 @@ def open_group_source(run: Run, *, outside_workers: bool) -> Iterator[GroupSourc
         yield GroupSource(run, run.router, play_here)
         close_lost_episodes(run)
         return
-    with ExitStack() as cleanup:
-        # A log's client serves one thread, and this router works while the learner trains.
-        lake = open_lake(cleanup.enter_context(Home(run.lake.home.path)))
-        settings = PlaySettings(
-            environments=config.environment,
-            revisions=run.revisions,
-            budget=config.budget,
-            reward=config.reward,
-            temperature=config.rl.temperature,
-            dtype=config.dtype,
-            vllm=config.vllm,
-            agent=config.agent,
-            agent_command=config.agent_command,
-            agent_mounts=config.agent_mounts,
-            agent_version=run.program.code.version if run.program else None,
-        )
-        pool = RemotePool(lake, run.id, settings, run.environments, run.announce)
-        router = Router(lake, run.id, run.revisions, pool)
-        if run.history.attempts > 1:
-            versions = [run.history.latest("sft"), *run.history.of_stage("rl")]
-            router.recover({each.policy.policy_version: update for update, each in enumerate(versions)})
-        if not outside_workers:
-            workers = local_workers(lake.home.path, config.rl.workers, config.concurrency, config.device, run.given)
-            pool.check = cleanup.enter_context(workers)
-
-        def order_from_now_on(published: PublishedPolicy, *_: object) -> None:
-            served = run.serve(published)
-            pool.publish(published, prompting_hash(served) if served else None)
-
-        with router.in_background():
-            yield GroupSource(run, router, order_from_now_on)
-        pool.wait_for_stragglers()
-        close_lost_episodes(run, pool.is_gone)
+    with nullcontext(run.fleet) if run.fleet else open_fleet(run, start_workers=True) as fleet:
+        yield GroupSource(run, fleet.router, lambda published, *_: fleet.publish("rl", published))
 
 
-def close_lost_episodes(run: Run, is_gone: Callable[[str | None], bool] | None = None) -> None:
-    """Only at the end, because a worker that was merely slow would fork the episode by going on with it."""
-    abandon(run.lake, run.id, is_gone or partial(is_silent, run.lake))
+def close_lost_episodes(run: Run) -> None:
+    """A fleet does this itself, once the run is over."""
+    if not run.fleet:
+        abandon(run.lake, run.id, partial(is_silent, run.lake))

@@ -25,7 +25,7 @@ from tracelake.training.stages.group_source import close_lost_episodes, open_gro
 from tracelake.training.updates import Learner, Reinforced
 
 
-def train(run: Run, teachers: Sequence[Teacher], *, outside_workers: bool) -> None:
+def train(run: Run, teachers: Sequence[Teacher]) -> None:
     config, history = run.config.rl, run.history
     evaluation.validate_if_due(run)
     if len(history.of_stage("rl")) >= config.updates:
@@ -33,7 +33,7 @@ def train(run: Run, teachers: Sequence[Teacher], *, outside_workers: bool) -> No
         return
     for teacher in teachers:
         teacher.check_tokenizer(history.latest().policy.tokenizer_hash)
-    with open_group_source(run, outside_workers=outside_workers) as groups:
+    with open_group_source(run) as groups:
         learner, meter, batch = _learner(run, teachers), GapMeter(run), _last_batch(run)
         batcher, policy = Batcher(run, groups, teachers), learner.trainer.policy
         for update in range(len(history.of_stage("rl")), config.updates):

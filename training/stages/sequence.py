@@ -1,5 +1,6 @@
 """Running whatever is left of a run's stages."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
 from tracelake.core.errors import BadInput
@@ -10,6 +11,7 @@ from tracelake.policy.config import FROM_SCRATCH
 from tracelake.policy.model import Policy
 from tracelake.policy.tiny import new_tiny_policy
 from tracelake.sandbox.registry import require_importable
+from tracelake.training.fleet import played_by_workers
 from tracelake.training.plan import check_against_lake
 from tracelake.training.policies.names import ancestor, merged_and_marked
 from tracelake.training.run import Run
@@ -24,25 +26,28 @@ class Stages:
         self._teachers: list[Teacher] = []
         # Before hours of SFT, not after.
         check_against_lake(run.lake, run.config)
+        if outside_workers and run.given:
+            raise BadInput(f"workers cannot load {run.given[0].name}, which is an object; name it as MODULE:CLASS")
+        name = run.config.agent or ""
+        is_unnamed = name in run.sources.agents and (name.startswith("__main__") or "<" in name)
+        if is_unnamed and (outside_workers or ("rl" in run.config.stages and run.config.rl.staleness)):
+            raise BadInput(f"workers cannot load the agent {name}; name it as FILE.py:FUNCTION")
         if "rl" in run.config.stages:
             load_objective(run.config.rl)
-            if outside_workers and run.given:
-                raise BadInput(f"workers cannot load {run.given[0].name}, which is an object; name it as MODULE:CLASS")
             for each in run.given if run.config.rl.staleness else ():
                 require_importable(each, "rl.staleness")
-            name = run.config.agent or ""
-            is_unnamed = name in run.sources.agents and (name.startswith("__main__") or "<" in name)
-            if is_unnamed and (outside_workers or run.config.rl.staleness):
-                raise BadInput(f"workers cannot load the agent {name}; name it as FILE.py:FUNCTION")
             self._teachers = rl.load_teachers(run)
 
     def run_all(self) -> None:
-        with self._run.recorded_to_its_end():
+        with self._run.recorded_to_its_end(), self.players():
             self._publish_start()
             self._run.release_models()
             for stage in self._run.config.stages:
                 self._run_stage(stage)
                 self._run.release_models()
+
+    def players(self) -> AbstractContextManager[None]:
+        return played_by_workers(self._run) if self._outside_workers else nullcontext()
 
     def named_policy(self) -> tuple[Policy, str | None]:
         """The model that the config names, and its version if this home made it."""
@@ -80,7 +85,7 @@ class Stages:
             case "baseline":
                 evaluation.baseline(run)
             case "rl":
-                rl.train(run, self._teachers, outside_workers=self._outside_workers)
+                rl.train(run, self._teachers)
             case "sft_continued":
                 self._demonstrations.imitate("sft_continued", run.history.compute_tokens("rl"))
             case "evaluation":

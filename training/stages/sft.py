@@ -64,7 +64,10 @@ class Demonstrations:
         )
         numbered = enumerate(islice(drawn, config.demonstrations))
         assignments = [run.assignment(f"demonstration/{index}", *task) for index, task in numbered]
-        episodes = run.play(ReferenceAgent(), assignments, "demonstrations")
+        if run.fleet:
+            episodes = run.fleet.play("demonstration", None, assignments, "demonstrations")
+        else:
+            episodes = run.play(ReferenceAgent(), assignments, "demonstrations")
         if records := list(run.admission().read([*episodes.values()], self.left_out).values()):
             run.router.accept("demonstration", episodes)
         return records
