@@ -18,6 +18,7 @@ from tracelake.rollout.task_scopes import has_its_scope, with_signed_scope
 from tracelake.sandbox.environment import Environment
 from tracelake.sandbox.registry import load_task
 from tracelake.stream.control_events import (
+    ORDER_PROTOCOL,
     Assignment,
     AssignmentsIssued,
     EpisodeRef,
@@ -217,7 +218,8 @@ class RemotePool(WorkerPool):
         state = self._workers.setdefault(worker, _WorkerState(0))
         state.heard, state.lane, state.slots, state.left = time.monotonic(), report.lane, report.slots, report.left
         state.seq = seq
-        if (refusal := report.refusals.get(self._router_stream)) and not state.refusal:
+        outdated = report.protocol < ORDER_PROTOCOL and "it runs an earlier release of tracelake; upgrade it"
+        if (refusal := outdated or report.refusals.get(self._router_stream)) and not state.refusal:
             state.refusal = refusal
             self._announce(f"worker {worker} refuses this run: {refusal}")
 

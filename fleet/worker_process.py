@@ -30,7 +30,14 @@ from tracelake.rollout.provenance import revisions_of
 from tracelake.rollout.scheduler import EpisodeScheduler
 from tracelake.sandbox.environment import Environment
 from tracelake.sandbox.registry import load_environment
-from tracelake.stream.control_events import Assignment, AssignmentsIssued, Orders, PublishedPolicy, WorkerReported
+from tracelake.stream.control_events import (
+    ORDER_PROTOCOL,
+    Assignment,
+    AssignmentsIssued,
+    Orders,
+    PublishedPolicy,
+    WorkerReported,
+)
 from tracelake.stream.event import Event
 from tracelake.stream.home import Home
 from tracelake.stream.watch import trusted_records
@@ -247,7 +254,14 @@ class WorkerProcess:
         with self._beating:
             lane = None if left else self._lane
             beat = self._beats.add(
-                WorkerReported(lane=lane, slots=self._slots, playing=self._playing, left=left, refusals=self._refusals)
+                WorkerReported(
+                    lane=lane,
+                    slots=self._slots,
+                    playing=self._playing,
+                    left=left,
+                    refusals=self._refusals,
+                    protocol=ORDER_PROTOCOL,
+                )
             )
             self._beat_times.add(beat.seq, time.monotonic())
             self._beats.commit()

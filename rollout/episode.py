@@ -78,7 +78,8 @@ class Episode:
         self._tools = offered_tools(environment, task)
         self._deadline = datetime.now(UTC) + timedelta(seconds=self.budget.seconds)
         scope = context.scope or scope_for(home, task, assignment, self._deadline)
-        self._gate = Gate(scope, home.trust, context.approver)
+        is_replay = context.in_memory and context.scope
+        self._gate = Gate(scope, home.trust.before_revocations() if is_replay else home.trust, context.approver)
         self.started = opening_event(environment, task, assignment, player, self.placeholders).model_copy(
             update={
                 "scope": scope.model_dump(mode="json"),

@@ -12,6 +12,8 @@ from tracelake.stream.event import Versions
 
 Origin = Literal["demonstration", "fresh", "replay"]
 Purpose = Literal["demonstration", "rl", "evaluation"]
+ORDER_PROTOCOL = 2
+"""Raise it when a worker that skipped a new field of `Orders` would play the wrong thing."""
 CHECKPOINT_PATH = r"^runs/[A-Za-z0-9][A-Za-z0-9_.-]{0,99}/checkpoints/[0-9]{6,9}-[0-9]{1,9}$"
 
 
@@ -130,6 +132,8 @@ class WorkerReported(ControlPayload):
     left: bool = False
     refusals: dict[str, Text] = {}  # noqa: RUF012
     """Why it cannot obey a router, by that router's stream."""
+    protocol: Count = 1
+    """The `ORDER_PROTOCOL` that it follows."""
 
 
 class MachineAdmitted(ControlPayload):

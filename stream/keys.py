@@ -120,6 +120,11 @@ class Trust(Settings):
             )
         return self.ever_allowed(signer, role)
 
+    def before_revocations(self) -> "Trust":
+        """For playing again what was recorded then."""
+        (earlier := Trust(key=self.key)).joined.update(self.joined)
+        return earlier
+
     def ever_allowed(self, signer: str | None, role: Role) -> bool:
         return self.lists(signer, role) or role in self.joined.get(signer, ())
 

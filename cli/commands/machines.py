@@ -22,7 +22,7 @@ def invite(
 ) -> None:
     """Print the command that joins a machine to this home, and admit those that run it. Exits 1 if too few do."""
     stop_on_sigterm()
-    admitted = common.home.invite_machines(count, 60 * minutes, learner=learner)
+    admitted = common.for_tables().invite_machines(count, 60 * minutes, learner=learner)
     common.answer([each.model_dump() for each in admitted], "The invitation is closed.")
     if len(admitted) < count:
         raise TracelakeError(f"{len(admitted)} of {count} machines joined in time")
@@ -50,7 +50,7 @@ def join(
 
 def list_machines(common: Common) -> None:
     """List the machines that have joined."""
-    found = common.home.machines()
+    found = common.for_tables().machines()
     if common.as_json:
         print_json(found)
     else:
@@ -67,7 +67,7 @@ def revoke(
     ] = None,
 ) -> None:
     """Stop trusting a machine's key. What the log had from it before that time still counts."""
-    done = common.home.revoke_machine(machine, reason, None if since is None else _time(since))
+    done = common.for_tables().revoke_machine(machine, reason, None if since is None else _time(since))
     common.answer(
         vars(done),
         f"{done.name} is revoked since {done.since.isoformat(timespec='seconds')}.",

@@ -26,6 +26,7 @@ from tracelake.stream.control_events import AssignmentsAccepted, UpdateCommitted
 from tracelake.stream.home import Home
 from tracelake.stream.journal import Journal
 from tracelake.stream.keys import SigningKey
+from tracelake.training.bundle import open_bundle, write_bundle
 from tracelake.training.eval_config import evaluation_config
 from tracelake.training.policies.deployment import deployed_agent
 from tracelake.training.policies.names import published_policy
@@ -76,7 +77,7 @@ def attach(lake, name, score):
     return measurements(lake)[policy.policy_version]
 
 
-def test_a_workers_key_signs_no_update_or_release_and_its_revocation_takes_the_evidence_along(lake):
+def test_a_workers_key_signs_no_update_or_release_and_its_revocation_takes_the_evidence_along(lake, tmp_path):
     home, (machine, admission) = lake.home, beside(lake.home)
     announce(home, admission)
     granted, [*_, update] = decide(lake), lake.trusted_payloads(UpdateCommitted)
@@ -97,6 +98,15 @@ def test_a_workers_key_signs_no_update_or_release_and_its_revocation_takes_the_e
         late = {"evaluation/late": obey(machine, ordered(home, "test-20"))}
         home.journal().new_stream("ctl", "toy").record(AssignmentsAccepted(episodes=late, purpose="evaluation"))
     assert "evidence" in grounds(lake)
+    taught = update.policy.model_copy(update={"step": 5, "policy_version": "taught", "parent": granted.policy_version})
+    samples = (update.samples[0].model_copy(update=vars(late["evaluation/late"])),)
+    home.journal().new_stream("ctl", "toy").record(update.model_copy(update={"policy": taught, "samples": samples}))
+    assert revoke(lake, "worker", None, "stolen").tainted_policies == ["taught"]
+    write_bundle(lake, "toy", tmp_path / "run.zip", all_checkpoints=False)
+    with Home(tmp_path / "colleague") as theirs:
+        open_bundle(theirs, tmp_path / "run.zip", trust=True)
+        assert sql(open_lake(theirs), "SELECT count(*) FROM episodes") == sql(lake, "SELECT count(*) FROM episodes")
+        assert machine.key.public in theirs.trust.revoked
 
 
 def test_a_release_lets_the_harness_run_until_a_withdrawal_voids_it(lake):

@@ -15,6 +15,7 @@ from vllm_stand_in import serving
 
 from tracelake.core.errors import LeaseLost, TracelakeError
 from tracelake.fleet import worker_process
+from tracelake.fleet.remote_pool import RemotePool
 from tracelake.fleet.worker_process import WorkerProcess
 from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
@@ -22,8 +23,9 @@ from tracelake.policy import checkpoints
 from tracelake.policy.backends import vllm_servers
 from tracelake.replay.sources import Sources
 from tracelake.rollout.agents.model import ModelAgent
+from tracelake.rollout.config import Budget
 from tracelake.rollout.episode import Episode
-from tracelake.stream.control_events import AssignmentsIssued
+from tracelake.stream.control_events import AssignmentsIssued, WorkerReported
 from tracelake.stream.episode_events import ToolCall
 from tracelake.stream.event import Event
 from tracelake.stream.home import Home
@@ -222,6 +224,13 @@ def test_run_starts_workers_of_its_own_when_staleness_is_allowed(lake, toy_model
     )
     assert max(sql(lake, LAGS))[0] > 0
     assert sql(lake, "SELECT count(*) FROM evaluations") == [(2,)]
+
+
+def test_a_worker_of_an_earlier_release_gets_no_order(lake):
+    pool = RemotePool(lake, "toy", 1, Budget(), [], quietly)
+    lake.home.journal().new_stream("ctl", None).record(WorkerReported(lane="0", slots=8, playing=0))
+    with pytest.raises(TracelakeError, match="every worker refuses this run: it runs an earlier release"):
+        pool.collect()
 
 
 def test_a_learner_without_workers_says_so_and_can_go_on_alone(lake, toy_model):

@@ -20,7 +20,8 @@ from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
 from tracelake.lakehouse.watermarks import REBUILDS
 from tracelake.replay.buffer.admission import Admission
-from tracelake.replay.sources import Unavailable, secrets_of
+from tracelake.replay.reexecution import replay
+from tracelake.replay.sources import Sources, Unavailable, secrets_of
 from tracelake.rollout.agents.scripted import ActionsAgent
 from tracelake.rollout.incidents import incidents, open_incident
 from tracelake.rollout.provenance import revisions_of
@@ -149,3 +150,19 @@ def test_a_revoked_key_signs_nothing_however_it_dates_its_events_and_earlier_epi
     with serving(home.path) as server, server.listen("start=beginning&type=episode.ended") as events:
         trusted = {event["stream_id"]: event["trusted"] for _, event in islice(events, 3)}
     assert trusted == {earlier.episode_id: True, between.episode_id: False, later.episode_id: False}
+
+
+def test_what_a_revoked_learner_ordered_earlier_is_still_admitted_and_replayed(lake):
+    learner, admission = beside(lake.home, "standby")
+    announce(lake.home, admission.model_copy(update={"roles": ("controller", "scope")}))
+    machine, admission = beside(lake.home)
+    announce(lake.home, admission)
+    with machine:
+        machine.fetch_roster()
+        episode = obey(machine, ordered(learner))
+        revoke(lake, "standby", None, "retired")
+        machine.fetch_roster()
+        with pytest.raises(TracelakeError, match="not trusted to sign scopes"):
+            obey(machine, ordered(learner))
+    assert admitted(lake, episode) == ([episode.episode_id], {})
+    assert replay(lake, [episode.episode_id], Sources(lake), print).passed
