@@ -163,13 +163,15 @@ FROM samples s JOIN stored_episodes e USING (episode_id) WHERE s.origin = 'demon
 
 CREATE VIEW tainted_policies AS
 WITH RECURSIVE used AS (
-    SELECT s.*, e.task_id FROM samples s JOIN stored_episodes e USING (episode_id)
+    -- An episode whose key was revoked has left `episodes`, but not the weights.
+    SELECT s.*, e.task_id FROM samples s LEFT JOIN stored_episodes e USING (episode_id)
 ), spoiled AS (
     SELECT * FROM used WHERE episode_id IN (SELECT episode_id FROM withdrawals)
 ), compared AS (
     -- Episodes whose recorded baseline a withdrawn one had a part in. Replay takes that baseline along.
-    SELECT used.episode_id, used.baseline_mean FROM used JOIN spoiled USING (policy_version, task_id, baseline_mean)
-    WHERE used.episode_id NOT IN (SELECT episode_id FROM withdrawals)
+    SELECT used.episode_id, used.baseline_mean FROM used JOIN spoiled USING (policy_version, baseline_mean)
+    WHERE (spoiled.task_id IS NULL OR spoiled.task_id = used.task_id)
+        AND used.episode_id NOT IN (SELECT episode_id FROM withdrawals)
 ), walk (policy_version, way) {deep} AS (
     (
         SELECT policy_version, if(learning_rate = 0, 'critic', 'direct') FROM spoiled JOIN updates USING (policy_version)
