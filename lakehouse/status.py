@@ -13,6 +13,7 @@ from tracelake.lakehouse.tables import Tables
 from tracelake.lakehouse.upkeep.dead_letters import unsettled
 from tracelake.lakehouse.watermarks import POSITION, is_all_trusted, source_of, stored_offsets, watermarks
 from tracelake.stream.control_events import IncidentOpened
+from tracelake.stream.episode_events import Role
 from tracelake.stream.home import Home
 from tracelake.stream.payloads import SIGNED_BY
 
@@ -81,7 +82,7 @@ def _untrusted_signatures(lake: Tables) -> int:
         return 0
     query = "SELECT signer, type, count(*) AS found FROM events WHERE signer IS NOT NULL GROUP BY ALL"
     found = _counted(events, query)
-    roles = SIGNED_BY | {IncidentOpened.type: "worker"}
+    roles: dict[str, Role | None] = {**SIGNED_BY, IncidentOpened.type: "worker"}
     known = [(signer, role, count) for signer, kind, count in found if (role := roles.get(kind))]
     return sum(count for signer, role, count in known if not lake.home.trust.ever_allowed(signer, role))
 
