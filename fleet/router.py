@@ -24,6 +24,8 @@ from tracelake.stream.episode_events import Revisions
 
 _MAX_LOSSES = 5
 _ASSIGNMENTS_A_REST = 4000
+# Filling a large fleet takes long, and its heartbeats and episodes must be read meanwhile.
+_ORDERS_A_POLL = 64
 
 
 class Router:
@@ -146,7 +148,9 @@ class Router:
 
     def _turn_over(self, *, issue: bool = True) -> None:
         fair_share = len(self._backlog) / max(1, self._pool.size)
-        while issue and self._backlog and (room := self._pool.room()) and (chosen := self._next(*room, fair_share)):
+        for _ in range(_ORDERS_A_POLL if issue else 0):
+            if not (self._backlog and (room := self._pool.room()) and (chosen := self._next(*room, fair_share))):
+                break
             self._incidents.refuse_if_open()
             self._attempts.update(each.assignment_id for each in chosen)
             numbered = [each.model_copy(update={"attempt": self._attempts[each.assignment_id]}) for each in chosen]
