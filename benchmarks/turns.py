@@ -50,7 +50,7 @@ def costs(turns: int, program: FunctionProgram | None) -> dict[str, float]:
         playing = common.processor_seconds(lambda: ended.update(worker.play(agent, group_of(0, turns, 1))))
         logged = sum(len(record.value) for batch in lake.home.log.scan({0: 0}) for record in batch.records)
         materializing = common.processor_seconds(lambda: (ingest(lake), derive(lake)))
-        [record] = lake.records([ended["0/0"].id]).values()
+        [record] = lake.records([ended["rl/0/0"].id]).values()
         assert (len(record.turns), record.ended.stop_reason) == (turns, "reported"), record.ended
         segments, sampled = record.segments(), [each.action.tokens for each in record.turns]
         rows = pack(segments, OptimizerConfig().microbatch_tokens, trees=True)

@@ -76,7 +76,7 @@ class Readings(Environment):
 
 def group_of(number: int, turns: int, size: int) -> list[Assignment]:
     task = {"environment": "readings", "task_id": f"{turns}-{number}", "group_id": f"run/{number}"}
-    return [Assignment(assignment_id=f"{number}/{each}", seed=number * size + each, **task) for each in range(size)]
+    return [Assignment(assignment_id=f"rl/{number}/{each}", seed=number * size + each, **task) for each in range(size)]
 
 
 class Writer(Generator):
