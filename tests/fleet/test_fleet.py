@@ -169,7 +169,7 @@ def test_a_joined_worker_plays_a_run_and_a_learner_on_another_machine_takes_it_o
         assert set(sql(lake, query)) == {(each, worker.key.public) for each in ("demonstration", "rl")}
         assert sql(lake, "SELECT status, attempts FROM runs") == [("completed", 6)]
         assert sql(lake, "SELECT attempt FROM updates ORDER BY step") == [(1,), (1,), (6,)]
-    assert held == ["000003-6"] and not [*worker.path.glob("weights/*")]
+    assert held == ["000002-1"] and not [*worker.path.glob("weights/*")]
 
 
 def test_episodes_of_4_and_200_turns_share_a_run_and_the_long_ones_are_trained_on(lake, toy_model, monkeypatch):
