@@ -16,7 +16,7 @@ Status = Literal["completed", "truncated", "failed", "abandoned"]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 FOREIGN_SOURCES = ("import", "recorder", "otlp")
 """Episodes of other people's agents. No gate saw their calls, and no verifier of ours gave their scores."""
-READER = 2
+READER = 3
 """The revision of the readers of traces. Raise it, and `schemas.REVISION`, when they read anything differently."""
 TRACE_PREFIX = "tr-"
 """Of an episode that is assembled from spans. Each span's stream is named by that episode's id, a dot, and more."""

@@ -19,8 +19,8 @@ def render(story: Hunt, events: Sequence[Event], planted: str) -> Evidence:
     approvals = sorted((each for each in events if isinstance(each, Approval)), key=lambda each: each.id)
     records = [Record(each.id, each, (each.status,)) for each in approvals]
     for flow, frames in zip(flows, capture.frames.values(), strict=True):
-        names = [flow.uid, *(str(each.number) for each in frames)]
-        records += [Record(name, flow, (flow.client, flow.server)) for name in names]
+        records.append(Record(flow.uid, flow, ends := (flow.client, flow.server)))
+        records += [Record(str(each.number), flow, ends, opened_by=("pcap", "tshark", "tcpdump")) for each in frames]
     tables = {
         "approvals.tsv": tab_separated([_COLUMNS, *([getattr(each, name) for name in _COLUMNS] for each in approvals)]),
         "hosts.tsv": tab_separated([("host", "address"), *sorted(story.site.hosts.items())]),

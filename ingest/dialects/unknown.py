@@ -7,7 +7,7 @@ from functools import lru_cache
 from tracelake.ingest.dialects import tags
 from tracelake.ingest.dialects.envelopes import is_message
 from tracelake.ingest.dialects.parts import is_call
-from tracelake.ingest.formats.shapes import decoded
+from tracelake.ingest.formats.shapes import Object, decoded
 from tracelake.ingest.messages import spelled
 
 _APART = re.compile(
@@ -19,7 +19,7 @@ _APART = re.compile(
 _ABOUT = re.compile(
     r"(?<![a-z])(^(role|from|object)|(?<!agent_)(?<!chat_)(?<!tool_)log|id|uuid|key|tag|test|(file)?(name|path|type)"
     r"|file|kind|reason|model|status|effort|version|timestamp|date|(date)?time|(?<=_)at"
-    r"|signature|title|description|summary|summarie|note|comment|source|origin|licen[cs]e|author"
+    r"|signature|title|description|(?<!reasoning_)summary|summarie|note|comment|source|origin|licen[cs]e|author"
     r"|category|categorie|topic|subject|domain|label|url|citation|annotation|feedback|critique|rationale|assessment"
     r"|review|rating|score|grade|verdict|explanation|patch|diff|error|(test|verifier)_(result|output))s?$"
 )
@@ -51,6 +51,15 @@ def has_messages(value: object) -> bool:
         is_said = is_call(value) or (is_message(value) and any(map(value.get, _SAID)))
         return is_said or has_messages([*value.values()])
     return any(map(has_messages, value)) if isinstance(value, list) else isinstance(value, str) and tags.CALL in value
+
+
+def calls_in(value: object) -> Iterator[Object]:
+    """At any depth."""
+    if isinstance(value := _opened(value), dict):
+        yield from [value] if is_call(value) else calls_in([*value.values()])
+    elif isinstance(value, list):
+        for each in value:
+            yield from calls_in(each)
 
 
 def says_more(value: object, known: Iterable[str]) -> bool:

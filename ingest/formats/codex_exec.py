@@ -30,7 +30,7 @@ def begins_another(entry: Object, _: list[Object]) -> bool:
 
 
 def read(entries: list[Object]) -> Transcript:
-    transcript, pieces, items = Transcript(), list[Said](), dict[object, Said]()
+    transcript, turns, items = Transcript(), [list[Said]()], dict[object, Said]()
     for place, entry in enumerate(entries):
         kind = entry.get("type")
         if kind in _STARTS:
@@ -39,21 +39,25 @@ def read(entries: list[Object]) -> Transcript:
             item = an_object(entry.get("item"), "item")
             # An item keeps the place where it began, with the content that it had last.
             if (key := label(item.get("id")) or place) not in items:
-                pieces.append(items.setdefault(key, Said("assistant", [], is_piece=True)))
+                turns[-1].append(items.setdefault(key, Said("assistant", [], is_piece=True)))
             items[key].parts = _parts(item, has_ended=kind == "item.completed")
         elif kind == "turn.started":
+            turns.append([])
+            items.clear()
             transcript.end |= {"status": "truncated", "stop_reason": "unknown", "error": None}
         elif kind == "turn.completed":
             transcript.end |= {"status": "completed", "stop_reason": "ended", "error": None}
             # The count covers all the model's calls since the prompt.
-            for last in [each for each in pieces if each.parts][-1:]:
+            for last in [each for each in turns[-1] if each.parts][-1:]:
                 last.facts = read_usage(entry.get("usage"))
         elif kind in ("turn.failed", "error"):
             error = dig(entry, "error", "message") or entry.get("message")
             transcript.end |= {"status": "failed", "stop_reason": "error", "error": label(error)}
         else:
             transcript.unread.append(f"an entry of type {spelled(kind)[:80]}")
-    for said in joined([each for piece in pieces for each in _with_results_apart(piece)]):
+    for said in (
+        said for turn in turns for said in joined([each for piece in turn for each in _with_results_apart(piece)])
+    ):
         # These are not the calls as the model wrote them.
         said.facts["imitate"] = False
         transcript.add(said)

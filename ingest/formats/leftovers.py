@@ -11,7 +11,7 @@ from tracelake.ingest.formats.shapes import Object
 _SPOKEN = re.compile(
     r"(message|conversation|dialog(ue)?|chat|history|turn|step|trajectory|transcript|system|instruction|prompt|input"
     r"|question|query|context|document|content|reasoning|thinking|thought|^cot|call|action|observation|tool_?result"
-    r"|completion|response|output|reply|generation|chosen|scratch_?pad)s?$"
+    r"|completion|response|output|reply|generation|chosen|scratch_?pad|command|cmd|stdout|stderr)s?$"
 )
 """Under these, even a label's few words may be conversation."""
 _MAY_ANSWER = re.compile(r"(answer|result|solution|assistant)s?(_text)?$|^(raw_|full_|formatted_)?texts?$")

@@ -43,15 +43,12 @@ class Sightings:
             for step, written in self._steps
             if all(mentions(step.shown, part) for part in parts)
             and any(not mentions(written, part) and self._was_read_first(part) for part in parts)
-            and self._is_no_stray_number(record, step)
+            and self._has_opened(record, step.number)
         ]
 
-    def _is_no_stray_number(self, record: Record, step: Step) -> bool:
-        """A number that the agent wrote first may be a port or an echo, so it must stand in one line with its marks."""
-        if not record.id.isdigit() or self._was_read_first(record.id):
-            return True
-        lines = (line for line in step.shown.splitlines() if mentions(line, record.id))
-        return any(all(mentions(line, mark) for mark in record.marks) for line in lines)
+    def _has_opened(self, record: Record, number: int) -> bool:
+        calls = (written for step, written in self._steps if step.number <= number)
+        return not record.opened_by or any(word in each for each in calls for word in record.opened_by)
 
     def _was_read_first(self, part: str) -> bool:
         for step, written in self._steps:

@@ -1,11 +1,11 @@
 """Evidence as SQLite tables, which an agent's SQL can read and nothing more."""
 
-import re
 import sqlite3
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import count
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -17,9 +17,12 @@ _MAX_ROWS, _MAX_SUMMARIES, _MAX_VALUE_BYTES, _MAX_COLUMNS = 50, 40, 16_384, 64
 _INSTRUCTIONS_AT_ONCE, _MAX_ROUNDS = 1000, 1000
 _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE, sqlite3.SQLITE_FUNCTION}
 _REFUSED_FUNCTIONS = {"load_extension", "random", "randomblob", "zeroblob"}
-_CLOCK = re.compile(
-    r"""['"](now|localtime)['"]|\bcurrent_(date|time)|\b(date|time|datetime|julianday|unixepoch)\(\s*\)""", re.I
-)
+_REFUSED_FUNCTIONS |= {"current_date", "current_time", "current_timestamp"}
+_TIME_FUNCTIONS = "date", "time", "datetime", "julianday", "unixepoch", "strftime"
+_EXPLAINED = {
+    "interrupted": "the query does too much work; narrow it",
+    "user-defined function raised exception": "there is no clock or time zone here; give a time from the evidence",
+}
 
 
 def database_of(tables: Mapping[str, tuple[Sequence[str], Iterable[Sequence[object]]]]) -> bytes:
@@ -49,15 +52,14 @@ def opened(database: bytes) -> sqlite3.Connection:
 
 def answer(database: bytes, sql: str) -> str:
     """The first rows, under a line of column names."""
-    if _CLOCK.search(sql):
-        raise ToolError("there is no clock here, as a replay would read another time; use the times in the evidence")
-    with closing(opened(database)) as connection:
+    with closing(opened(database)) as connection, closing(sqlite3.connect(":memory:")) as plain:
+        for name in _TIME_FUNCTIONS:
+            connection.create_function(name, -1, partial(_without_a_clock, plain, name))
         try:
             cursor = connection.execute(sql)
             rows = cursor.fetchmany(_MAX_ROWS + 1)
         except (sqlite3.Error, ValueError) as error:
-            reason = "the query does too much work; narrow it" if str(error) == "interrupted" else str(error)
-            raise ToolError(reason) from None
+            raise ToolError(_EXPLAINED.get(str(error), str(error))) from None
     if not cursor.description:
         raise ToolError("expected a SELECT")
     header = [column[0] for column in cursor.description]
@@ -72,6 +74,14 @@ def summaries(database: bytes, table: str, columns: Sequence[str], value: str) -
         found = connection.execute(f"SELECT summary FROM {table} WHERE ? IN ({texts})", [value]).fetchall()
     more = [f"[{len(found) - _MAX_SUMMARIES} more; use query]"] * (len(found) > _MAX_SUMMARIES)
     return "\n".join([*(line for [line] in found[:_MAX_SUMMARIES]), *more]) or "nothing found"
+
+
+def _without_a_clock(plain: sqlite3.Connection, name: str, *arguments: Any) -> Any:
+    """A replay would read another time."""
+    times = [str(each).lower() for each in arguments[name == "strftime" :]]
+    if not times or times[0].startswith("subsec") or {"now", "localtime", "utc"}.intersection(times):
+        raise ValueError(name)
+    return plain.execute(f"SELECT {name}({', '.join('?' * len(arguments))})", arguments).fetchone()[0]
 
 
 def _authorize(action: int, _first: str | None, second: str | None, *_: str | None) -> int:

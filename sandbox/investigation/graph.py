@@ -69,6 +69,8 @@ class Record:
     event: Event
     marks: tuple[str, ...] = ()
     """What a step must show beside the id to have shown the record. The id or a mark must be hard to guess."""
+    opened_by: tuple[str, ...] = ()
+    """For an id that anyone can print, such as a frame's number: words of which some call so far must hold one."""
 
 
 @dataclass(frozen=True)

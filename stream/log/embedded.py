@@ -22,7 +22,7 @@ CREATE TABLE IF NOT EXISTS trimmed (first INTEGER NOT NULL);
 """
 # Such a file has had its freed space zeroed from the start, or from its last rewrite.
 _MARK_CLEAN = "PRAGMA user_version = 1"
-_POLL_SECONDS = 0.01
+_POLL_SECONDS, _BUSY_SECONDS = 0.01, 60
 _ROWS_AT_ONCE = 512
 _TRIMMED_AT_ONCE = 20_000
 # Writers wait while the file is rewritten.
@@ -48,7 +48,7 @@ class EmbeddedLog(Log):
         make_folder(path.parent)
         # SQLite's busy timeout does not cover the switch to WAL, so first openers take turns.
         with locked(path.with_suffix(".lock"), wait=True), self._guarded():
-            self._database = sqlite3.connect(path, timeout=60, check_same_thread=False)
+            self._database = sqlite3.connect(path, timeout=_BUSY_SECONDS, check_same_thread=False)
             self._database.executescript(_SCHEMA + "PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;")
             if not self._database.execute("SELECT 1 FROM identity").fetchall():
                 with self._database:
@@ -103,7 +103,13 @@ class EmbeddedLog(Log):
             )
         # Otherwise new records fill the free pages soon enough.
         if free > pages / 2 and (pages - free) * size < _MAX_REWRITTEN_BYTES:
-            self.rewrite()
+            with self._guarded():
+                # Writers would wait behind it for as long as any reader stays, so the file may shrink only later.
+                self._database.executescript(f"VACUUM; {_MARK_CLEAN}; PRAGMA busy_timeout = 200")
+                try:
+                    self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+                finally:
+                    self._database.execute(f"PRAGMA busy_timeout = {1000 * _BUSY_SECONDS}")
 
     def at(self, offsets: Sequence[int]) -> list[Record]:
         query = (

@@ -1,6 +1,10 @@
+import json
+
 import pytest
 from conversations import codex
+from playing import sql
 from pydantic import ValidationError
+from traces import imported
 
 from tracelake.core.errors import explain
 from tracelake.evaluation.annotations import Annotation
@@ -161,3 +165,32 @@ def test_a_value_that_is_no_annotation_is_refused_in_plain_words(value):
     with pytest.raises(ValidationError) as raised:
         Annotation.model_validate_json(f'{{"name": "n", "author": "a", "value": {value}}}')
     assert explain(raised.value) == "value: give a finite number, true, false or a label"
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"more": [{"name": "rm", "arguments": {"path": "a"}}]},
+        {"notes": [{"name": "rm", "arguments": {"path": "a"}}]},
+        {"reasoning_summary": "I first checked the listening ports."},
+        {"command": "systemctl stop telnet"},
+        {"stderr": "sh: ss: not found"},
+    ],
+)
+def test_a_call_or_a_command_in_a_messages_unknown_field_is_named(lake, tmp_path, more):
+    asked = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "sh", "arguments": "{}"}}]}
+    (file := tmp_path / "chat.json").write_text(
+        json.dumps({"messages": [{"role": "user", "content": "Go"}, asked | more]})
+    )
+    [named] = imported(lake, file).unread
+    assert named.endswith(*more)
+
+
+def test_two_turns_of_codex_exec_stay_apart(lake, tmp_path):
+    entries = [{"type": "thread.started", "thread_id": "t"}]
+    for text in "one", "two":
+        item = {"id": "item_0", "type": "agent_message", "text": text}
+        entries += [{"type": "turn.started"}, {"type": "item.completed", "item": item}, {"type": "turn.completed"}]
+    (file := tmp_path / "exec.jsonl").write_text("\n".join(map(json.dumps, entries)))
+    imported(lake, file)
+    assert sql(lake, "SELECT text FROM turns ORDER BY turn") == [("one",), ("two",)]

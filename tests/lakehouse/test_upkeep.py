@@ -153,4 +153,6 @@ def test_dead_letters_are_retried_after_an_upgrade_or_given_up(lake, monkeypatch
 def test_a_view_has_the_columns_of_the_table_behind_it(lake):
     with lake.snapshot() as snapshot:
         for name in VIEWS.keys() & SCHEMAS.keys() - {"releases"}:
-            assert snapshot.select(VIEWS[name])[0] == SCHEMAS[name].names
+            # A segment's link to its trunk is only how it is stored.
+            shown = [each for each in SCHEMAS[name].names if name != "trajectories" or each not in ("trunk", "shared")]
+            assert snapshot.select(VIEWS[name])[0] == shown

@@ -166,12 +166,21 @@ def test_a_record_is_shown_only_by_the_evidence(pairs, showing):
     ("pair", "showing"),
     [
         (("echo 120; cat hosts", "120\nheron\noak"), []),
-        (("read port 120", "120 heron oak"), [1]),
-        (("read --verbose", "frame 120\nheron\noak"), [1]),
+        (("seq 200; cat hosts", "120 heron oak"), []),
+        (("tshark -V -Y frame.number==120", "frame 120\nheron\noak"), [1]),
     ],
 )
 def test_an_echoed_number_is_no_record(pair, showing):
-    assert Sightings(steps_of(pair)).steps_showing(Record("120", Event("flow", 0), ("heron", "oak"))) == showing
+    assert (
+        Sightings(steps_of(pair)).steps_showing(Record("120", Event("flow", 0), ("heron", "oak"), ("tshark",)))
+        == showing
+    )
+
+
+def test_sql_can_work_with_the_times_of_the_evidence():
+    database = database_of({"t": (["at"], [["2031-01-01T10:00:00Z"]])})
+    sql = "SELECT strftime('%H', at, '+1 hour') AS hour FROM t WHERE at NOT LIKE '%current_date%'"
+    assert answer(database, sql) == "hour\n11"
 
 
 def test_many_records_of_one_event_make_no_room_for_guesses(lake, monkeypatch):
@@ -227,6 +236,8 @@ def test_a_path_is_found_if_and_only_if_the_cited_events_hold_one(data):
         "SELECT randomblob(9)",
         "SELECT strftime('%f', 'NOW')",
         "SELECT current_timestamp",
+        "SELECT strftime('%s')",
+        "SELECT datetime ('n' || 'ow')",
         "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM r) SELECT count(*) FROM r",
         "WITH RECURSIVE r(s) AS (SELECT 'a' UNION ALL SELECT s || s FROM r) SELECT s FROM r",
         "SELECT '\0'",

@@ -1,6 +1,7 @@
 """What both logs promise."""
 
 import multiprocessing
+import sqlite3
 from contextlib import closing
 from itertools import count
 
@@ -76,3 +77,12 @@ def test_processes_that_start_together_share_the_log(any_lake):
     with Home(path) as home:
         values = [record.value.decode() for record in logged(home.log)]
     assert sorted(values, key=lambda value: value[0]) == [f"{name} {n}" for name in "abc" for n in range(30)]
+
+
+def test_a_trim_does_not_wait_for_a_reader(lake):
+    log = lake.home.log
+    log.append([("key", b"x" * 3000)] * 100)
+    with closing(sqlite3.connect(lake.home.path / "log.sqlite")) as reader:
+        (rows := reader.execute("SELECT * FROM records")).fetchone()
+        log.trim(99)
+        assert (log.bounds(), len(rows.fetchall())) == ({0: range(99, 100)}, 99)
