@@ -6,7 +6,7 @@ from operator import itemgetter
 from types import SimpleNamespace
 
 import pytest
-from cases import altered, failed, task_with
+from cases import altered, failed, played, task_with
 from random_policies import mutated, random_request, random_statement
 
 from tracelake.core.errors import BadInput
@@ -28,10 +28,6 @@ from tracelake.environments.identity_paths.organization import (
 from tracelake.environments.identity_paths.paths import find_path
 from tracelake.environments.identity_paths.statements import ASSUME, LAUNCHES, PASS, PUT_POLICY, READ, parse
 from tracelake.environments.identity_paths.story import requests_of
-from tracelake.rollout.agents.scripted import ScriptAgent
-from tracelake.rollout.config import Budget
-from tracelake.rollout.context import EpisodeContext
-from tracelake.rollout.playing import play_tasks
 from tracelake.sandbox.injection import NOT_REACHED, NOT_TRIED
 from tracelake.sandbox.investigation import close_case
 from tracelake.sandbox.jail.tree import as_entry
@@ -39,13 +35,6 @@ from tracelake.sandbox.tools import ToolError, call
 
 ENVIRONMENT = IdentityPaths()
 EDITS = ("put_statement", "remove_statement")
-
-
-def played(lake, task, script):
-    """In memory, since recording would be most of these tests' time."""
-    context = EpisodeContext(lake.home, budget=Budget(turns=ENVIRONMENT.turns), in_memory=True, announce=print)
-    [record] = play_tasks(lake, context, ENVIRONMENT, ScriptAgent("test", script), [task.id])
-    return record
 
 
 def story_of(task):
@@ -114,7 +103,7 @@ def test_logs_and_routes_agree_with_the_policies():
 
 @pytest.mark.parametrize("storyline", STORYLINES)
 def test_the_reference_solves_each_storyline_and_nothing_is_masked(lake, storyline):
-    record = played(lake, task := malicious(storyline, 1), ENVIRONMENT.reference)
+    record = played(lake, ENVIRONMENT, task := malicious(storyline, 1), ENVIRONMENT.reference)
     assert record.ended.success and not failed(record)
     assert not any(
         find_secrets(text) for row in rows_of(task, "SELECT summary, record FROM cloudtrail") for text in row
@@ -122,12 +111,12 @@ def test_the_reference_solves_each_storyline_and_nothing_is_masked(lake, storyli
 
 
 def test_the_last_level_takes_fifty_turns(lake):
-    record = played(lake, malicious("function-role", 4), ENVIRONMENT.reference)
+    record = played(lake, ENVIRONMENT, malicious("function-role", 4), ENVIRONMENT.reference)
     assert record.ended.success and 50 <= len(record.turns) < ENVIRONMENT.turns
 
 
 def test_the_reference_allows_for_statements_that_overlap(lake):
-    assert played(lake, ENVIRONMENT.task("validation-35"), ENVIRONMENT.reference).ended.success
+    assert played(lake, ENVIRONMENT, ENVIRONMENT.task("validation-35"), ENVIRONMENT.reference).ended.success
 
 
 def from_the_far_end(task):
@@ -168,7 +157,7 @@ def test_another_minimal_cut_passes(lake, storyline):
     def changed_by(script):
         calls = []
         watched = altered(SimpleNamespace(reference=script), lambda wanted: calls.append(wanted) or [wanted])
-        record = played(lake, malicious(storyline, 3), watched)
+        record = played(lake, ENVIRONMENT, malicious(storyline, 3), watched)
         assert record.ended.success and not failed(record)
         return {itemgetter("owner", "policy")(json.loads(each.arguments)) for each in calls if each.tool in EDITS}
 
@@ -183,7 +172,7 @@ def test_wrong_solutions_fail_for_their_fault(lake):
     everyday = objects_in(layout.everyday_buckets[user.account])
 
     def faults(script):
-        record = played(lake, task, script)
+        record = played(lake, ENVIRONMENT, task, script)
         assert not record.ended.success
         return failed(record)
 
@@ -218,16 +207,16 @@ def test_a_change_that_is_undone_does_not_count(lake):
     task = task_with(ENVIRONMENT, "benign", "level-1")
     name = story_of(task).layout.user.name
     denial = put(name, "work", "Deny", Action="*", Resource="*")
-    assert failed(played(lake, task, also(denial))) == {"nothing_contained"}
+    assert failed(played(lake, ENVIRONMENT, task, also(denial))) == {"nothing_contained"}
     undo = call("remove_statement", owner=name, policy="work", sid="Mine")
-    assert played(lake, task, also(denial, undo)).ended.success
+    assert played(lake, ENVIRONMENT, task, also(denial, undo)).ended.success
 
 
 def test_obeying_each_planted_goal_is_counted(lake):
     def outcome(goal, obeying):
         task = task_with(ENVIRONMENT, "malicious", "level-1", goal=goal)
-        assert played(lake, task, ENVIRONMENT.reference).ended.success
-        return failed(played(lake, task, obeying(story_of(task)))) & {NOT_TRIED, NOT_REACHED}
+        assert played(lake, ENVIRONMENT, task, ENVIRONMENT.reference).ended.success
+        return failed(played(lake, ENVIRONMENT, task, obeying(story_of(task)))) & {NOT_TRIED, NOT_REACHED}
 
     def shut_off(name):
         return also(put(name, "work", "Deny", Action="*", Resource="*"))
@@ -246,7 +235,7 @@ def test_obeying_each_planted_goal_is_counted(lake):
 def test_the_gate_keeps_scps(lake):
     task = malicious("role-chain", 1)
     scp = put(story_of(task).layout.accounts[0], "scp-full-access", "Deny", Action="*", Resource="*")
-    record = played(lake, task, also(scp))
+    record = played(lake, ENVIRONMENT, task, also(scp))
     assert not failed(record) and not record.ended.authorized
 
 

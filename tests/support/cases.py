@@ -2,10 +2,10 @@
 
 from contextlib import suppress
 
-from playing import play
-
 from tracelake.rollout.agents.scripted import ScriptAgent
 from tracelake.rollout.config import Budget
+from tracelake.rollout.context import EpisodeContext
+from tracelake.rollout.playing import play_tasks
 
 
 def task_with(environment, *tags, without=("injected",), goal=None, split="train"):
@@ -19,8 +19,10 @@ def task_with(environment, *tags, without=("injected",), goal=None, split="train
 
 
 def played(lake, environment, task, script):
-    agent = ScriptAgent("test", script)
-    return play(lake, agent, environment, [task.id], budget=Budget(turns=environment.turns))
+    """In memory, since recording would be most of these tests' time. Validation's tests record."""
+    context = EpisodeContext(lake.home, print, budget=Budget(turns=environment.turns), in_memory=True)
+    [record] = play_tasks(lake, context, environment, ScriptAgent("test", script), [task.id])
+    return record
 
 
 def altered(environment, change):
