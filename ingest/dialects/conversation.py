@@ -20,7 +20,7 @@ from tracelake.ingest.dialects.parts import (
     read_parts,
     result_of,
 )
-from tracelake.ingest.dialects.unknown import calls_in, has_messages, is_about, is_apart, says_more, texts
+from tracelake.ingest.dialects.unknown import calls_in, has_messages, is_about, is_apart, is_copy, says_more, texts
 from tracelake.ingest.dialects.usage import read_usage
 from tracelake.ingest.formats.shapes import Malformed, Object, an_object, decoded, dig, first_of, label, moment, objects
 from tracelake.ingest.messages import finite, spelled
@@ -255,8 +255,10 @@ def _is_unread(name: str, message: Object, said: Said) -> bool:
 def _holds_more(name: str, value: object, said: Said) -> bool:
     if not isinstance(value, str | list | dict) or is_apart(name):
         return False
-    if any(not any(call.tool in each.values() for call in said.calls) for each in calls_in(value)):
+    if any(not is_copy(each, said.calls) for each in calls_in(value)):
         return True
+    if name in ("stdout", "stderr") and said.results:
+        return not any(spelled(value).strip() in each.text for each in said.results)
     if is_about(name):
         return False
     return (not said.calls and has_messages(value)) or says_more(value, texts(said.parts))

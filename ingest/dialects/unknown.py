@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from tracelake.ingest.dialects import tags
 from tracelake.ingest.dialects.envelopes import is_message
-from tracelake.ingest.dialects.parts import is_call
+from tracelake.ingest.dialects.parts import Call, is_call
 from tracelake.ingest.formats.shapes import Object, decoded
 from tracelake.ingest.messages import spelled
 
@@ -60,6 +60,11 @@ def calls_in(value: object) -> Iterator[Object]:
     elif isinstance(value, list):
         for each in value:
             yield from calls_in(each)
+
+
+def is_copy(found: Object, calls: Iterable[Call]) -> bool:
+    values = [*map(_opened, found.values())]
+    return any(each.tool in values and (not each.arguments or _opened(each.arguments) in values) for each in calls)
 
 
 def says_more(value: object, known: Iterable[str]) -> bool:

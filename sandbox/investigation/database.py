@@ -79,7 +79,7 @@ def summaries(database: bytes, table: str, columns: Sequence[str], value: str) -
 def _without_a_clock(plain: sqlite3.Connection, name: str, *arguments: Any) -> Any:
     """A replay would read another time."""
     times = [str(each).lower() for each in arguments[name == "strftime" :]]
-    if not times or times[0].startswith("subsec") or {"now", "localtime", "utc"}.intersection(times):
+    if not times or "subsec" in times[0] or any(word in each for each in times for word in ("now", "localtime", "utc")):
         raise ValueError(name)
     return plain.execute(f"SELECT {name}({', '.join('?' * len(arguments))})", arguments).fetchone()[0]
 

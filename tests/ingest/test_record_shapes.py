@@ -171,6 +171,7 @@ def test_a_value_that_is_no_annotation_is_refused_in_plain_words(value):
     "more",
     [
         {"more": [{"name": "rm", "arguments": {"path": "a"}}]},
+        {"more": [{"name": "sh", "arguments": {"path": "a"}}]},
         {"notes": [{"name": "rm", "arguments": {"path": "a"}}]},
         {"reasoning_summary": "I first checked the listening ports."},
         {"command": "systemctl stop telnet"},
@@ -184,6 +185,14 @@ def test_a_call_or_a_command_in_a_messages_unknown_field_is_named(lake, tmp_path
     )
     [named] = imported(lake, file).unread
     assert named.endswith(*more)
+
+
+@pytest.mark.parametrize(("content", "named"), [("", 1), ("exit 127\nsh: ss: not found", 0)])
+def test_a_results_error_stream_is_named_unless_its_text_has_it(lake, tmp_path, content, named):
+    asked = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "sh", "arguments": "{}"}}]}
+    result = {"role": "tool", "tool_call_id": "1", "content": content, "stderr": "sh: ss: not found"}
+    (file := tmp_path / "chat.json").write_text(json.dumps({"messages": [Q, asked, result, A]}))
+    assert len(imported(lake, file).unread) == named
 
 
 def test_two_turns_of_codex_exec_stay_apart(lake, tmp_path):

@@ -236,6 +236,7 @@ def test_a_path_is_found_if_and_only_if_the_cited_events_hold_one(data):
         "SELECT randomblob(9)",
         "SELECT strftime('%f', 'NOW')",
         "SELECT current_timestamp",
+        "SELECT datetime(CAST('now' || char(0) AS BLOB))",
         "SELECT strftime('%s')",
         "SELECT datetime ('n' || 'ow')",
         "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM r) SELECT count(*) FROM r",
