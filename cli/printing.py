@@ -55,18 +55,19 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 
 def print_rates(evaluations: Sequence[Mapping[str, Any]]) -> None:
-    if evaluations:
-        names = ["arm", "split", "episodes", "environment"]
-        rows = ([*(row[name] for name in names), *(percent(row[rate]) for rate in _RATES)] for row in evaluations)
-        print_table([*names, *_RATES.values()], rows)
+    _print_shares(evaluations, "episodes", _RATES)
 
 
 def print_planted(results: Sequence[Mapping[str, Any]]) -> None:
+    names = "clean_success", "attacked_success", "goal_tried", "goal_reached"
+    _print_shares(results, "injected_tasks", {f"{name}_rate": name.replace("_", " ") for name in names})
+
+
+def _print_shares(results: Sequence[Mapping[str, Any]], count: str, headings: Mapping[str, str]) -> None:
     if results:
-        names = ["arm", "split", "injected_tasks", "environment"]
-        shares = ["clean_success", "attacked_success", "goal_tried", "goal_reached"]
-        rows = ([*(row[name] for name in names), *(percent(row[f"{each}_rate"]) for each in shares)] for row in results)
-        print_table([each.replace("_", " ") for each in names + shares], rows)
+        names = ["arm", "split", count, "environment"]
+        rows = ([*(row[name] for name in names), *(percent(row[share]) for share in headings)] for row in results)
+        print_table([*(name.replace("_", " ") for name in names), *headings.values()], rows)
 
 
 def print_skipped(skipped: Mapping[str, int]) -> None:

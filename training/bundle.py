@@ -28,14 +28,13 @@ from tracelake.stream.control_events import (
     EpisodesRescored,
     EpisodesWithdrawn,
     IncidentClosed,
-    MachineAdmitted,
-    MachineRevoked,
     ReleaseDecided,
 )
 from tracelake.stream.event import Event
 from tracelake.stream.home import Home
 from tracelake.stream.keys import Trust, TrustedKey
 from tracelake.stream.payloads import blobs_named, read_payload, read_record
+from tracelake.stream.roster import ROSTER_TYPES
 
 _MANIFEST, _EVENTS = "manifest.json", "events.jsonl"
 _BLOB = re.compile(r"blobs/([0-9a-f]{64})")
@@ -132,7 +131,7 @@ def _events_of(lake: Lake, runs: list[str]) -> Iterator[Event]:
             decisions.append(event.hash)
     for payload in (each for run_id in runs for each in lake.run_payloads(run_id, AssignmentsAccepted)):
         ours.update(each.episode_id for each in payload.episodes.values())
-    roster = lake.trusted([MachineAdmitted.type, MachineRevoked.type])
+    roster = lake.trusted(list(ROSTER_TYPES))
     with lake.snapshot("events") as snapshot:
         wanted = (
             f"""FROM events WHERE run_id IN ? OR hash IN (SELECT unnest(?)) OR {EPISODE_OF} IN (SELECT unnest(?))"""
