@@ -12,13 +12,13 @@ from traces import chat, import_records, otlp
 
 from tracelake.api.queries.console import EXAMPLES
 from tracelake.ingest.lakes import open_lake
-from tracelake.server import pages
+from tracelake.server import rendering
 from tracelake.stream.control_events import IncidentOpened
 from tracelake.stream.home import Home
 
 TOKEN = "a-token-of-enough-length"
 PAGES = "/runs", "/episodes", "/lineage", "/evaluations", "/releases", "/incidents"
-STATIC = Path(pages.__file__).with_name("static")
+STATIC = Path(rendering.__file__).with_name("static")
 SPANS = {"body": json.dumps(otlp()).encode(), "Content_Type": "application/json"}
 
 
