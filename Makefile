@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: install
 	$(BIN)/tracelake run quickstart
 	$(BIN)/tracelake release "$$($(BIN)/tracelake sql --csv "$(NEWEST_RUN)" | tail -n 1)"
-	@echo "\nFor tracelake to be on your PATH: source .venv/bin/activate"
+	@printf '\nTo put tracelake on your PATH: source .venv/bin/activate\ndocs/tutorial.md goes on from here.\n'
 
 # The pilot's policy works on a copy of the sample folder, and its diff is printed.
 fix: install
@@ -30,6 +30,7 @@ quick: install
 	$(BIN)/pytest $(addprefix tests/,$(QUICK)) -k "not kafka and not kill"
 
 test:
+	@sh .ci/install-system-packages --check
 	$(MAKE) --no-print-directory --jobs=2 pytest lint
 
 pytest: install system
@@ -48,7 +49,7 @@ lint: install
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || sh .ci/create-venv $(PYTHON)
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[learn,wandb,dev]'
 	@# The tests use only its client. Its web pages need other versions of several libraries.
