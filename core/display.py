@@ -44,7 +44,9 @@ def plain(value: object) -> object:
         case list() | tuple():
             return [plain(item) for item in value]
         case Decimal():
-            return int(value) if value == value.to_integral_value() else float(value)
+            if value == value.to_integral_value():
+                return int(value)
+            return float(value) if Decimal(str(float(value))) == value else str(value)
         case date() | time():
             return value.isoformat()
         case bytes():
@@ -76,6 +78,10 @@ def readably(value: object, name: str = "") -> str:
         case dict():
             return "; ".join(f"{key}: {readably(each, key)}" for key, each in value.items() if each or each == 0)
     return harmless(str(value))
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def write_csv(file: IO[str], columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

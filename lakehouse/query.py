@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import duckdb
 import pyarrow as pa
+from duckdb.sqltypes import VARCHAR, DuckDBPyType
 
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.storage import Folder
@@ -29,6 +30,7 @@ _AMENDED_BY = {"turns": ["prices"], "episodes": ["rescores", "withdrawals", "lab
 _NONE_TAINTED = "SELECT policy_version, run_id, step, stage, []::VARCHAR[] AS ways FROM policies WHERE false"
 """For a home with no withdrawal, since the real view takes long to plan."""
 _CONTENT_COLUMNS = "error", "checks", "metadata", "agent_error", "refusals"
+_GARBLED = re.compile(r"\b(INTERVAL|TIMESTAMP_NS|TIME_NS|TIME WITH TIME ZONE|UHUGEINT|BIGNUM|BIT|VARIANT|GEOMETRY)\b")
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -150,15 +152,20 @@ class Snapshot:
 
     def select(self, query: str) -> tuple[list[str], Iterator[tuple[object, ...]]]:
         """Run a user's query, and return its column names and its rows."""
-        reader = self._selected(query, (), rows=1024)
-        return _told_apart(reader.schema.names), self._tuples(reader)
+        result = self._selected(query, ())
+        with _blamed_on_query():
+            names = result.columns
+            casts = ["" if (to := _printable(each)) == each else f"::{to}" for each in result.types]
+            if any(casts):
+                result = result.project(", ".join(f"#{place}{cast}" for place, cast in enumerate(casts, 1)))
+            return _told_apart(names), self._tuples(result.to_arrow_reader(256))
 
     def select_table(self, query: str, *parameters: object) -> pa.Table:
         with _blamed_on_query():
-            table = self._selected(query, parameters, rows=2**17).read_all()
+            table = self._selected(query, parameters).to_arrow_reader(2**17).read_all()
         return table.rename_columns(_told_apart(table.column_names))
 
-    def _selected(self, query: str, parameters: Sequence[object], rows: int) -> pa.RecordBatchReader:
+    def _selected(self, query: str, parameters: Sequence[object]) -> duckdb.DuckDBPyRelation:
         assert self._confined
         # If it names no table, that may be a typing mistake, and DuckDB can suggest the right name.
         self._bind(query if _words(query) & (self._tables.keys() | VIEWS.keys()) else "show")
@@ -166,7 +173,7 @@ class Snapshot:
             statements = self.connection.extract_statements(query)
             if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
                 raise BadInput("SQL only reads: give exactly one SELECT (in a PIVOT, list the values with IN)")
-            return self.connection.sql(statements[0], params=parameters or None).to_arrow_reader(rows)
+            return self.connection.sql(statements[0], params=parameters or None)
 
     def episodes_where(self, condition: str, among: Collection[str] | None) -> list[str]:
         assert self._confined
@@ -184,11 +191,7 @@ class Snapshot:
             for batch in reader:
                 if self._expired.is_set():
                     raise duckdb.InterruptException
-                # Python's own types cannot hold nanoseconds.
-                columns = (
-                    each.cast("string") if getattr(each.type, "unit", "") == "ns" else each for each in batch.columns
-                )
-                yield from zip(*(each.to_pylist() for each in columns), strict=True)
+                yield from zip(*(each.to_pylist() for each in batch.columns), strict=True)
 
     def _bind(self, query: str) -> None:
         words = _words(query)
@@ -266,6 +269,18 @@ def _database_of_its_own(files: tuple[str, ...] | None, memory: str) -> Iterator
 
 def _words(query: str) -> set[str]:
     return set(re.findall(r"\w+", query.lower()))
+
+
+def _printable(kind: DuckDBPyType) -> DuckDBPyType:
+    """With text in place of each type that Arrow or Python would garble."""
+    if kind.id not in ("list", "array", "struct", "map"):
+        return VARCHAR if kind.id != "enum" and _GARBLED.search(str(kind)) else kind
+    before = {name: each for name, each in kind.children if isinstance(each, DuckDBPyType)}
+    if (parts := {name: _printable(each) for name, each in before.items()}) == before:
+        return kind
+    if kind.id == "struct":
+        return duckdb.struct_type(parts)
+    return duckdb.map_type(*parts.values()) if kind.id == "map" else duckdb.list_type(*parts.values())
 
 
 def _told_apart(names: list[str]) -> list[str]:

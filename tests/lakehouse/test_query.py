@@ -2,6 +2,7 @@ import pytest
 from playing import play, sql
 
 from tracelake.api.reader import Reader
+from tracelake.core.display import exactly
 from tracelake.core.errors import BadInput
 
 CONTRACT = {
@@ -70,3 +71,18 @@ def test_payloads_and_versions_can_be_queried(lake):
 def test_columns_of_one_name_are_told_apart(lake):
     with lake.snapshot() as snapshot:
         assert len(set(snapshot.select("SELECT 1 AS a, 2 AS a, 3 AS a_1")[0])) == 3
+
+
+def test_durations_and_other_rare_types_print_as_sql_spells_them(lake):
+    printed = {
+        "INTERVAL '0.731291 seconds'": "00:00:00.731291",
+        "{'took': [-INTERVAL 90 SECONDS], 'n': 1}": '{"took": ["-00:01:30"], "n": 1}',
+        "MAP {1: INTERVAL 1 DAY}": '[[1, "1 day"]]',
+        "[TIMESTAMP_NS '2020-01-01 00:00:00.123456789']": '["2020-01-01 00:00:00.123456789"]',
+        "TIMETZ '12:00:01+02'": "12:00:01+02",
+        "'101'::BIT": "101",
+        f"{2**128 - 1}::UHUGEINT": str(2**128 - 1),
+        "12345678901234567890.12": "12345678901234567890.12",
+    }
+    rows = sql(lake, f"SELECT range, {', '.join(printed)} FROM range(3) ORDER BY 1 DESC")
+    assert [row[0] for row in rows] == [2, 1, 0] and [*map(exactly, rows[0][1:])] == [*printed.values()]
