@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -169,6 +170,11 @@ class Reader:
     def _warn_of_omissions(self) -> None:
         for text in status.omissions(self._lake):
             self._note(f"warning: {text}")
+
+
+def home_option(path: Path) -> str:
+    """For a command that is suggested."""
+    return "" if path == Path(".tracelake") else f" --home {shlex.quote(str(path))}"
 
 
 def episode_named(lake: Lake, start: str) -> str:

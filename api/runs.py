@@ -1,13 +1,13 @@
 """Training. The modules that need torch are imported when they are first used."""
 
 import json
-import shlex
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracelake.api.environments import Environments
+from tracelake.api.reader import home_option
 from tracelake.api.results import Evaluation, RunResult
 from tracelake.api.traces import StrPath
 from tracelake.core.errors import BadInput
@@ -143,8 +143,3 @@ class Runs(Environments):
         if not (file := self.home.run_folder(run_id) / "report.json").exists():
             write_report(self._lake, run_id, self._sources())
         return RunResult(run_id, evaluations, file.with_suffix(".html"), json.loads(file.read_text()))
-
-
-def home_option(path: Path) -> str:
-    """For a command that is suggested."""
-    return "" if path == Path(".tracelake") else f" --home {shlex.quote(str(path))}"

@@ -1,7 +1,7 @@
 """Putting the routes together, and serving them."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from importlib.metadata import version
 from pathlib import Path
 from types import FrameType
@@ -9,13 +9,13 @@ from types import FrameType
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from tracelake.core.errors import BadInput, NotFound, TracelakeError
 from tracelake.replay.sources import Sources
-from tracelake.server import json_routes, pages
+from tracelake.server import addresses, json_routes, pages
 from tracelake.server.background_materializer import BackgroundMaterializer, ServedLake
 from tracelake.server.feed import Feed
 from tracelake.server.listening import guarded, listening, token_for, url_of
@@ -96,6 +96,13 @@ def _explained(request: Request, error: Exception) -> Response:
                 404 if isinstance(error, NotFound) else 400 if isinstance(error, BadInput) else 503,
                 str(error),
             )
+    meant: dict[str, str] = {}
+    if isinstance(error, NotFound) and (short := addresses.short_id(request)):
+        with suppress(TracelakeError), request.app.state.state.tables() as snapshot:
+            meant = addresses.completions(request, snapshot, *short)
+        if len(meant) == 1:
+            return RedirectResponse(next(iter(meant.values())))
+        why = f"Several ids start with {short[1]}." if meant else why
     if "text/html" in request.headers.get("accept", ""):
-        return page(request, "error", status, why=why, code=status)
+        return page(request, "error", status, why=why, code=status, meant=meant)
     return JSONResponse({"error": why}, status, headers)

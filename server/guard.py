@@ -68,7 +68,8 @@ class Guard:
         is_from_elsewhere = headers.get("sec-fetch-site") in ("cross-site", "same-site") and not is_a_visit
         if is_from_elsewhere or (origin is not None and origin_host != host):
             return _refused(403, "requests from another site's pages are not served")
-        if self._token is None or (self._has_login and (path == "/login" or path.startswith("/static/"))):
+        is_open = path in ("/login", "/logout") or path.startswith("/static/")
+        if self._token is None or (self._has_login and is_open):
             return None
         scheme, _, given = headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and is_same(given, self._token):

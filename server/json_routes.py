@@ -6,9 +6,9 @@ from itertools import islice
 from tempfile import TemporaryFile
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from starlette.background import BackgroundTask
 
 from tracelake.api.queries import episodes, lineage, runs
@@ -18,11 +18,12 @@ from tracelake.core.errors import BadInput, explain
 from tracelake.core.types import Label
 from tracelake.evaluation.annotations import Annotation, annotate
 from tracelake.server import json_shapes as shapes
+from tracelake.server.addresses import refuse_unknown_parameters
 from tracelake.server.feed import Wanted
 from tracelake.server.json_shapes import replying
 from tracelake.server.state import State
 
-router = APIRouter(prefix="/api", responses={**shapes.FAILURE})
+router = APIRouter(prefix="/api", responses={**shapes.FAILURE}, dependencies=[Depends(refuse_unknown_parameters)])
 Reveal = Annotated[bool, Query(description="Include the content of quarantined episodes.")]
 Sql = Annotated[str, Query(description="One SELECT, in DuckDB's dialect.")]
 Page = Annotated[int, Query(ge=1, le=10**9)]
@@ -31,10 +32,6 @@ _MAX_JSON_ROWS, _MAX_BODY_BYTES = 100_000, 2**20
 
 
 class Subscription(BaseModel):
-    """A key that is not known is refused, since ignoring it would send everything."""
-
-    model_config = ConfigDict(extra="forbid")
-
     run: list[str] = Field(default=[], description="Only these runs' events.")
     episode: list[str] = Field(default=[], description="Only these episodes' events.")
     type: list[str] = Field(default=[], description="Only events of these types.")

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from tracelake.api.queries.search import search
 from tracelake.core.errors import NotFound
@@ -44,8 +44,6 @@ _MAX_RUNNING, _MAX_CHOICES, _MAX_GROUP = 200, 200, 32
 
 
 class Filters(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
     run: str = ""
     environment: str = ""
     dataset: str = ""

@@ -1,4 +1,4 @@
-"""Signing in."""
+"""Signing in and out."""
 
 import re
 from urllib.parse import parse_qs
@@ -30,4 +30,11 @@ async def login_page(request: Request, state: State, then: str = "/") -> Respons
     response.set_cookie(
         COOKIE, cookie_for(state.token), httponly=True, samesite="lax", secure=request.url.scheme == "https"
     )
+    return response
+
+
+@router.post("/logout")
+async def logout_page() -> Response:
+    response = RedirectResponse("/login", 303)
+    response.delete_cookie(COOKIE, httponly=True)
     return response

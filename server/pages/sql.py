@@ -19,6 +19,8 @@ _MAX_ROWS = 1000
 def sql_page(request: Request, state: State, q: str = "") -> Response:
     """As with an episode, it takes a POST to see quarantined content."""
     reveal, began = request.method == "POST", time.perf_counter()
+    # A browser sends every line break of a form as CRLF, also inside a string.
+    q = q.replace("\r\n", "\n")
     found: dict[str, Any] = {"columns": [], "rows": [], "error": None}
     if q.strip():
         try:

@@ -3,6 +3,7 @@
 
 const PACE_MS = 700;
 const IDLE_MS = 10000;
+let isHolding = false;
 const root = document.documentElement;
 if (localStorage.theme) root.dataset.theme = localStorage.theme;
 
@@ -14,8 +15,9 @@ function switchTheme() {
 // Changes only what differs, so that focus, scrolling, ticks and opened sections stay as the reader left them.
 function morph(old, fresh) {
   if (old.isEqualNode(fresh)) return;
-  // A form is the reader's to change, and a list holds still while they are in it.
-  if (old.id === "filters" || (old.nodeName === "TBODY" && old.contains(document.activeElement))) return;
+  // Such a form is the reader's to change.
+  if (old.nodeName === "FORM" && old.autocomplete === "off") return;
+  if (old.nodeName === "TBODY" && old.contains(document.activeElement) && idsOf(old) !== idsOf(fresh)) return hold(old, fresh);
   if (old.nodeName !== fresh.nodeName || old.nodeType !== Node.ELEMENT_NODE) return old.replaceWith(fresh);
   for (const { name } of [...old.attributes]) if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of fresh.attributes) if (name !== "open" && old.getAttribute(name) !== value) old.setAttribute(name, value);
@@ -34,20 +36,60 @@ function morph(old, fresh) {
   while (next) next = dropped(next);
 }
 
+const idsOf = (list) => [...list.children].map((row) => row.id).join();
+
+// While the reader is in a list its rows change, but none comes, goes or moves.
+function hold(old, fresh) {
+  isHolding = true;
+  const rows = new Map([...fresh.children].map((row) => [row.id, row]));
+  for (const row of old.children) if (row.id && rows.has(row.id)) morph(row, rows.get(row.id));
+}
+
 function dropped(node) {
   const after = node.nextSibling;
   node.remove();
   return after;
 }
 
+// The header says "live" only while the last attempt to draw the page anew went through, and all of it is shown.
 function keepFresh(main, indicator) {
   let source = null;
   let isStale = false;
   let isFetching = false;
+  let failure = null;
 
-  function show(isOn, text) {
-    indicator.classList.toggle("on", isOn);
+  function show() {
+    const since = `as of ${main.dataset.drawn}`;
+    const [state, text] =
+      !main.dataset.drawn ? ["", ""]
+      : failure === 401 ? ["off", `signed out, ${since}`]
+      : !main.dataset.live ? ["", since]
+      : failure || source?.readyState !== EventSource.OPEN ? [failure ? "off" : "", `${failure ? "not updating" : "connecting"}, ${since}`]
+      : "behind" in main.dataset ? ["off", "behind the log"]
+      : isHolding ? ["held", "paused while you are in the list; Esc shows what is new"]
+      : ["on", "live"];
+    if (indicator.textContent === text) return;
+    indicator.className = state;
     indicator.textContent = text;
+    if (failure !== 401) return;
+    const href = `/login?${new URLSearchParams({ then: location.pathname + location.search })}`;
+    indicator.replaceChildren(Object.assign(document.createElement("a"), { href, textContent: text }));
+  }
+
+  async function draw() {
+    const slow = setTimeout(() => ((failure ||= "slow"), show()), IDLE_MS);
+    const reply = await fetch(location.href).catch(() => null);
+    const text = reply?.ok ? await reply.text().catch(() => null) : null;
+    const fresh = text && new DOMParser().parseFromString(text, "text/html").querySelector("main");
+    clearTimeout(slow);
+    failure = fresh ? null : reply?.status || "unreachable";
+    if (fresh) {
+      const wanted = main.dataset.live;
+      isHolding = false;
+      morph(main, fresh);
+      if (main.dataset.live !== wanted) connect();
+    }
+    show();
   }
 
   async function refresh() {
@@ -57,10 +99,7 @@ function keepFresh(main, indicator) {
     while (isStale && source) {
       isStale = false;
       const began = performance.now();
-      const reply = await fetch(location.href).catch(() => null);
-      const text = reply?.ok ? await reply.text().catch(() => null) : null;
-      if (text) morph(main, new DOMParser().parseFromString(text, "text/html").querySelector("main"));
-      if (!main.dataset.live) connect();
+      await draw();
       // A slow page is asked for less often.
       await new Promise((go) => setTimeout(go, Math.max(PACE_MS, 3 * (performance.now() - began))));
     }
@@ -70,32 +109,30 @@ function keepFresh(main, indicator) {
   // A browser allows few connections to one server, so a tab that is not in view gives its own up.
   function connect() {
     source?.close();
-    source = null;
-    show(false, "");
-    if (document.hidden || !main.dataset.live) return;
-    source = new EventSource(`/api/events/stream?${main.dataset.live}`);
-    source.onmessage = refresh;
-    source.onopen = () => {
-      show(true, "live");
-      refresh();
-    };
+    source = document.hidden || !main.dataset.live ? null : new EventSource(`/api/events/stream?${main.dataset.live}`);
+    show();
+    if (!source) return;
+    source.onmessage = source.onopen = refresh;
     source.onerror = () => {
-      show(false, "reconnecting");
-      if (source.readyState === EventSource.CLOSED) setTimeout(connect, IDLE_MS);
+      show();
+      refresh();
     };
   }
 
   document.addEventListener("visibilitychange", connect);
+  main.addEventListener("focusout", () => isHolding && refresh());
+  main.addEventListener("changed", draw);
   addEventListener("pagehide", () => source?.close());
   addEventListener("pageshow", (event) => event.persisted && connect());
   // Lag and silent workers change without any event.
-  setInterval(refresh, IDLE_MS);
+  setInterval(() => (source?.readyState === EventSource.CLOSED ? connect() : refresh()), IDLE_MS);
   connect();
 }
 
 function onKey(event) {
   const { target, key } = event;
   if (key === "Enter" && (event.ctrlKey || event.metaKey) && target.form) return target.form.requestSubmit();
+  if (key === "Escape") return target.blur();
   if (event.ctrlKey || event.metaKey || event.altKey || target.matches("input:not([type=checkbox]), textarea, select")) return;
   if (key === "/") {
     event.preventDefault();
@@ -106,6 +143,11 @@ function onKey(event) {
     stops[place < 0 ? 0 : place + (key === "j" ? 1 : -1)]?.focus();
   }
 }
+
+// After Back, a browser may show what was typed last, and not what the page answers.
+addEventListener("pageshow", (event) => {
+  if (event.persisted) for (const form of document.forms) if (form.autocomplete === "off") form.reset();
+});
 
 document.addEventListener("DOMContentLoaded", () => {
   document.getElementById("theme").addEventListener("click", switchTheme);

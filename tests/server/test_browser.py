@@ -153,6 +153,45 @@ def test_a_live_list_leaves_the_readers_choice_and_focus_alone(lake, page):
     expect(page.locator("#heading")).to_contain_text("3 match")
     expect(page.get_by_label("Dataset")).to_have_value("mmm")
     assert (page.locator(":focus").inner_text(), page.locator(":focus").bounding_box()["y"]) == (focused, top)
+    expect(page.get_by_role("status")).to_contain_text("paused")
+    page.keyboard.press("Escape")
+    expect(page.locator("#list tbody tr")).to_have_count(3)
+    expect(page.get_by_role("status")).to_have_text("live")
+
+    page.get_by_role("button", name="Filter").click()
+    expect(page.locator("#list tbody tr")).to_have_count(2)
+    page.go_back()
+    expect(page.locator("#list tbody tr")).to_have_count(3)
+    expect(page.get_by_label("Dataset")).to_have_value("")
+
+    page.goto("/sql")
+    page.get_by_label("Query").fill("SELECT length('a\nb') AS letters")
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#result td")).to_have_text("3")
+    expect(page.get_by_role("status")).to_contain_text("as of")
+
+
+def test_the_header_says_when_a_page_is_no_longer_live(lake, browser):
+    with browser.new_context() as context:
+        page, token = context.new_page(), "a-token-of-enough-length"
+        with serving(lake.home.path, TRACELAKE_TOKEN=token) as server:
+
+            def sign_in():
+                page.get_by_label("TRACELAKE_TOKEN").fill(token)
+                page.keyboard.press("Enter")
+                expect(page.get_by_role("status")).to_have_text("live")
+
+            page.goto(f"{server.url}/episodes")
+            sign_in()
+            context.clear_cookies()
+            import_records(lake, chat())
+            page.get_by_role("link", name="signed out").click()
+            sign_in()
+            expect(page.locator("#list tbody tr")).to_have_count(1)
+            page.get_by_role("button", name="Sign out").click()
+            page.goto(f"{server.url}/runs")
+            sign_in()
+        expect(page.get_by_role("status")).to_contain_text("not updating")
 
 
 def test_quarantined_content_takes_a_click(lake, page, server):

@@ -69,6 +69,8 @@ def test_another_address_needs_a_token_which_then_guards_everything(lake):
         for path in PAGES:
             page = server.ask(path, Cookie=cookie.partition(";")[0]).body.decode()
             assert 'class="card empty"' in page and ("tracelake " in page or "nothing to do" in page)
+            commands = "\n".join(re.findall(r'"command">([^<]*)', page)).splitlines()
+            assert all(" --home " in each for each in commands)
         assert server.ask("/v1/traces", **SPANS, Authorization=f"Bearer {TOKEN}", Host="traces.example").status == 200
 
 
@@ -82,6 +84,19 @@ def test_episodes_are_filtered_and_paged_without_overlap(server):
         assert server.ask(f"/api/{path}").status == 400
     for path in ("/episodes/x", "/runs/x", "/policies/x", "/groups?id=x", "/runs/../report", "/runs/%00/report", "/x"):
         assert server.ask(path, Accept="text/html").status == 404, path
+
+
+def test_an_address_that_is_not_quite_right_leads_on_or_says_why(server):
+    [first] = server.json("/api/episodes?size=1")["episodes"]
+    for path in (f"/episodes/{first['episode_id']}", f"/api/episodes/{first['episode_id']}"):
+        assert server.ask(path[:-2] + "?reveal=no").headers["Location"] == path + "?reveal=no"
+    several = server.ask("/episodes/ep-", Accept="text/html")
+    assert several.status == 404 and several.body.count(b'href="/episodes/ep-') == 10
+    assert server.ask("/episodes?source=import&page=9").headers["Location"] == "/episodes?source=import&page=3"
+    assert server.ask(f"/episodes/{first['episode_id']}?page=2").headers["Location"].endswith("?page=1")
+    for path in PAGES:
+        page, answer = server.ask(f"{path}?rnu=x"), server.ask(f"/api{path}?rnu=x")
+        assert (page.status, answer.status) == (200, 400) and b"Ignored rnu: " in page.body and b"rnu" in answer.body
 
 
 def test_sql_reads_only_the_tables_and_only_for_so_long(server, home):
