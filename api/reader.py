@@ -80,9 +80,11 @@ class Reader:
 
     def sql(self, query: str, *parameters: object) -> pa.Table:
         """One SELECT, in DuckDB's dialect, with a parameter for each `?`."""
-        tables = self._reading().tables_now()
+        tables = (lake := self._reading()).tables_now()
         # Binding its views takes as long as a small query, so a snapshot serves until a table changes.
-        snapshot = self._snapshots.pop(tables, None) or Snapshot(tables, views=True, confined=True)
+        snapshot = self._snapshots.pop(tables, None) or Snapshot(
+            tables, views=True, confined=True, lost_runs=lake.lost_runs.among
+        )
         found = snapshot.select_table(query, *parameters)
         self._snapshots = {tables: snapshot}
         return found
@@ -144,7 +146,9 @@ class Reader:
         self.home.reload()
         lag, letters = status.lag(self._lake), status.dead_letter_counts(self._lake)
         self._warn_of_omissions()
-        return HomeStatus(lag, self.home.stored_tables.uri, status.sizes(self.home), letters)
+        with Snapshot([self._lake.table("runs")], lost_runs=self._lake.lost_runs.among) as snapshot:
+            lost = snapshot.rows("SELECT run_id, kind, status FROM runs WHERE status = 'lost' ORDER BY started_at")
+        return HomeStatus(lag, self.home.stored_tables.uri, status.sizes(self.home), letters, lost)
 
     def _reading(self) -> Lake:
         """If the log cannot be reached, the tables answer as they are."""

@@ -29,6 +29,7 @@ class HomeStatus:
     lake: str
     bytes: dict[str, int]
     dead_letter_errors: dict[str, int]
+    lost_runs: list[Row]
 
 
 class Evaluation(EvaluationCompleted):

@@ -5,11 +5,13 @@ import atexit
 import logging
 import os
 import reprlib
+import secrets
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from pathlib import Path
@@ -18,6 +20,7 @@ from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, Unpack
 from pydantic import BaseModel
 
 from tracelake.core.errors import LogUnavailable, TracelakeError
+from tracelake.core.leases import FileLocks
 from tracelake.core.types import Split, as_text
 from tracelake.ingest.dialects.conversation import Said, read_conversation
 from tracelake.ingest.dialects.envelopes import messages_in
@@ -65,12 +68,18 @@ class Recorder:
             from tracelake.lakehouse.upkeep.relocation import move_log
 
             move_log(open_lake(self.home), kafka, logging.getLogger("tracelake").warning)
-        self._labels, self._process = {"dataset": dataset, "split": split}, os.getpid()
+        name = f"rec-{secrets.token_hex(8)}"
+        self._labels, self._process = {"dataset": dataset, "split": split, "recorder": name}, os.getpid()
         self._buffer = buffer
         self._open: set[_EpisodeWriter] = set()
         self._commits = SharedCommits(self.home.log, timeout)
         # This makes Kafka's producer now, whose own exit handler then runs after ours.
         self.home.log.append([])
+        # By a lock that is left behind and not held, readers know that this process was killed.
+        self._alive = ExitStack()
+        if not self.home.is_read_only:
+            self._alive.enter_context(FileLocks(self.home.path).holding(lock := self.home.recorder_lock(name)))
+            self._alive.callback((self.home.path / lock).unlink, missing_ok=True)
         atexit.register(self.close)
 
     def __enter__(self) -> Self:
@@ -112,6 +121,7 @@ class Recorder:
         for writer in list(self._open):
             writer.write(None, {"status": "truncated", "stop_reason": "recorder_closed"})
         self._commits.close()
+        self._alive.close()
         self.home.close()
         if unsent := self._commits.unconfirmed:
             raise LogUnavailable(f"{unsent} events were not recorded, because the log did not confirm them")

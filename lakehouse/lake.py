@@ -1,8 +1,10 @@
 """A home's tables and verified events. Every read first takes in what the log holds, so nobody has to catch it up."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import TypeVar, cast
 
+from tracelake.lakehouse.liveness import LostRuns
 from tracelake.lakehouse.materializer.events_to_tables import derive, materialize
 from tracelake.lakehouse.materializer.log_to_events import ingest
 from tracelake.lakehouse.query import Row, Snapshot
@@ -22,6 +24,10 @@ _Kind = TypeVar("_Kind", bound=Payload)
 
 
 class Lake(Tables):
+    @cached_property
+    def lost_runs(self) -> LostRuns:
+        return LostRuns(self, asks_the_log=not isinstance(self, OfflineLake))
+
     def refresh(self, *, events_only: bool = False) -> None:
         """Each read does this. A writer may too, for those who read the Delta tables with other tools."""
         (ingest if events_only else materialize)(self)
@@ -34,7 +40,7 @@ class Lake(Tables):
         """Of the named tables without views, or of all tables with them, for anyone's SQL."""
         if names:
             return Snapshot(self._whole(names), memory=memory)
-        return Snapshot(self._whole(), views=True, confined=True, memory=memory)
+        return Snapshot(self._whole(), views=True, confined=True, memory=memory, lost_runs=self.lost_runs.among)
 
     def tables_now(self) -> tuple[Table, ...]:
         """Those that `snapshot` would show. While they are equal, so is what it shows."""
@@ -46,7 +52,7 @@ class Lake(Tables):
 
     def query(self, query: str, *parameters: object) -> list[Row]:
         """One of our own, over all tables and views."""
-        with Snapshot(self._whole(), views=True) as snapshot:
+        with Snapshot(self._whole(), views=True, lost_runs=self.lost_runs.among) as snapshot:
             return snapshot.rows(query, *parameters)
 
     def matching(self, condition: str, among: Collection[str] | None = None) -> list[str]:

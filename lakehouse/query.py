@@ -5,7 +5,7 @@ import re
 import tempfile
 import threading
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache
 from itertools import count
@@ -42,11 +42,18 @@ _SETTINGS: dict[str, Any] = {
 
 class Snapshot:
     def __init__(
-        self, tables: Sequence[Table], *, views: bool = False, confined: bool = False, memory: str | None = None
+        self,
+        tables: Sequence[Table],
+        *,
+        views: bool = False,
+        confined: bool = False,
+        memory: str | None = None,
+        lost_runs: Callable[[Table], list[str]] | None = None,
     ) -> None:
         """With `views`, `tables` must be all of them. Past `memory`, such as "1GB", a query spills to disk.
 
         Only a `confined` one takes a user's SQL. Its database can open no other file.
+        `lost_runs` is asked whenever a query names `runs`, since a process dies without changing any table.
         """
         self._closing, self._confined = ExitStack(), confined
         local = (each for each in tables if isinstance(each.storage, Folder))
@@ -61,6 +68,7 @@ class Snapshot:
         self._tables = {stored_name(each.name) if views else each.name: each for each in tables}
         self._unbound: dict[str, Table | str] = dict(self._tables)
         self._expired = threading.Event()
+        self._lost_runs, self._lost = lost_runs, list[str]()
         if views:
             self._unbound |= VIEWS | _shortcuts({each.name: each for each in tables})
 
@@ -203,6 +211,10 @@ class Snapshot:
                         self.connection.execute(f"CREATE TEMP VIEW {name} AS {select}")
                     case Table() as table:
                         self.connection.register(name, self._relation(table))
+        if "runs" in words and self._lost_runs and (lost := self._lost_runs(self._tables["runs"])) != self._lost:
+            status = f"if(run_id IN ({', '.join(map(quoted, lost)) or 'NULL'}), 'lost', status) AS status"
+            self.connection.register("runs", self._relation(self._tables["runs"]).project(f"* REPLACE ({status})"))
+            self._lost = lost
 
     def _relation(self, table: Table) -> duckdb.DuckDBPyRelation:
         if not (files := table.files()):

@@ -91,7 +91,7 @@ def list_episodes(state: State, filters: Annotated[episodes.Filters, Query()]) -
     with state.tables() as snapshot:
         return _json(
             episodes.episodes(snapshot, filters)
-            | {"running": episodes.running(state.lake.home.trust, snapshot, filters.run)}
+            | {"running": episodes.running(state.lake.reader, snapshot, filters.run)}
         )
 
 

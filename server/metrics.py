@@ -44,7 +44,7 @@ def _store(status: Row) -> Iterator[_Metric]:
 
 def _runs(snapshot: Snapshot) -> Iterator[_Metric]:
     runs, incidents = (totals.by_status(snapshot, table) for table in ("runs", "incidents"))
-    yield "runs", "Runs.", ("status",), _each(runs, "running", "completed", "failed")
+    yield "runs", "Runs.", ("status",), _each(runs, "running", "completed", "failed", "lost")
     yield "incidents", "Episodes that crossed their boundary.", ("status",), _each(incidents, "open", "closed")
     newest = totals.newest_runs(snapshot)
     for name, column, meaning in (
@@ -54,7 +54,9 @@ def _runs(snapshot: Snapshot) -> Iterator[_Metric]:
     ):
         yield name, meaning, ("run",), {(run["run_id"],): run[column] for run in newest}
     running = {(run["run_id"],): run["status"] == "running" for run in newest}
-    yield "run_running", "1 until a run has ended.", ("run",), running
+    yield "run_running", "1 until a run has ended or is lost.", ("run",), running
+    lost = {(run["run_id"],): run["status"] == "lost" for run in newest}
+    yield "run_lost", "1 from the death of a run's process until it is resumed.", ("run",), lost
 
 
 def _episodes(snapshot: Snapshot) -> Iterator[_Metric]:

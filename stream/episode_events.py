@@ -108,6 +108,8 @@ class EpisodeStarted(Payload):
     """The parts of its source that may hold a call or text, and were not understood."""
     reader: Count | None = _optional()
     """The `READER` that imported it."""
+    recorder: Annotated[str, Field(pattern=r"^rec-[0-9a-f]{16}$")] | None = _optional()
+    """Names the lock that its recorder holds while it lives."""
 
 
 class SourceKept(Payload):

@@ -161,6 +161,10 @@ class Home:
         leases = self.leases
         return [name.split("/")[1] for name in leases.names("runs") if leases.is_held(name)]
 
+    def recorder_lock(self, recorder: str) -> str:
+        """In the home's own folder, so that recording never waits for a bucket."""
+        return f"recorders/{recorder}"
+
     def journal(self) -> Journal:
         return Journal(self.log, self.blobs, self.key)
 

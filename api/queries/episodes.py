@@ -1,12 +1,13 @@
 """Finding episodes, and reading one."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
 from tracelake.api.queries.search import search
 from tracelake.core.errors import NotFound
+from tracelake.lakehouse.liveness import SILENT_FOR, lost_episodes
 from tracelake.lakehouse.materializer.rows import stored_episode
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.lakehouse.reading import EventReader
@@ -15,7 +16,6 @@ from tracelake.replay.sources import Sources
 from tracelake.stream.chain import chain_so_far
 from tracelake.stream.episode_events import EpisodeEnded
 from tracelake.stream.episode_record import EpisodeRecord
-from tracelake.stream.keys import Trust
 
 RESULTS = {
     "success": "success",
@@ -39,7 +39,6 @@ _ORDERS = {
     "longest": "steps DESC",
 }
 _UNFINISHED = EpisodeEnded(status="truncated", stop_reason="not ended")
-_RUNNING_FOR = timedelta(hours=6)
 _MAX_RUNNING, _MAX_CHOICES, _MAX_GROUP = 200, 200, 32
 
 
@@ -87,14 +86,17 @@ def choices(snapshot: Snapshot) -> dict[str, list[str]]:
     return {name: each or [] for name, each in zip(FACETS, found, strict=True)}
 
 
-def running(trust: Trust, snapshot: Snapshot, run_id: str = "") -> list[Row]:
-    """Those that began lately, and have not ended."""
+def running(reader: EventReader, snapshot: Snapshot, run_id: str = "") -> list[Row]:
+    """Those that began lately, have not ended, and are not lost."""
+    trust = reader.home.trust
     signers = [key for key in (*(each.public for each in trust.key), *trust.joined) if trust.allows(key, "worker")]
     query = f"""SELECT stream_id AS episode_id, run_id, time FROM events
                 WHERE type = 'episode.started' AND time > $1 AND signer IN $2 AND salt IS NOT NULL
                     AND ($3 = '' OR run_id = $3) AND stream_id NOT IN (SELECT episode_id FROM stored_episodes)
-                ORDER BY time DESC LIMIT {_MAX_RUNNING}"""
-    return snapshot.rows(query, datetime.now(UTC) - _RUNNING_FOR, [*signers, ""], run_id)
+                ORDER BY time DESC LIMIT {10 * _MAX_RUNNING}"""
+    unended = snapshot.rows(query, datetime.now(UTC) - SILENT_FOR, [*signers, ""], run_id)
+    lost = lost_episodes(reader, snapshot, unended)
+    return [each for each in unended if each["episode_id"] not in lost][:_MAX_RUNNING]
 
 
 def episode(reader: EventReader, sources: Sources, snapshot: Snapshot, episode_id: str, *, reveal: bool) -> Row:
@@ -105,7 +107,9 @@ def episode(reader: EventReader, sources: Sources, snapshot: Snapshot, episode_i
         raise NotFound(f"No episode has the id {episode_id}.")
     summary = rows[0] if rows else stored_episode(record)  # type: ignore[arg-type]
     if is_running:
-        summary |= {"status": "running", "stop_reason": None, "ended_at": None}
+        heard = "SELECT $1 AS episode_id, $2 AS run_id, max(time) AS time FROM events WHERE stream_id = $1"
+        is_lost = lost_episodes(reader, snapshot, snapshot.rows(heard, episode_id, summary["run_id"]))
+        summary |= {"status": "lost" if is_lost else "running", "stop_reason": None, "ended_at": None}
     incidents = snapshot.rows("FROM incidents WHERE episode_id = ?", episode_id)
     is_quarantined = summary["quarantined"] or bool(incidents) or bool(record and record.ended.contained is False)
     found = {

@@ -122,7 +122,7 @@ def _resuming(run_id: str, from_step: int | None, overrides: list[str] | None) -
 
 def _lead(common: Common, work: Callable[["Client"], "RunResult"], *, outside_workers: bool = False) -> None:
     """Under torchrun only the first rank does the work, and the others train beside it."""
-    from tracelake.api.runs import home_option
+    from tracelake.api.reader import home_option
     from tracelake.policy.config import require_learner
 
     require_learner()

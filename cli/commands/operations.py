@@ -12,11 +12,15 @@ from tracelake.core.errors import BadInput, LogGap, TracelakeError
 
 
 def status(common: Common) -> None:
-    """Show the tables' lag, sizes and dead letters, as they are. Exits 1 if the log has lost unread records."""
+    """Show the tables' lag, sizes, dead letters and lost runs. Exits 1 if the log has lost unread records."""
+    from tracelake.api.reader import home_option
+    from tracelake.lakehouse.liveness import way_on
+
     found = common.reader.status()
     behind, taken, letters = found.lag, found.bytes, found.dead_letter_errors
     if common.as_json:
         counts = {"dead_letters": sum(letters.values()), "dead_letter_errors": letters}
+        counts |= {"lost_runs": [run["run_id"] for run in found.lost_runs]}
         print_json(vars(behind) | {"lake": found.lake, "bytes": taken} | counts)
     else:
         log = f"the topic {behind.topic}" if behind.topic else "embedded"
@@ -30,9 +34,12 @@ def status(common: Common) -> None:
         say(f"\n{sum(letters.values())} dead letters" + ("; see `tracelake dead-letters --help`" if letters else ""))
         for error, count in letters.items():
             say(f"  {count}: {error}")
+        for run in found.lost_runs:
+            command = way_on(run, home_option(common.home_path))
+            say(f"The run {run['run_id']} is lost: its process died." + (f" To go on: {command}" if command else ""))
     if behind.lost_records:
-        way_on = "`tracelake materialize --skip-gap` accepts the loss"
-        raise LogGap(f"the log dropped {behind.lost_records} records before the tables had them; {way_on}")
+        cure = "`tracelake materialize --skip-gap` accepts the loss"
+        raise LogGap(f"the log dropped {behind.lost_records} records before the tables had them; {cure}")
 
 
 def maintain(

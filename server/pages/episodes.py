@@ -20,7 +20,7 @@ def episodes_page(request: Request, state: State, filters: Annotated[episodes.Fi
     with state.tables() as snapshot:
         more = {
             "choices": episodes.choices(snapshot),
-            "running": episodes.running(state.lake.home.trust, snapshot, filters.run),
+            "running": episodes.running(state.lake.reader, snapshot, filters.run),
         }
         try:
             found |= episodes.episodes(snapshot, filters)

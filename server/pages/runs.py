@@ -8,8 +8,10 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse
 
 from tracelake.api.queries import episodes, runs
+from tracelake.api.reader import home_option
 from tracelake.core.errors import BadInput, NotFound
 from tracelake.core.plots import Plot, plot
+from tracelake.lakehouse.liveness import way_on
 from tracelake.lakehouse.query import Row
 from tracelake.server.rendering import page
 from tracelake.server.state import AppState, State
@@ -44,8 +46,9 @@ def run_page(request: Request, state: State, run_id: str) -> Response:
     with state.tables() as snapshot:
         run = runs.run(snapshot, run_id)
         latest = episodes.episodes(snapshot, episodes.Filters(run=run_id, size=10))["episodes"]
-        running, machinery = episodes.running(state.lake.home.trust, snapshot, run_id), state.status(snapshot)
+        running, machinery = episodes.running(state.lake.reader, snapshot, run_id), state.status(snapshot)
     more: Row = {"settings": [*runs.settings_of(run["config"])], "has_report": _report(state, run_id).is_file()}
+    more["way_on"] = way_on(run, home_option(state.lake.home.path))
     return page(
         request, "run", run=run, plots=_plots([run]), latest=latest, running=running, machinery=machinery, **more
     )

@@ -28,7 +28,12 @@ groups:
         expr: time() - tracelake_run_updated_timestamp_seconds > 3600 and tracelake_run_running == 1
         for: 5m
         labels: {severity: warning}
-        annotations: {summary: A run has made no update for an hour. It may have been killed.}
+        annotations: {summary: A run has made no update for an hour.}
+      - alert: TracelakeRunLost
+        expr: tracelake_run_lost == 1 and time() - tracelake_run_updated_timestamp_seconds < 86400
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: The process of a run has died. `tracelake status` says how to resume it.}
       - alert: TracelakeCallsDenied
         expr: |
           sum without (decision) (delta(tracelake_tool_calls{decision="deny"}[15m])) >= 5

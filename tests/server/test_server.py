@@ -189,8 +189,9 @@ def test_the_alerts_fire_when_they_should(tmp_path):
         'tracelake_cost_dollars{model="m"}': "100x15 200x15",
         'tracelake_run_updated_timestamp_seconds{run="r"}': "-3000x30",
         'tracelake_run_running{run="r"}': "1x30",
+        'tracelake_run_lost{run="r"}': "0x9 1x20",
     }
-    firing = "IncidentOpen", "CallsDenied", "EpisodesFailing", "CostHigh", "RunStalled"
+    firing = "IncidentOpen", "CallsDenied", "EpisodesFailing", "CostHigh", "RunStalled", "RunLost"
     checks = [
         {
             "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
