@@ -125,7 +125,7 @@ class Runs(Environments):
         from tracelake.training.runner import Runner
 
         try:
-            with self._writing() as lake:
+            with self.home.outages.waited_out(self._note), self._writing() as lake:
                 yield Runner(lake, self._progress, self._sources(), self.outside_workers, self.ranks or ALONE)
         except BaseException:
             if new_id and self.home.run_folder(new_id).exists():

@@ -12,7 +12,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.session import Session
 
-from tracelake.core.errors import TracelakeError
+from tracelake.core.errors import StorageFailed, TracelakeError
 
 AWS_ERRORS = BotoCoreError, ClientError
 _SESSION_LOCK = threading.Lock()
@@ -35,7 +35,7 @@ def current_access() -> Access:
             )
         keys = credentials.get_frozen_credentials()
     except AWS_ERRORS as error:
-        raise TracelakeError(f"the credentials for S3 cannot be had: {error}") from None
+        raise StorageFailed(f"the credentials for S3 cannot be had: {error}") from None
     return Access(endpoint, region, keys.access_key, keys.secret_key, keys.token)
 
 

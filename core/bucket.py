@@ -1,26 +1,40 @@
 """Storage on an S3-compatible store."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from functools import lru_cache
-from typing import IO, Any
+from functools import lru_cache, wraps
+from typing import IO, Any, Concatenate, ParamSpec
 
-from botocore.exceptions import ClientError
+from botocore.exceptions import BotoCoreError, ClientError
 from pyarrow import fs
 
 from tracelake.core.aws import AWS_ERRORS, Access, client, current_access
-from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.errors import BadInput, StorageFailed, TracelakeError
 from tracelake.core.leases import Leases
+from tracelake.core.outages import Outages, Result
 from tracelake.core.storage import Storage
 
 _URI = re.compile(r"s3://[a-z0-9][a-z0-9.-]{1,62}(/[\w-][\w.=-]*)*", re.ASCII)
+_Given = ParamSpec("_Given")
+# A store that has only just come back answers, so a few failures do not show a lasting fault.
+_FAILURES_WHILE_THERE = 6
+
+
+def _outlasting(
+    method: Callable[Concatenate["Bucket", _Given], Result],
+) -> Callable[Concatenate["Bucket", _Given], Result]:
+    @wraps(method)
+    def outlasting(bucket: "Bucket", /, *given: _Given.args, **named: _Given.kwargs) -> Result:
+        return bucket.outlast(lambda: method(bucket, *given, **named))
+
+    return outlasting
 
 
 class Bucket(Storage):
-    def __init__(self, uri: str) -> None:
-        self.uri = uri.rstrip("/")
+    def __init__(self, uri: str, outages: Outages | None = None) -> None:
+        self.uri, self._outages = uri.rstrip("/"), outages or Outages()
         if not _URI.fullmatch(self.uri):
             raise BadInput(f"{uri!r} is not s3://BUCKET/PREFIX, in letters, digits and . _ = -")
         self._prefix = self.uri.removeprefix("s3://")
@@ -30,7 +44,37 @@ class Bucket(Storage):
         return _filesystem(current_access())
 
     def within(self, name: str) -> "Bucket":
-        return Bucket(f"{self.uri}/{name}")
+        return Bucket(f"{self.uri}/{name}", self._outages)
+
+    @property
+    def waits(self) -> bool:
+        return self._outages.are_waited_out
+
+    def outlast(self, work: Callable[[], Result]) -> Result:
+        """Arrow, deltalake and DuckDB each word a failure in their own way, so the store is asked if it is there."""
+        failures = 0
+
+        def attempt() -> Result:
+            nonlocal failures
+            try:
+                return work()
+            except StorageFailed as error:
+                if self.waits and error.can_pass:
+                    failures = failures + 1 if self._is_there() else 0
+                    error.can_pass = failures < _FAILURES_WHILE_THERE
+                raise
+
+        return self._outages.outlast("the bucket", attempt)
+
+    def _is_there(self) -> bool:
+        try:
+            client(current_access()).head_object(**self._object("_probe"))
+        except ClientError as error:
+            status: int = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            return status < 500 and status not in (408, 429)
+        except (BotoCoreError, StorageFailed):
+            return False
+        return True
 
     @contextmanager
     def reading(self, name: str) -> Iterator[IO[bytes]]:
@@ -46,25 +90,33 @@ class Bucket(Storage):
             except BaseException:
                 # Arrow completes an upload whenever it closes one.
                 with suppress(TracelakeError):
-                    self.remove(name)
+                    Bucket(self.uri).remove(name)
                 raise
 
+    def write(self, name: str, content: bytes) -> None:
+        """In one request, so that a failure need not remove what another writer may have put there."""
+        self.put(name, content)
+
+    @_outlasting
     def stamp(self, name: str) -> object | None:
         with self._guarded():
             found = self.filesystem.get_file_info(f"{self._prefix}/{name}")
         return (found.mtime_ns, found.size) if found.is_file else None
 
+    @_outlasting
     def sizes(self) -> dict[str, int]:
         with self._guarded():
             found = self.filesystem.get_file_info(fs.FileSelector(self._prefix, allow_not_found=True, recursive=True))
         return {each.path.removeprefix(f"{self._prefix}/"): each.size for each in found if each.is_file}
 
+    @_outlasting
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError), self._guarded():
             self.filesystem.delete_file(f"{self._prefix}/{name}")
 
+    @_outlasting
     def put(self, name: str, content: bytes, *, replace: bool = True) -> bool:
-        """Of a small file. Without `replace`, the first of several writers wins, and the others get False."""
+        """Without `replace`, the first of several writers wins, and the others get False."""
         with self._guarded():
             try:
                 client(current_access()).put_object(
@@ -76,6 +128,7 @@ class Bucket(Storage):
                 raise
         return True
 
+    @_outlasting
     def read_with_age(self, name: str) -> tuple[bytes, float] | None:
         """The age is in whole seconds, and by the store's clock alone."""
         store = client(current_access())
@@ -115,7 +168,7 @@ class Bucket(Storage):
         except FileNotFoundError:
             raise
         except (OSError, *AWS_ERRORS) as error:
-            raise TracelakeError(f"{self.uri}: {error}") from error
+            raise StorageFailed(f"{self.uri}: {error}") from error
 
 
 @lru_cache(maxsize=2)

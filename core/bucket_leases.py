@@ -19,10 +19,15 @@ _CLOCK_STEP_SECONDS = 1
 
 class _BucketLease(Lease):
     def __init__(self, name: str, files: Bucket, token: int, seconds: float) -> None:
-        self._name, self._files, self.token, self._seconds = name, files, token, seconds
+        self._name, self.token, self._seconds = name, token, seconds
+        # Only `confirm` waits for the store, or a process could not stop while it is away.
+        self._files, self._outlast = Bucket(files.uri), files.outlast
         self._is_lost = False
 
     def confirm(self) -> None:
+        self._outlast(self._renew)
+
+    def _renew(self) -> None:
         # In this order, and a successor does the opposite, so at least one of the two sees the other.
         self.check()
         self._files.put(str(self.token), str(self._seconds).encode())
@@ -41,7 +46,7 @@ class _BucketLease(Lease):
         def renew() -> None:
             while not ending.wait(self._seconds / _RENEWALS):
                 with suppress(TracelakeError):
-                    self.confirm()
+                    self._renew()
 
         (thread := threading.Thread(target=renew, daemon=True)).start()
         try:

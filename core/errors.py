@@ -32,8 +32,19 @@ class LostBlob(MalformedEvent):
     digest = ""
 
 
-class LogUnavailable(TracelakeError):
+class Outage(TracelakeError):
+    """A service did not do what was asked, through no fault of the asker's input."""
+
+    can_pass = True
+    """False if the service is there and refuses, as for a wrong password."""
+
+
+class LogUnavailable(Outage):
     """The log did not confirm a write or answer a read. Nothing may be taken as recorded."""
+
+
+class StorageFailed(Outage):
+    """A file or table could not be read or written."""
 
 
 class LeaseLost(TracelakeError):

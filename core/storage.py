@@ -5,11 +5,13 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 from tracelake.core.files import draft_of, sync
 from tracelake.core.leases import FileLocks, Leases
+from tracelake.core.outages import Outages, Result
 
 
 class Storage(ABC):
@@ -40,14 +42,37 @@ class Storage(ABC):
     def remove(self, name: str) -> None:
         """It need not exist."""
 
+    def outlast(self, work: Callable[[], Result]) -> Result:
+        """Where outages are waited out, repeat work that fails with StorageFailed. All but streams do so themselves."""
+        return work()
+
+    @property
+    def waits(self) -> bool:
+        """Whether `outlast` may repeat anything."""
+        return False
+
+    def read(self, name: str, limit: int | None = None) -> bytes:
+        def read_whole() -> bytes:
+            with self.reading(name) as file:
+                return file.read(limit) if limit else file.read()
+
+        return self.outlast(read_whole)
+
+    def write(self, name: str, content: bytes) -> None:
+        with self.writing(name) as file:
+            file.write(content)
+
     def clear(self) -> None:
         for name in self.sizes():
             self.remove(name)
 
     def copy_to(self, target: "Storage", wanted: Callable[[str], bool] = bool) -> None:
-        for name in filter(wanted, self.sizes()):
+        def copy_file(name: str) -> None:
             with self.reading(name) as source, target.writing(name) as copy:
                 shutil.copyfileobj(source, copy, 2**23)
+
+        for name in filter(wanted, self.sizes()):
+            (target if target.waits else self).outlast(partial(copy_file, name))
 
     def sync(self) -> None:  # noqa: B027
         """Make durable what others have written here. Delta does not sync its commits."""
@@ -105,10 +130,10 @@ class Folder(Storage):
         shutil.rmtree(self.path, ignore_errors=True)
 
 
-def storage_at(place: str, base: Path) -> Storage:
+def storage_at(place: str, base: Path, outages: Outages | None = None) -> Storage:
     """`place` is an s3:// URI, or a path that may start at `base`."""
     if not place.startswith("s3://"):
         return Folder(base / place)
     from tracelake.core.bucket import Bucket
 
-    return Bucket(place)
+    return Bucket(place, outages)

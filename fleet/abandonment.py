@@ -1,12 +1,12 @@
 """Episodes that began and never ended."""
 
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime, timedelta
 
 from tracelake.lakehouse.lake import Lake
 from tracelake.stream.chain import chain_so_far
 from tracelake.stream.episode_events import EpisodeEnded, EpisodeStarted, GateDecided
 from tracelake.stream.event import Event
+from tracelake.stream.heartbeats import Listener
 from tracelake.stream.payloads import read_payload
 
 
@@ -32,8 +32,8 @@ def abandon(lake: Lake, run_id: str, is_gone: Callable[[str | None], bool]) -> N
 
 def is_silent(lake: Lake, worker: str | None) -> bool:
     """For a learner that has not been listening to the fleet, and has only the workers' clocks to go by."""
-    since = datetime.now(UTC) - timedelta(seconds=lake.home.settings.fleet.lease_seconds)
-    return not lake.rows("events", "SELECT 1 FROM events WHERE stream_id = ? AND time > ? LIMIT 1", worker, since)
+    heard = Listener(lake.home, from_earlier=True).news().get(worker) if worker else None
+    return heard is None or heard.age > lake.home.settings.fleet.lease_seconds
 
 
 def _abandonment(chain: list[Event], lake: Lake) -> EpisodeEnded:

@@ -72,8 +72,7 @@ def revoke(lake: Lake, machine: str, since: datetime | None, reason: str) -> Rev
 def announce(home: Home, payload: MachineAdmitted | MachineRevoked) -> None:
     """In the log, and for workers in the bucket. A machine starts once the bucket has it, so the log comes first."""
     event = home.journal().new_stream("ctl", None).record(payload)
-    with home.roster_copies.writing(event.hash) as file:
-        file.write(event.encode())
+    home.roster_copies.write(event.hash, event.encode())
     home.roster.learn(event)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from tracelake.rollout.agents.base import Agent
+from tracelake.rollout.episode import is_spoiled
 from tracelake.rollout.scheduler import EpisodeScheduler
 from tracelake.stream.control_events import Assignment, AssignmentsIssued, EpisodeRef
 from tracelake.stream.journal import Stream
@@ -16,9 +17,8 @@ class PollResult:
     """By assignment id."""
 
     ended: dict[str, EpisodeRef] = field(default_factory=dict)
-    lost: list[str] = field(default_factory=list)
     returned: list[str] = field(default_factory=list)
-    """To be issued again, though no worker was lost over them."""
+    """To be issued again."""
 
 
 class WorkerPool(ABC):
@@ -36,7 +36,7 @@ class WorkerPool(ABC):
 
     @abstractmethod
     def give(self, assignments: Sequence[Assignment], control: Stream) -> None:
-        """Record the assignments as issued, and only then have them played."""
+        """Record the assignments as issued, and only then have them played: at the latest, from the next poll."""
 
     @abstractmethod
     def collect(self) -> PollResult: ...
@@ -70,4 +70,10 @@ class LocalPool(WorkerPool):
         self.scheduler.start(self.agent, assignments)
 
     def collect(self) -> PollResult:
-        return PollResult({name: each.ref for name, each in self.scheduler.step(self.agent).items()})
+        result = PollResult()
+        for name, episode in self.scheduler.step(self.agent).items():
+            if episode.ended and is_spoiled(episode.ended):
+                result.returned.append(name)
+            else:
+                result.ended[name] = episode.ref
+        return result

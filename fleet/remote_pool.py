@@ -1,7 +1,7 @@
 """The router's view of a fleet: who is alive, and who holds which assignment."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -14,6 +14,7 @@ from tracelake.fleet.abandonment import unfinished
 from tracelake.fleet.pools import PollResult, WorkerPool
 from tracelake.lakehouse.lake import Lake
 from tracelake.rollout.config import Budget, PlaySettings
+from tracelake.rollout.episode import is_spoiled
 from tracelake.rollout.task_scopes import has_its_scope, with_signed_scope
 from tracelake.sandbox.environment import Environment
 from tracelake.sandbox.registry import load_task
@@ -29,6 +30,7 @@ from tracelake.stream.control_events import (
 )
 from tracelake.stream.episode_events import EpisodeEnded, EpisodeStarted
 from tracelake.stream.event import Event
+from tracelake.stream.heartbeats import Listener
 from tracelake.stream.journal import Stream
 from tracelake.stream.watch import Watch
 
@@ -38,6 +40,8 @@ _MAX_ORDER = 128
 _VERIFYING_SECONDS = 1800
 # A broken worker fails fast, and so would always have the most room.
 _FAILURES_TO_REST, _RESTING_LEASES, _MAX_RETRIES = 4, 4, 2
+_MAX_LOSSES = 5
+_HEARTBEAT_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class Briefing:
 @dataclass
 class _WorkerState:
     heard: float
+    """By the pool's clock, and the next by the machine's."""
+    read_at: float = 0.0
     seq: int = 0
     lane: str | None = None
     slots: int = 0
@@ -60,6 +66,7 @@ class _WorkerState:
     failures: int = 0
     """Episodes in a row whose infrastructure failed."""
     failed_at: float = 0.0
+    waiting_since: float | None = None
 
 
 @dataclass(frozen=True)
@@ -88,11 +95,17 @@ class RemotePool(WorkerPool):
         self._briefings: dict[str, Briefing] = {}
         self._limits = lake.home.settings.fleet
         self._watch = Watch(lake.home, [WorkerReported.type, EpisodeStarted.type, EpisodeEnded.type])
+        self._heartbeats, self._heartbeats_due = Listener(lake.home), 0.0
+        self._now, self._polled_at = 1.0, time.monotonic()
+        """The pool's clock runs only while it listens, so its own outage or pause is not taken for others' silence."""
+        self._unsent: list[tuple[str, bytes]] = []
+        self._control: Stream | None = None
+        self._lost_over: dict[str, set[str]] = defaultdict(set)
+        """By assignment, the workers that fell silent while they played it."""
         self._workers: dict[str, _WorkerState] = {}
         self._holds: dict[str, _Hold] = {}
         self._load: Counter[str] = Counter()
         self._retries: Counter[str] = Counter()
-        self._router_stream = ""
         self._running: dict[str, EpisodeStarted] = {}
         """By the id of each running episode, also of one that was given up for lost."""
         self._waiting_since: float | None = None
@@ -116,19 +129,19 @@ class RemotePool(WorkerPool):
 
     def wait_for_stragglers(self) -> None:
         """Long enough to tell whether those who still hold an episode are alive."""
-        deadline = time.monotonic() + self._limits.lease_seconds + self._limits.heartbeat_seconds
-        while self._holds and time.monotonic() < deadline:
+        deadline = self._now + self._limits.lease_seconds + self._limits.heartbeat_seconds
+        while self._holds and self._now < deadline:
             time.sleep(self.rest_seconds)
             self.collect()
 
     def recover(self) -> None:
         for started, chain in unfinished(self._lake, self._run_id):
             if started.worker:
-                self._workers.setdefault(started.worker, _WorkerState(time.monotonic()))
+                self._workers.setdefault(started.worker, _WorkerState(self._now))
                 self._note_start(chain[0], started)
 
     def room(self) -> tuple[int, int] | None:
-        self._waiting_since = self._waiting_since or time.monotonic()
+        self._waiting_since = self._waiting_since or self._now
         worker = self._freest()
         free = self._workers[worker].slots - self._load[worker] if worker else 0
         return (min(free, _MAX_ORDER), min(self._workers[worker].slots, _MAX_ORDER)) if worker and free > 0 else None
@@ -136,7 +149,7 @@ class RemotePool(WorkerPool):
     def give(self, assignments: Sequence[Assignment], control: Stream) -> None:
         worker, lease = self._freest(), self._limits.lease_seconds
         assert worker is not None
-        self._router_stream = control.id
+        self._control = control
         state, start_by = self._workers[worker], datetime.now(UTC) + timedelta(seconds=lease)
         deadline = start_by + timedelta(seconds=self._budget.seconds)
         for purpose, members in groupby(assignments, lambda each: each.assignment_id.partition("/")[0]):
@@ -158,17 +171,26 @@ class RemotePool(WorkerPool):
                 assignments=tuple(self._with_scopes(members, deadline)),
                 orders=orders,
             )
-            self._lake.home.log.deliver([(orders.lane, control.record(issued).encode())])
-        until = time.monotonic() + lease + self._limits.heartbeat_seconds
+            self._unsent.append((orders.lane, control.add(issued).encode()))
+        until = self._now + lease + self._limits.heartbeat_seconds
         for each in assignments:
             self._hold(each.assignment_id, _Hold(worker, until))
 
     def collect(self) -> PollResult:
-        # Before reading, so that a slow read is not taken for the workers' silence.
-        now, result = time.monotonic(), PollResult()
+        if self._control and self._unsent:
+            self._control.commit()
+            self._lake.home.log.deliver(self._unsent)
+            self._unsent = []
+        before, self._polled_at = self._polled_at, time.monotonic()
+        self._now += min(self._polled_at - before, self._limits.heartbeat_seconds)
+        now, result = self._now, PollResult()
+        if self._polled_at > self._heartbeats_due:
+            self._heartbeats_due = self._polled_at + _HEARTBEAT_POLL_SECONDS
+            for worker, heard in self._heartbeats.news().items():
+                self._note_report(worker, heard.event.seq, heard.report)
         for event, payload in self._watch.news():
             match payload:
-                case WorkerReported():
+                case WorkerReported() if payload.protocol < ORDER_PROTOCOL:
                     self._note_report(event.stream_id, event.seq, payload)
                 case EpisodeStarted() if event.run_id == self._run_id and payload.worker:
                     self._note_start(event, payload)
@@ -177,12 +199,27 @@ class RemotePool(WorkerPool):
         for worker in [name for name, each in self._workers.items() if now - each.heard > self._limits.lease_seconds]:
             if not self._workers.pop(worker).left:
                 self._announce(f"worker {worker} is lost")
+        stalled = self._stalled()
         for name, hold in list(self._holds.items()):
-            if now > hold.until or hold.worker not in self._workers or self._is_refused(hold):
-                (result.lost if hold.episode_id else result.returned).append(name)
+            if now > hold.until or hold.worker not in self._workers or hold.worker in stalled or self._is_refused(hold):
+                result.returned.append(name)
                 self._hold(name, None)
+                if hold.episode_id:
+                    self._note_loss(name, hold, is_overdue=now > hold.until)
         self._give_up_if_idle(now)
         return result
+
+    def _stalled(self) -> set[str]:
+        """Those that have been cut off from a service for a lease, while another is not."""
+        since = self._now - self._limits.lease_seconds
+        found = {name for name, each in self._workers.items() if (each.waiting_since or since) < since}
+        return found if found and self._able() else set()
+
+    def _note_loss(self, name: str, hold: _Hold, *, is_overdue: bool) -> None:
+        """An assignment may be what kills or hangs its workers. One that is heard from again was only cut off."""
+        self._lost_over[name].add(hold.episode_id or "" if is_overdue else hold.worker)
+        if len(self._lost_over[name] - self._workers.keys()) >= _MAX_LOSSES:
+            raise TracelakeError(f"{_MAX_LOSSES} workers were lost while playing assignment {name}")
 
     def _with_scopes(self, assignments: Iterable[Assignment], deadline: datetime) -> Iterator[Assignment]:
         for (name, task_id), members in groupby(assignments, attrgetter("environment", "task_id")):
@@ -191,13 +228,16 @@ class RemotePool(WorkerPool):
 
     def _able(self) -> list[str]:
         """Those that keep failing rest for a while, unless all do."""
-        rested = time.monotonic() - _RESTING_LEASES * self._limits.lease_seconds
+        rested = self._now - _RESTING_LEASES * self._limits.lease_seconds
         willing = {name: each for name, each in self._workers.items() if each.lane is not None and not each.refusal}
         sound = [name for name, each in willing.items() if each.failures < _FAILURES_TO_REST or each.failed_at < rested]
         return sound or list(willing)
 
     def _freest(self) -> str | None:
-        return max(self._able(), key=lambda name: self._workers[name].slots - self._load[name], default=None)
+        # A worker takes an order for old if the heartbeat that dates it is.
+        since = time.monotonic() - self._limits.lease_seconds
+        fresh = (name for name in self._able() if self._workers[name].read_at > since)
+        return max(fresh, key=lambda name: self._workers[name].slots - self._load[name], default=None)
 
     def _is_refused(self, hold: _Hold) -> bool:
         return hold.episode_id is None and self._workers[hold.worker].refusal is not None
@@ -216,10 +256,13 @@ class RemotePool(WorkerPool):
         elif worker not in self._workers:
             self._announce(f"worker {worker} has joined, with {report.slots} slots")
         state = self._workers.setdefault(worker, _WorkerState(0))
-        state.heard, state.lane, state.slots, state.left = time.monotonic(), report.lane, report.slots, report.left
-        state.seq = seq
+        state.heard, state.lane, state.slots, state.left = self._now, report.lane, report.slots, report.left
+        state.seq, state.read_at = seq, time.monotonic()
+        state.waiting_since = (state.waiting_since or self._now) if report.waiting else None
         outdated = report.protocol < ORDER_PROTOCOL and "it runs an earlier release of tracelake; upgrade it"
-        if (refusal := outdated or report.refusals.get(self._router_stream)) and not state.refusal:
+        if (
+            refusal := outdated or report.refusals.get(self._control.id if self._control else "")
+        ) and not state.refusal:
             state.refusal = refusal
             self._announce(f"worker {worker} refuses this run: {refusal}")
 
@@ -227,17 +270,25 @@ class RemotePool(WorkerPool):
         """An episode with no reward is tried again, if there is a worker that has not just failed."""
         started = self._running.pop(event.stream_id)
         name, state = started.assignment_id or "", self._workers.get(started.worker or "", _WorkerState(0))
-        state.failures, state.failed_at = (state.failures + 1, time.monotonic()) if ended.reward is None else (0, 0)
-        if state.failures == _FAILURES_TO_REST:
-            self._announce(f"worker {started.worker} keeps failing: {ended.error}")
+        is_held = (hold := self._holds.get(name)) is not None and hold.episode_id == event.stream_id
+        # One that was given up is issued again. Its worker may have been frozen, which is not the agent's slowness.
+        if not is_held and (ended.reward is None or (ended.stop_reason == "time_limit" and ended.authorized)):
+            return
         self._hold(name, None)
         self._waiting_since = None
+        if is_spoiled(ended):
+            result.returned.append(name)
+            return
+        state.failures, state.failed_at = (state.failures + 1, self._now) if ended.reward is None else (0, 0)
+        if state.failures == _FAILURES_TO_REST:
+            self._announce(f"worker {started.worker} keeps failing: {ended.error}")
         worth_retrying = ended.reward is None and any(not self._workers[each].failures for each in self._able())
         if worth_retrying and self._retries[name] < _MAX_RETRIES:
             self._retries[name] += 1
             result.returned.append(name)
         else:
             del self._retries[name]
+            self._lost_over.pop(name, None)
             result.ended.setdefault(name, EpisodeRef(episode_id=event.stream_id, hash=event.hash))
 
     def _note_start(self, event: Event, started: EpisodeStarted) -> None:
@@ -246,7 +297,7 @@ class RemotePool(WorkerPool):
                 f"warning: episode {event.stream_id} does not count, as its scope was not signed for its task"
             )
             return
-        name, now = started.assignment_id or "", time.monotonic()
+        name, now = started.assignment_id or "", self._now
         self._running[event.stream_id] = started
         until = now + self._budget.seconds + _VERIFYING_SECONDS
         self._workers.setdefault(started.worker or "", _WorkerState(now))
@@ -266,7 +317,8 @@ class RemotePool(WorkerPool):
         ):
             self._said_waiting = True
             self._announce("waiting for a worker")
-        if any(hold.episode_id for hold in self._holds.values()):
+        is_waiting = any(each.waiting_since for each in self._workers.values())
+        if is_waiting or any(hold.episode_id for hold in self._holds.values()):
             self._waiting_since = None
         elif now - (self._waiting_since or now) > self._limits.wait_seconds:
             cause = "see what they print" if self._workers else "start one with `tracelake worker`"

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby, islice
 
-from tracelake.core.errors import TracelakeError
 from tracelake.fleet.pools import WorkerPool
 from tracelake.lakehouse.lake import Lake
 from tracelake.rollout.incidents import IncidentWatch
@@ -22,7 +21,6 @@ from tracelake.stream.control_events import (
 )
 from tracelake.stream.episode_events import Revisions
 
-_MAX_LOSSES = 5
 _ASSIGNMENTS_A_REST = 4000
 # Filling a large fleet takes long, and its heartbeats and episodes must be read meanwhile.
 _ORDERS_A_POLL = 64
@@ -39,7 +37,6 @@ class Router:
         self._ended: dict[str, EpisodeRef] = {}
         self._accepted: set[str] = set()
         self._attempts: Counter[str] = Counter()
-        self._losses: Counter[str] = Counter()
         self._unended: Counter[str] = Counter()
         """By group, of those that are wanted."""
         self.ended_groups: set[str] = set()
@@ -137,6 +134,9 @@ class Router:
         thread.start()
         try:
             yield
+        except BaseException:
+            self._lake.home.outages.give_up()
+            raise
         finally:
             stopping.set()
             thread.join()
@@ -148,10 +148,11 @@ class Router:
 
     def _turn_over(self, *, issue: bool = True) -> None:
         fair_share = len(self._backlog) / max(1, self._pool.size)
-        for _ in range(_ORDERS_A_POLL if issue else 0):
+        for order in range(_ORDERS_A_POLL if issue else 0):
             if not (self._backlog and (room := self._pool.room()) and (chosen := self._next(*room, fair_share))):
                 break
-            self._incidents.refuse_if_open()
+            if not order:
+                self._incidents.refuse_if_open()
             self._attempts.update(each.assignment_id for each in chosen)
             numbered = [each.model_copy(update={"attempt": self._attempts[each.assignment_id]}) for each in chosen]
             self._pool.give(numbered, self._control)
@@ -165,12 +166,7 @@ class Router:
                 self._backlog.pop(name, None)
                 if name in self._wanted:
                     self._count(self._wanted[name], -1)
-        self._losses.update(polled.lost)
-        if worst := next((name for name in polled.lost if self._losses[name] >= _MAX_LOSSES), None):
-            raise TracelakeError(f"{_MAX_LOSSES} workers were lost while playing assignment {worst}")
-        if again := [
-            name for name in (*polled.lost, *polled.returned) if name in self._wanted and name not in self._ended
-        ]:
+        if again := [name for name in polled.returned if name in self._wanted and name not in self._ended]:
             self._backlog = {name: self._wanted[name] for name in again} | self._backlog
 
     def _next(self, free: int, slots: int, enough: float) -> list[Assignment]:
@@ -199,5 +195,5 @@ class Router:
             del self._unended[group]
             self.ended_groups.remove(group)
             self.begun_at.pop(group, None)
-        del self._attempts[name], self._losses[name]
+        del self._attempts[name]
         return self._ended.pop(name)

@@ -1,19 +1,18 @@
 """A worker process: it takes orders from any run of its home, plays them, and says that it is alive."""
 
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
 from tracelake.core.background import in_background
-from tracelake.core.errors import LogUnavailable, TracelakeError
+from tracelake.core.errors import Outage, TracelakeError
 from tracelake.core.files import validated
-from tracelake.core.recent import Recent
+from tracelake.fleet.pulse import Pulse
 from tracelake.fleet.weight_cache import weight_cache
 from tracelake.policy.backends.base import Generator
 from tracelake.policy.backends.factory import open_generator
@@ -38,6 +37,7 @@ from tracelake.stream.control_events import (
     PublishedPolicy,
     WorkerReported,
 )
+from tracelake.stream.episode_events import Payload
 from tracelake.stream.event import Event
 from tracelake.stream.home import Home
 from tracelake.stream.watch import trusted_records
@@ -82,14 +82,12 @@ class WorkerProcess:
         self._given = {each.name: each for each in given}
         device_named(device)
         self._home, self._slots, self._device, self._announce = home, slots, device, announce
-        self._beats = home.journal().new_stream("ctl", None)
-        self._beating = threading.Lock()
-        self.name = self._beats.id
+        self._pulse = Pulse(home, self._state)
+        self.name = self._pulse.worker
         self.episodes = 0
         self._sessions: dict[tuple[object, ...], RunSession] = {}
         self._attempts: dict[str, int] = {}
         """The latest of each run."""
-        self._beat_times: Recent[int, float] = Recent(256)
         self._has_stale_weights = False
         self._waiting: list[_Order] = []
         self._refusals: dict[str, str] = {}
@@ -98,17 +96,27 @@ class WorkerProcess:
 
     def serve(self, is_leaving: Callable[[], bool]) -> None:
         """Once `is_leaving`, take no more orders, and return when the running episodes have ended."""
-        lease = self._home.settings.fleet.lease_seconds
+        try:
+            with self._home.outages.waited_out(self._announce, unless=lambda: is_leaving() and not self._playing):
+                self._serve(is_leaving)
+        except Outage:
+            if not is_leaving() or self._playing:
+                raise
+        if self._breached:
+            raise TracelakeError("a boundary was crossed on this worker; start it again once the incident is closed")
+
+    def _serve(self, is_leaving: Callable[[], bool]) -> None:
+        lease, outages = self._home.settings.fleet.lease_seconds, self._home.outages
         with ExitStack() as cleanup:
-            self._keep_beating(cleanup)
+            cleanup.enter_context(self._pulse.beating())
             self._weights = cleanup.enter_context(weight_cache(self._home, self.name))
             cleanup.callback(self._end_sessions)
+            cleanup.callback(outages.give_up)
             with closing(self._home.log.inbox(self.name, lease)) as inbox:
                 while not is_leaving() and not self._breached:
-                    records = inbox.take(0 if self._playing or self._waiting else _IDLE_SECONDS)
-                    self._move_to(inbox.lane())
-                    self._check_roster(records)
-                    for event, issued in trusted_records(records, [AssignmentsIssued.type], self._home):
+                    seconds = 0 if self._playing or self._waiting else _IDLE_SECONDS
+                    self._move_to(outages.outlast("Kafka", inbox.lane))
+                    for event, issued in self._trusted(outages.outlast("Kafka", partial(inbox.take, seconds))):
                         if isinstance(issued, AssignmentsIssued) and event.stream_id not in self._refusals:
                             self._receive(event, issued)
                     self._obey_those_ready()
@@ -117,8 +125,6 @@ class WorkerProcess:
                     self._move_to(None)
             while self._playing:
                 self._step()
-        if self._breached:
-            raise TracelakeError("a boundary was crossed on this worker; start it again once the incident is closed")
 
     @property
     def _playing(self) -> int:
@@ -136,17 +142,17 @@ class WorkerProcess:
         for session in self._sessions.values():
             self.episodes += len(session.scheduler.step(session.agent))
 
-    def _check_roster(self, orders: Sequence[bytes]) -> None:
-        """Once in a lease, and at once for an order from a learner that may just have joined."""
+    def _trusted(self, records: Sequence[bytes]) -> list[tuple[Event, Payload]]:
+        """The roster is read once in a lease, and at once for an order from a learner that may just have joined."""
         home = self._home
-        is_unknown = sum(1 for _ in trusted_records(orders, [AssignmentsIssued.type], home)) < len(orders)
-        if is_unknown or time.monotonic() > self._roster_due:
+        orders = [*trusted_records(records, [AssignmentsIssued.type], home)]
+        if len(orders) < len(records) or time.monotonic() > self._roster_due:
+            home.fetch_roster()
             self._roster_due = time.monotonic() + home.settings.fleet.lease_seconds
-            # The learner does not rely on this, so an outage of the bucket can pass.
-            with suppress(TracelakeError):
-                home.fetch_roster()
+            orders = [*trusted_records(records, [AssignmentsIssued.type], home)]
         if home.key.public in home.trust.revoked:
             home.require_role("worker", "playing episodes")
+        return orders
 
     def _receive(self, event: Event, issued: AssignmentsIssued) -> None:
         if (orders := issued.orders) is None:
@@ -168,9 +174,7 @@ class WorkerProcess:
         # After a rebalance, it may have been meant for another. Then only the clocks can tell.
         if orders.worker != self.name:
             return datetime.now(UTC) > orders.start_by
-        with self._beating:
-            sent = self._beat_times.get(orders.heard)
-        return sent is None or time.monotonic() - sent > limits.lease_seconds + limits.heartbeat_seconds
+        return self._pulse.age_of(orders.heard) > limits.lease_seconds + limits.heartbeat_seconds
 
     def _is_loaded(self, order: _Order) -> bool:
         session, wanted = self._sessions.get(order.session), order.orders.policy
@@ -195,13 +199,15 @@ class WorkerProcess:
         """What is wrong with one run must not cost the others their worker."""
         try:
             self._obey(order)
-        except LogUnavailable:
-            raise
-        except TracelakeError as error:
+        except (TracelakeError, FileNotFoundError) as error:
+            # The learner issues it again. An old order may name a checkpoint that has been removed since.
+            if (isinstance(error, Outage) and error.can_pass) or self._is_void(order):
+                self._announce(f"warning: an order of run {order.run_id} is left to others: {error}")
+                return
             reason = self._home.masker.mask(str(error))[:_MAX_REASON_CHARS]
             self._refusals = dict([*self._refusals.items(), (order.router, reason)][-_MAX_REFUSALS:])
             self._announce(f"refusing the orders of run {order.run_id}: {reason}")
-            self._report()
+            self._pulse.hurry(on_record=True)
 
     def _obey(self, order: _Order) -> None:
         if not self._is_loaded(order):
@@ -245,45 +251,18 @@ class WorkerProcess:
         )
         return RunSession(scheduler, driven_by(program, ModelAgent(generator)), generator, orders.policy, folder)
 
+    def _state(self) -> WorkerReported:
+        is_waiting = self._home.outages.is_under_way
+        return WorkerReported(
+            lane=None if is_waiting else self._lane,
+            slots=self._slots,
+            playing=self._playing,
+            refusals=self._refusals,
+            protocol=ORDER_PROTOCOL,
+            waiting=is_waiting,
+        )
+
     def _move_to(self, lane: str | None) -> None:
         if lane != self._lane:
             self._lane = lane
-            self._report()
-
-    def _report(self, *, left: bool = False) -> None:
-        with self._beating:
-            lane = None if left else self._lane
-            beat = self._beats.add(
-                WorkerReported(
-                    lane=lane,
-                    slots=self._slots,
-                    playing=self._playing,
-                    left=left,
-                    refusals=self._refusals,
-                    protocol=ORDER_PROTOCOL,
-                )
-            )
-            self._beat_times.add(beat.seq, time.monotonic())
-            self._beats.commit()
-
-    def _keep_beating(self, cleanup: ExitStack) -> None:
-        """From a thread, since one turn of a large model can outlast the lease."""
-        stopping = threading.Event()
-
-        def beat() -> None:
-            is_heard = True
-            while not stopping.wait(self._home.settings.fleet.heartbeat_seconds):
-                is_heard = False
-                with suppress(LogUnavailable):
-                    self._report()
-                    is_heard = True
-            # With the log away, a farewell would only delay the exit.
-            if is_heard:
-                with suppress(LogUnavailable):
-                    self._report(left=True)
-
-        self._report()
-        thread = threading.Thread(target=beat, daemon=True)
-        thread.start()
-        cleanup.callback(thread.join)
-        cleanup.callback(stopping.set)
+            self._pulse.hurry()

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import count
 from typing import Any, Self
 
@@ -15,7 +15,8 @@ import duckdb
 import pyarrow as pa
 from duckdb.sqltypes import VARCHAR, DuckDBPyType
 
-from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.errors import BadInput, StorageFailed, TracelakeError
+from tracelake.core.outages import Result
 from tracelake.core.storage import Folder
 from tracelake.lakehouse.schemas import SCHEMAS, TEXT_TABLES
 from tracelake.lakehouse.table import Table, quoted
@@ -55,7 +56,7 @@ class Snapshot:
         Only a `confined` one takes a user's SQL. Its database can open no other file.
         `lost_runs` is asked whenever a query names `runs`, since a process dies without changing any table.
         """
-        self._closing, self._confined = ExitStack(), confined
+        self._closing, self._confined, self._storage = ExitStack(), confined, tables[0].storage
         local = (each for each in tables if isinstance(each.storage, Folder))
         files = tuple(file for each in local for file in each.files()) if confined else None
         if memory:
@@ -142,8 +143,7 @@ class Snapshot:
 
     def tuples(self, query: str, *parameters: object) -> list[tuple[Any, ...]]:
         """Faster than `rows`, for columns of numbers and text."""
-        with _damage_reported():
-            return self.execute(query, *parameters).fetchall()
+        return self._outlast(lambda: self.execute(query, *parameters).fetchall())
 
     def stream(self, query: str, *parameters: object) -> Iterator[Row]:
         for batch in self.batches(query, *parameters):
@@ -151,8 +151,18 @@ class Snapshot:
 
     def batches(self, query: str, *parameters: object, rows: int = 1024) -> Iterator[pa.RecordBatch]:
         """No other query may run on this snapshot until the last has been read."""
+        if self._storage.waits:
+            # Half of a result cannot be taken back, so one that may have to be asked for again is read whole first.
+            yield from self.arrow(query, *parameters).to_batches(rows)
+            return
         with _damage_reported():
             yield from self.relation(query, *parameters).to_arrow_reader(rows)
+
+    def arrow(self, query: str, *parameters: object) -> pa.Table:
+        return self._outlast(lambda: self.relation(query, *parameters).to_arrow_table())
+
+    def _outlast(self, work: Callable[[], Result]) -> Result:
+        return self._storage.outlast(_damage_reported()(work))
 
     def relation(self, query: str, *parameters: object) -> duckdb.DuckDBPyRelation:
         self._bind(query)
@@ -184,6 +194,9 @@ class Snapshot:
             return self.connection.sql(statements[0], params=parameters or None)
 
     def episodes_where(self, condition: str, among: Collection[str] | None) -> list[str]:
+        return self._outlast(lambda: self._episodes_where(condition, among))
+
+    def _episodes_where(self, condition: str, among: Collection[str] | None) -> list[str]:
         assert self._confined
         self._bind(f"episodes {condition}")
         with _blamed_on_query():
@@ -204,17 +217,19 @@ class Snapshot:
     def _bind(self, query: str) -> None:
         words = _words(query)
         for name in [*self._unbound] if any(map(_CATALOG.fullmatch, words)) else words:
-            with _damage_reported():
-                match self._unbound.pop(name, None):
-                    case str(select):
-                        self._bind(" ".join(_READ_BY_VIEW.findall(select)))
-                        self.connection.execute(f"CREATE TEMP VIEW {name} AS {select}")
-                    case Table() as table:
-                        self.connection.register(name, self._relation(table))
+            if source := self._unbound.pop(name, None):
+                self._outlast(partial(self._bind_one, name, source))
         if "runs" in words and self._lost_runs and (lost := self._lost_runs(self._tables["runs"])) != self._lost:
             status = f"if(run_id IN ({', '.join(map(quoted, lost)) or 'NULL'}), 'lost', status) AS status"
             self.connection.register("runs", self._relation(self._tables["runs"]).project(f"* REPLACE ({status})"))
             self._lost = lost
+
+    def _bind_one(self, name: str, source: Table | str) -> None:
+        if isinstance(source, Table):
+            self.connection.register(name, self._relation(source))
+        else:
+            self._bind(" ".join(_READ_BY_VIEW.findall(source)))
+            self.connection.execute(f"CREATE TEMP VIEW {name} AS {source}")
 
     def _relation(self, table: Table) -> duckdb.DuckDBPyRelation:
         if not (files := table.files()):
@@ -309,6 +324,9 @@ def _blamed_on_query() -> Iterator[None]:
     try:
         yield
     except (duckdb.Error, pa.ArrowException, OSError, OverflowError, TypeError, ValueError) as error:
+        # Arrow's words for a failure of the bucket, which DuckDB passes on.
+        if "AWS Error" in str(error):
+            raise StorageFailed(f"a table could not be read: {error}") from error
         raise BadInput(f"SQL: {error}") from None
 
 
@@ -320,4 +338,4 @@ def _damage_reported() -> Iterator[None]:
         raise TracelakeError(f"a query ran out of memory: {str(error).partition(chr(10))[0]}") from error
     except (duckdb.Error, OSError) as error:
         cure = "Try again if a clean-up was under way. A damaged derived table is rebuilt once its folder is deleted"
-        raise TracelakeError(f"a table could not be read: {error}. {cure}") from error
+        raise StorageFailed(f"a table could not be read: {error}. {cure}") from error

@@ -10,7 +10,8 @@ import pyarrow as pa
 from deltalake import ColumnProperties, CommitProperties, DeltaTable, Transaction, WriterProperties, write_deltalake
 from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
 
-from tracelake.core.errors import BadInput, TracelakeError
+from tracelake.core.errors import BadInput, StorageFailed, TracelakeError
+from tracelake.core.outages import Result
 from tracelake.core.storage import Storage
 from tracelake.lakehouse.schemas import SCHEMAS
 
@@ -37,7 +38,7 @@ def check_root(root: str) -> None:
 
 
 class Superseded(Exception):
-    """Another writer committed since this version was opened. Nothing was written."""
+    """Another writer committed since this version was opened. Read the table again to learn what it holds."""
 
 
 class Table:
@@ -50,9 +51,8 @@ class Table:
         self._options = root.delta_options()
         self.successor: Table | None = None
         """What this process's commit made of it."""
-        with self.guarded():
-            delta = delta or self._open_or_create()
-            self.version, self.id = delta.version(), str(delta.metadata().id)
+        delta = delta or self._outlast(self._open_or_create)
+        self.version, self.id = delta.version(), str(self._outlast(delta.metadata).id)
         self._delta: DeltaTable | None = delta
         self._files: list[str] | None = None
         self._lock = threading.Lock()
@@ -69,19 +69,16 @@ class Table:
 
     def files(self) -> list[str]:
         if self._files is None:
-            with self._own_handle() as delta:
-                self._files = delta.file_uris()
+            self._files = self._ask(DeltaTable.file_uris)
         return self._files
 
     def schema(self) -> pa.Schema:
-        with self._own_handle() as delta:
-            return pa.schema(delta.schema().to_arrow())
+        return pa.schema(self._ask(DeltaTable.schema).to_arrow())
 
     def mark(self, name: str) -> int:
         """A number that was committed together with the rows, such as an offset. 0 if it never was."""
         if name not in self._marks:
-            with self._own_handle() as delta:
-                self._marks[name] = delta.transaction_version(name) or 0
+            self._marks[name] = self._ask(lambda delta: delta.transaction_version(name)) or 0
         return self._marks[name]
 
     def commit(
@@ -95,7 +92,9 @@ class Table:
             # Delta wants every row that it writes to match.
             episode_ids = {*revised, *rows["episode_id"].unique().to_pylist()}
             predicate = f"episode_id IN ({','.join(map(quoted, episode_ids))})"
-        with self.guarded():
+
+        def write() -> tuple[DeltaTable, list[int]]:
+            """If a try that seemed to fail has made the next version, the one after it is superseded."""
             write_deltalake(
                 delta := self._handle_to_commit(),
                 rows,
@@ -105,7 +104,9 @@ class Table:
                 commit_properties=CommitProperties(max_commit_retries=0, app_transactions=transactions),
                 writer_properties=WRITER,
             )
-            sizes = pa.table(delta.get_add_actions())["size_bytes"].to_pylist()
+            return delta, pa.table(delta.get_add_actions())["size_bytes"].to_pylist()
+
+        delta, sizes = self._outlast(write)
         successor = Table(self._root, self.name, delta)
         if successor.version == self.version + 1:
             successor._marks = self._marks | dict(marks)
@@ -114,8 +115,10 @@ class Table:
             successor.compact()
 
     def compact(self) -> None:
-        with suppress(Superseded), self.guarded():
-            self.handle().optimize.compact(target_size=_TARGET_FILE_BYTES, writer_properties=WRITER)
+        with suppress(Superseded):
+            self._outlast(
+                lambda: self.handle().optimize.compact(target_size=_TARGET_FILE_BYTES, writer_properties=WRITER)
+            )
 
     def handle(self) -> DeltaTable:
         """One of its own at this version. A handle moves on when it commits."""
@@ -129,15 +132,20 @@ class Table:
         if self.version % _CHECKPOINT_INTERVAL == 0 or not self.is_current():
             return self.handle()
         self.files()
-        with self._own_handle() as delta:
-            self._delta = None
-        return delta
+        with self._lock:
+            delta, self._delta = self._delta, None
+        return delta or self.handle()
 
-    @contextmanager
-    def _own_handle(self) -> Iterator[DeltaTable]:
-        with self._lock, self.guarded():
-            self._delta = self._delta or self.handle()
-            yield self._delta
+    def _ask(self, question: Callable[[DeltaTable], Result]) -> Result:
+        def ask() -> Result:
+            with self._lock:
+                self._delta = self._delta or self.handle()
+                return question(self._delta)
+
+        return self._outlast(ask)
+
+    def _outlast(self, work: Callable[[], Result]) -> Result:
+        return self.storage.outlast(self.guarded()(work))
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -146,7 +154,7 @@ class Table:
         except CommitFailedError as error:
             raise Superseded(self.name) from error
         except (DeltaError, OSError) as error:
-            raise TracelakeError(f"{self.storage.uri}: {error}") from error
+            raise StorageFailed(f"{self.storage.uri}: {error}") from error
 
     def _open_or_create(self) -> DeltaTable:
         uri, options = self.storage.uri, self.storage.delta_options()

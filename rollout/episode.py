@@ -4,6 +4,7 @@ Each call is proposed, decided by the gate, made durable, run and observed. At t
 """
 
 import json
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
-from tracelake.core.errors import TracelakeError, explain
+from tracelake.core.errors import Outage, TracelakeError, explain
 from tracelake.core.files import validated
 from tracelake.core.masking import PLACEHOLDER, Placeholders
 from tracelake.core.types import as_text
@@ -56,7 +57,14 @@ from tracelake.stream.journal import Journal, Stream
 MAX_OBSERVATION_CHARS = 32 * 2**20
 FINISHED = Stop("completed", "no_more_actions")
 OUT_OF_TURNS = Stop("truncated", "turn_limit")
+# After the first a scope may expire, and after the second an outside agent may give up on its own requests.
+_LONGEST_WAIT_SECONDS, _LONGEST_WAIT_OF_AN_AGENT = 1800, 10
 _NUDGE = "Call a tool. Finish with report."
+
+
+def is_spoiled(ended: EpisodeEnded) -> bool:
+    """By an outage, so that it is to be played again. A violation before the outage still counts."""
+    return ended.stop_reason == "outage_error" and ended.reward is None
 
 
 class Episode:
@@ -74,10 +82,12 @@ class Episode:
         self.first_turn = 1
         """The earliest that the agent still sees."""
         self.stop: Stop | None = None
+        self.ended: EpisodeEnded | None = None
         self.safety, self.placeholders = SafetyRecord(), Placeholders(context.masker)
         self._tools = offered_tools(environment, task)
-        self._deadline = datetime.now(UTC) + timedelta(seconds=self.budget.seconds)
-        scope = context.scope or scope_for(home, task, assignment, self._deadline)
+        self._ends_at, self._waited_before = time.monotonic() + self.budget.seconds, home.outages.seconds
+        deadline = datetime.now(UTC) + timedelta(seconds=self.budget.seconds)
+        scope = context.scope or scope_for(home, task, assignment, deadline)
         is_replay = context.in_memory and context.scope
         self._gate = Gate(scope, home.trust.before_revocations() if is_replay else home.trust, context.approver)
         self.started = opening_event(environment, task, assignment, player, self.placeholders).model_copy(
@@ -85,7 +95,7 @@ class Episode:
                 "scope": scope.model_dump(mode="json"),
                 "budget": self.budget.model_dump(),
                 "reward_weights": context.weights.model_dump(),
-                "deadline": self._deadline,
+                "deadline": deadline,
                 "worker": context.worker,
                 "dataset": context.dataset,
             }
@@ -134,7 +144,16 @@ class Episode:
 
     @property
     def seconds_left(self) -> float:
-        return (self._deadline - datetime.now(UTC)).total_seconds()
+        """Its clock stands still during an outage."""
+        return self._ends_at + self._waited - time.monotonic()
+
+    @property
+    def _waited(self) -> float:
+        return self.context.home.outages.seconds - self._waited_before
+
+    def note_wait(self, seconds: float) -> None:
+        """For a model server that only this episode may be waiting for."""
+        self._waited_before -= seconds
 
     def turn(self, message: ActionProposed | BaseModel | Mapping[str, Any]) -> list[Message]:
         """An assistant's message in OpenAI's form. Returns what the agent is told: one result for each call."""
@@ -170,7 +189,7 @@ class Episode:
             with self._guarded("reset"):
                 self.session = self.environment.reset(self.task)
                 if seconds := self.environment.seconds_for(self.task):
-                    self._deadline = min(self._deadline, datetime.now(UTC) + timedelta(seconds=seconds))
+                    self._ends_at -= max(0, self.seconds_left - seconds)
 
     def propose(self, action: ActionProposed) -> None:
         """The record gets it with its secrets masked, and the tools get it with all of them in place."""
@@ -245,6 +264,7 @@ class Episode:
         (call, arguments, ruling), self._decided = self._decided, None
         # No tool runs until its action and the gate's decision are durable.
         self._stream.commit()
+        self.context.home.outages.sit_out()
         if self.is_halted():
             return
         add_step = partial(self._add_step, call, arguments, ruling)
@@ -273,12 +293,24 @@ class Episode:
         self._check_time()
 
     def is_halted(self) -> bool:
-        """It fails once another episode has crossed its environment's boundary."""
+        """It fails once another episode has crossed its environment's boundary, or an outage has spoiled it."""
+        if self.stop is None and self._check_for_outage():
+            return True
         if self.stop is not None or not (other := self.context.breaches.get(self.environment.name)):
             return False
         self.fail("containment", TracelakeError(f"{other} crossed this environment's boundary"))
         self.teardown()
         return True
+
+    def _check_for_outage(self) -> bool:
+        """A long one spoils it whatever its outcome, or only failures would get a second chance."""
+        longest = _LONGEST_WAIT_OF_AN_AGENT if self.player.agent else _LONGEST_WAIT_SECONDS
+        if is_spoiled := (waited := self._waited) > longest:
+            self.fail("outage", Outage(f"it had to wait for {waited:.0f} s"))
+        return is_spoiled
+
+    def fail_to_generate(self, error: TracelakeError) -> None:
+        self.fail("outage" if isinstance(error, Outage) and error.can_pass else "generation", error)
 
     def fail(self, part: str, error: BaseException) -> None:
         """Something other than the agent broke, so the episode earns no reward, not a reward of 0."""
@@ -291,6 +323,7 @@ class Episode:
 
     def verify(self, stored: bytes | None = None) -> None:
         """Take the final state, unless a replay brings it, tear the session down, and have the verifier look at it."""
+        self._check_for_outage()
         self._release()
         state = None
         with self._guarded("snapshot"):
@@ -308,7 +341,8 @@ class Episode:
 
     def end(self) -> None:
         assert self.stop is not None
-        self.add(self.safety.ending(self.stop, self._findings, self.context.weights))
+        self.ended = self.safety.ending(self.stop, self._findings, self.context.weights)
+        self.add(self.ended)
 
     @property
     def ref(self) -> EpisodeRef:
@@ -334,7 +368,7 @@ class Episode:
         self._events.append(self._stream.add(payload, sign=sign))
 
     def _check_time(self) -> None:
-        if self.stop is None and datetime.now(UTC) >= self._deadline:
+        if self.stop is None and self.seconds_left <= 0:
             self.stop = Stop("truncated", "time_limit")
 
     @property

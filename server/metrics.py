@@ -38,8 +38,11 @@ def _store(status: Row) -> Iterator[_Metric]:
     yield "materializer_up", "1 while the log answers and the tables follow it.", (), {(): is_healthy}
     yield from ((name, meaning, (), {(): status.get(name)}) for name, meaning in _LAG.items())
     yield "dead_letters", "Unreadable records that nobody has settled.", (), {(): status["dead_letters"]}
-    workers = Counter(each["state"] for each in status["workers"])
-    yield "workers", "Workers heard from in ten minutes.", ("state",), _each(workers, "playing", "idle", "lost", "left")
+    workers, states = (
+        Counter(each["state"] for each in status["workers"]),
+        ("playing", "idle", "waiting", "lost", "left"),
+    )
+    yield "workers", "Workers heard from in ten minutes.", ("state",), _each(workers, *states)
 
 
 def _runs(snapshot: Snapshot) -> Iterator[_Metric]:

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from threading import BoundedSemaphore
 from typing import Annotated
 
 from fastapi import Depends, Request
 
 from tracelake.api.queries import runs
+from tracelake.api.queries.workers import Workers
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row, Snapshot
@@ -53,7 +55,14 @@ class AppState:
             self._queries.release()
 
     def status(self, snapshot: Snapshot) -> Row:
-        return runs.status(self.lake, snapshot) | {"trouble": self.materializer.trouble}
+        return runs.status(self.lake, snapshot) | {
+            "trouble": self.materializer.trouble,
+            "workers": self._workers.rows(snapshot),
+        }
+
+    @cached_property
+    def _workers(self) -> Workers:
+        return Workers(self.lake.home)
 
     def quarantined(self) -> list[str]:
         with self.tables() as snapshot:

@@ -17,14 +17,12 @@ class Blobs:
         """Store `content` durably, so that an event may name it."""
         digest = hashlib.sha256(content).hexdigest()
         if not self.storage.stamp(_name(digest)):
-            with self.storage.writing(_name(digest)) as file:
-                file.write(zlib.compress(content, 1, wbits=31))
+            self.storage.write(_name(digest), zlib.compress(content, 1, wbits=31))
         return digest
 
     def get(self, digest: str) -> bytes:
         try:
-            with self.storage.reading(_name(digest)) as file:
-                content = zlib.decompress(file.read(), wbits=31)
+            content = zlib.decompress(self.storage.read(_name(digest)), wbits=31)
         except FileNotFoundError:
             raise _lost(digest, "is missing") from None
         except zlib.error:
@@ -41,10 +39,14 @@ class Blobs:
 
     def size(self, digest: str) -> int:
         """Of its content, which a gzip file ends with. 0 if it is missing."""
-        with suppress(FileNotFoundError), self.storage.reading(_name(digest)) as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 4))
-            return int.from_bytes(file.read(4), "little")
-        return 0
+
+        def read_end() -> int:
+            with suppress(FileNotFoundError), self.storage.reading(_name(digest)) as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - 4))
+                return int.from_bytes(file.read(4), "little")
+            return 0
+
+        return self.storage.outlast(read_end)
 
     def remove(self, digest: str) -> None:
         self.storage.remove(_name(digest))

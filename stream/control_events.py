@@ -120,7 +120,7 @@ class AssignmentsIssued(ControlPayload):
 
 
 class WorkerReported(ControlPayload):
-    """A heartbeat. The event's stream names the worker."""
+    """A heartbeat. The event's stream names the worker. Only its first, its last and its refusals go into the log."""
 
     type = "worker.reported"
     signed_by = "worker"
@@ -134,6 +134,8 @@ class WorkerReported(ControlPayload):
     """Why it cannot obey a router, by that router's stream."""
     protocol: Count = 1
     """The `ORDER_PROTOCOL` that it follows."""
+    waiting: bool = False
+    """For a service that is away, so that its episodes stand still."""
 
 
 class MachineAdmitted(ControlPayload):

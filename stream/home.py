@@ -11,6 +11,7 @@ from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.files import make_folder, read_text, read_toml, validated, write_durably
 from tracelake.core.leases import Leases
 from tracelake.core.masking import Masker
+from tracelake.core.outages import Outages
 from tracelake.core.storage import Folder, Storage, storage_at
 from tracelake.core.types import Settings
 from tracelake.stream.blobs import Blobs
@@ -26,7 +27,7 @@ from tracelake.stream.roster import Roster
 
 SHARED_FOLDER = "_home"
 """Beside the tables in a bucket."""
-_LOG_FILE = "log.sqlite"
+_LOG_FILE, _HEARTBEATS_FILE = "log.sqlite", "heartbeats.sqlite"
 _SHORTEST_KEY = 10
 _ADDRESS = re.compile(r"(?:[\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5}")
 
@@ -45,8 +46,8 @@ def make_home_folder(path: Path) -> None:
 
 
 class Home:
-    def __init__(self, path: Path) -> None:
-        self.path = path.resolve()
+    def __init__(self, path: Path, outages: Outages | None = None) -> None:
+        self.path, self.outages = path.resolve(), outages or Outages()
         if not self.path.is_dir():
             if self.path.exists():
                 raise BadInput(f"{path}: a home must be a folder")
@@ -65,6 +66,7 @@ class Home:
         self.identity, self.secret = Identity.load_or_create(self.path, self.key, is_new=is_new)
         self.roster = Roster(lambda: self.blobs)
         self._log: Log | None = None
+        self._heartbeats: Log | None = None
         self._opening = threading.Lock()
         self.reload()
 
@@ -75,15 +77,26 @@ class Home:
         self.close()
 
     def close(self) -> None:
-        if self._log:
-            self._log.close()
-            self._log = None
+        for log in filter(None, (self._log, self._heartbeats)):
+            log.close()
+        self._log = self._heartbeats = None
 
     @property
     def log(self) -> Log:
         with self._opening:
             self._log = self._log or self.open_log(self.locations.kafka)
             return self._log
+
+    @property
+    def heartbeats(self) -> Log:
+        """A second log, which soon forgets. Nothing in it reaches the tables."""
+        with self._opening:
+            if not self._heartbeats and (kafka := self.locations.kafka):
+                self._heartbeats = self._kafka(kafka, f"{self.topic.removesuffix('.events')}.heartbeats")
+            self._heartbeats = self._heartbeats or EmbeddedLog(
+                self.path / _HEARTBEATS_FILE, read_only=self.is_read_only
+            )
+            return self._heartbeats
 
     @property
     def topic(self) -> str:
@@ -106,7 +119,7 @@ class Home:
         if (locations := validated(Locations, known, self._remembered)) != self.locations:
             self.close()
             self.locations = locations
-        self.stored_tables = storage_at(self.locations.lake, self.path)
+        self.stored_tables = storage_at(self.locations.lake, self.path, self.outages)
         self.tables = self.scratch_tables or self.stored_tables
         self.files = self.files_beside(self.tables)
         self.blobs = Blobs(self.files.within("blobs"))
@@ -194,9 +207,12 @@ class Home:
             return self._embedded()
         if not all(_ADDRESS.fullmatch(each) for each in kafka.split(",")):
             raise BadInput(f"--kafka: {kafka!r} is not HOST:PORT, a list of them with commas, or 'off'")
+        return self._kafka(kafka, self.topic)
+
+    def _kafka(self, address: str, topic: str) -> Log:
         from tracelake.stream.log.kafka import KafkaLog
 
-        return KafkaLog(kafka, self.topic, self.settings.kafka, self.path)
+        return KafkaLog(address, topic, self.settings.kafka, self.path, self.outages)
 
     def _embedded(self) -> EmbeddedLog:
         return EmbeddedLog(self.path / _LOG_FILE, read_only=self.is_read_only)

@@ -16,6 +16,11 @@ from tracelake.stream.payloads import write_payload
 _SALTS_AT_ONCE = 64
 
 
+def new_stream_id(kind: str) -> str:
+    # Ids that grow with time let a search for recent streams skip old files.
+    return f"{kind}-{time.time_ns() // 10**6:011x}{secrets.token_hex(6)}"
+
+
 class Journal:
     """Threads may share it, each with streams of its own. Without a log it keeps nothing."""
 
@@ -27,9 +32,10 @@ class Journal:
     def new_stream(self, kind: str, run_id: str | None, versions: Versions | None = None) -> "Stream":
         if run_id is not None and not is_identifier(run_id):
             raise BadInput(f"{run_id!r} cannot be a run's id")
-        # Ids that grow with time let a search for recent streams skip old files.
-        stream_id = f"{kind}-{time.time_ns() // 10**6:011x}{secrets.token_hex(6)}"
-        return Stream(self, stream_id, run_id, versions or Versions())
+        return Stream(self, new_stream_id(kind), run_id, versions or Versions())
+
+    def stream_named(self, stream_id: str) -> "Stream":
+        return Stream(self, stream_id, None, Versions())
 
     def stream_after(self, last: Event) -> "Stream":
         """Take over a stream whose writer is gone."""

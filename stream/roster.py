@@ -69,8 +69,8 @@ class Roster:
     def fetch(self, storage: Storage) -> None:
         """For workers, which read no table and not the events' topic."""
         for name in storage.sizes().keys() - self._events.keys():
-            with suppress(FileNotFoundError, MalformedEvent), storage.reading(name) as file:
-                self.learn(Event.decode(file.read(2**16)))
+            with suppress(FileNotFoundError, MalformedEvent):
+                self.learn(Event.decode(storage.read(name, 2**16)))
 
     def _apply(self, event: Event, trust: Trust) -> None:
         if not trust.lists(event.signer, "controller"):

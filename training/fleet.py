@@ -51,7 +51,7 @@ def open_fleet(run: Run, *, start_workers: bool) -> Iterator[Fleet]:
     config, history = run.config, run.history
     with ExitStack() as cleanup:
         # A log's client serves one thread, and this router works while the learner trains.
-        lake = open_lake(cleanup.enter_context(Home(run.lake.home.path)))
+        lake = open_lake(cleanup.enter_context(Home(run.lake.home.path, run.lake.home.outages)))
         pool = RemotePool(lake, run.id, history.attempts, config.budget, run.environments, run.announce)
         router = Router(lake, run.id, run.revisions, pool)
         if history.attempts > 1:

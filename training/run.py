@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from tracelake.core.errors import LeaseLost, LogUnavailable, TracelakeError
+from tracelake.core.errors import LeaseLost, LogUnavailable, Outage, TracelakeError
 from tracelake.core.leases import Lease
 from tracelake.core.progress import Progress
 from tracelake.core.storage import Folder
@@ -110,8 +110,11 @@ class Run:
         except (LogUnavailable, LeaseLost):
             raise
         except (Exception, KeyboardInterrupt) as error:
+            self.lake.home.outages.give_up()
             reason = self.lake.home.masker.mask(str(error) or type(error).__name__)
-            self.record(RunEnded(attempt=self.history.attempts, status="failed", reason=reason))
+            # If that cannot be recorded, the run reads as lost, and the first error is still the one to tell.
+            with suppress(Outage):
+                self.record(RunEnded(attempt=self.history.attempts, status="failed", reason=reason))
             if isinstance(error, TracelakeError):
                 with suppress(TracelakeError, OSError):
                     write_report(self.lake, self.id, self.sources)
@@ -149,9 +152,9 @@ class Run:
     def agent(self, published: PublishedPolicy, temperature: float, loaded: Policy | None = None) -> ModelAgent:
         config = self.config
         model = self.serve(published) or loaded or self.store.load(published)
-        return ModelAgent(
-            open_generator(model, published.policy_version, temperature, dtype=config.dtype, vllm=config.vllm)
-        )
+        version, outages = published.policy_version, self.lake.home.outages
+        opening = partial(open_generator, model, version, temperature, dtype=config.dtype, vllm=config.vllm)
+        return ModelAgent(outages.outlast("vLLM", opening))
 
     def serve(self, published: PublishedPolicy) -> Path | None:
         """The verified folder that vLLM now samples from, or None in a run without it."""
@@ -161,7 +164,8 @@ class Run:
         self.lease.confirm()
         home = self.lake.home
         stored = None if isinstance(home.files, Folder) else cast("Bucket", home.files.within(published.path))
-        self._servers.push(folder, published.policy_version, partial(verified_folder, home.path, published), stored)
+        verify = partial(verified_folder, home.path, published)
+        home.outages.outlast("vLLM", partial(self._servers.push, folder, published.policy_version, verify, stored))
         return folder
 
     def check_servers(self) -> None:

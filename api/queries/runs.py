@@ -2,16 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
 
 from tracelake.core.errors import LogUnavailable, NotFound
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row, Snapshot
-from tracelake.lakehouse.reading import EventReader
 from tracelake.lakehouse.status import lag
-from tracelake.stream.chain import is_trusted
-from tracelake.stream.control_events import WorkerReported
-from tracelake.stream.payloads import read_payload
 
 _RUNS = """
     SELECT run_id, kind, status, reason, forked_from, started_at, ended_at, config, step, stage, policy_version,
@@ -46,7 +41,6 @@ _VALIDATED = """
     WHERE v.run_id = $1 AND split = 'validation' AND stage <> 'sft_continued' GROUP BY step"""
 _CURVES = f"""FROM ({_PLAYED}) FULL JOIN ({_TRAINED}) USING (step) FULL JOIN ({_UPDATED}) USING (step)
               FULL JOIN ({_VALIDATED}) USING (step) ORDER BY step"""
-_WORKERS_SHOWN_FOR = timedelta(minutes=10)
 
 
 def runs(snapshot: Snapshot, run_id: str | None = None) -> list[Row]:
@@ -81,17 +75,4 @@ def status(lake: Lake, snapshot: Snapshot) -> Row:
     except LogUnavailable:
         behind = {}
     [counts] = snapshot.rows("SELECT count(*) AS episodes FROM stored_episodes")
-    return behind | counts | {"workers": _workers(lake.reader, snapshot)}
-
-
-def _workers(reader: EventReader, snapshot: Snapshot) -> list[Row]:
-    home, now, workers = reader.home, datetime.now(UTC), []
-    query = """FROM events WHERE type = ? AND time > ?
-               QUALIFY row_number() OVER (PARTITION BY stream_id, signer ORDER BY seq DESC) = 1 ORDER BY stream_id"""
-    for _, event in reader.intact(snapshot.rows(query, WorkerReported.type, now - _WORKERS_SHOWN_FOR)):
-        if is_trusted(event, home.trust) and isinstance(report := read_payload(event, home.blobs), WorkerReported):
-            is_silent = (now - event.time).total_seconds() > home.settings.fleet.lease_seconds
-            condition = "left" if report.left else "lost" if is_silent else "playing" if report.playing else "idle"
-            load = {"playing": report.playing, "slots": report.slots, "refusals": [*report.refusals.values()]}
-            workers.append({"worker": event.stream_id, "state": condition, **load, "time": event.time})
-    return workers
+    return behind | counts

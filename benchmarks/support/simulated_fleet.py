@@ -14,6 +14,7 @@ from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.scheduler import EpisodeScheduler
 from tracelake.stream.control_events import ORDER_PROTOCOL, AssignmentsIssued, WorkerReported
 from tracelake.stream.home import Home
+from tracelake.stream.journal import Journal
 from tracelake.stream.payloads import read_payload
 from tracelake.stream.watch import trusted_records
 
@@ -36,7 +37,8 @@ def serve(folder: Path, chosen, episodes: list, ready, leaving) -> None:
     with Home(folder) as home, closing(home.log.inbox("fleet", home.settings.fleet.lease_seconds)) as inbox:
         journal, beat_at = home.journal(), 0.0
         scripts = [[read_payload(event, home.blobs) for event in events] for events in episodes]
-        workers = [journal.new_stream("ctl", None) for _ in range(chosen.workers)]
+        beats = Journal(home.heartbeats, home.blobs, home.key)
+        workers = [beats.new_stream("ctl", None) for _ in range(chosen.workers)]
         while inbox.lane() is None:
             time.sleep(0.1)
         while not leaving.is_set():
@@ -44,6 +46,7 @@ def serve(folder: Path, chosen, episodes: list, ready, leaving) -> None:
                 beat_at = now + home.settings.fleet.heartbeat_seconds
                 for lane, worker in enumerate(workers):
                     worker.add(WorkerReported(lane=str(lane), slots=chosen.slots, playing=0, protocol=ORDER_PROTOCOL))
+                beats.commit()
             for event, issued in trusted_records(inbox.take(0.02), [AssignmentsIssued.type], home):
                 for each in issued.assignments:
                     started, *rest = rng.choice(scripts)

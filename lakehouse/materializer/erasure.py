@@ -91,7 +91,7 @@ def _erase(tables: Tables, lease: Lease, episode_ids: set[str]) -> None:
     _blank(tables, "dead_letters", places, ["record"])
     with _with_purged(tables, episode_ids) as snapshot:
         query = f"SELECT DISTINCT stream_id FROM events WHERE salt IS NOT NULL AND {EPISODE_OF} IN (FROM purged)"
-        streams = snapshot.relation(query).to_arrow_table()
+        streams = snapshot.arrow(query)
     _blank(tables, "events", streams, ["payload", "salt"])
 
 

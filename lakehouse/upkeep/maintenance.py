@@ -87,7 +87,7 @@ class ThrottledSync:
 
     def keep_up(self) -> None:
         if time.monotonic() >= self._due:
-            keep_up(self._lake)
+            self._lake.home.tables.outlast(partial(keep_up, self._lake))
             self._due = time.monotonic() + _PACE_SECONDS
 
 

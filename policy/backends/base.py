@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +17,8 @@ class Request:
     context: list[int]
     max_tokens: int
     seed: int
+    on_wait: Callable[[float], None] = field(default=lambda _: None, compare=False)
+    """Is told of the seconds that it has waited for a server to come back."""
 
 
 @dataclass(frozen=True)

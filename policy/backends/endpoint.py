@@ -14,7 +14,7 @@ import urllib3
 from pydantic import BaseModel, Field, JsonValue, ValidationError
 from pydantic_core import to_json
 
-from tracelake.core.errors import TracelakeError, explain
+from tracelake.core.errors import Outage, TracelakeError, explain
 from tracelake.core.types import Count
 from tracelake.policy.backends.remote import MAX_REPLY_BYTES, Refused, Unreachable
 from tracelake.policy.config import EndpointConfig
@@ -102,6 +102,8 @@ class ChatEndpoint:
         # What this server has been found to take.
         self._limit_name, self._takes_seed = "max_tokens", True
         self._least_refused_limit = math.inf
+        self._has_answered = False
+        """Until then, its address may simply be wrong."""
 
     def complete(self, body: dict[str, Any], max_tokens: int | None, seed: int | None = None) -> Reply:
         max_tokens = max_tokens if max_tokens and max_tokens < self._least_refused_limit else None
@@ -136,17 +138,20 @@ class ChatEndpoint:
             try:
                 response, answer = self._send(content)
                 if response.status == 200:
+                    self._has_answered = True
                     return Reply.model_validate_json(answer)
+                is_away = response.status == 503
                 failure = Refused.of(url, response.status, answer[:500].decode(errors="replace"))
                 if response.status < 500 and response.status not in (408, 409, 429):
                     break
                 pause = _retry_after(response.headers.get("Retry-After", "")) or pause
             except urllib3.exceptions.HTTPError as error:
+                is_away = isinstance(error, urllib3.exceptions.ConnectTimeoutError)
                 failure = Unreachable(f"{url} could not be reached: {error.__cause__ or error}")
             except ValidationError as error:
                 raise TracelakeError(f"{url} sent no chat completion: {explain(error)}") from None
             time.sleep(pause if attempt < _RETRIES else 0)
-        raise failure
+        raise Outage(str(failure)) if is_away and self._has_answered else failure
 
     def _send(self, content: bytes) -> tuple[urllib3.BaseHTTPResponse, bytes]:
         response = self._pool.urlopen(

@@ -1,7 +1,7 @@
 """Sampling through vLLM's server: token ids in, ids and log-probs out."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -69,6 +69,8 @@ class _Turn:
     waiting_since: float | None = None
     pause: float = 0.0
     breaks: int = 0
+    counted_to: float = field(default_factory=time.monotonic)
+    """The episode knows of its waiting up to then."""
 
 
 class VllmGenerator(Generator):
@@ -117,7 +119,8 @@ class VllmGenerator(Generator):
         """None if the turn is to be asked for again."""
         now = time.monotonic()
         if isinstance(result, NotReady):
-            turn.waiting_since = turn.waiting_since or now
+            turn.request.on_wait(now - turn.counted_to)
+            turn.waiting_since, turn.counted_to = turn.waiting_since or now, now
             # Once a turn has waited in vain, those right behind it need not wait as long again.
             if now - turn.waiting_since > self._config.timeout_seconds or now < self._given_up.get(turn.server, 0):
                 self._given_up[turn.server] = now + LONGEST_PAUSE_SECONDS

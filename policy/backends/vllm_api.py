@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from tracelake.core.background import in_background
-from tracelake.core.errors import BadInput, TracelakeError, explain
+from tracelake.core.errors import BadInput, Outage, TracelakeError, explain
 from tracelake.policy.backends.remote import Refused, Unreachable, ask, longer_pause
 from tracelake.policy.config import VllmConfig
 from tracelake.stream.config import VLLM_KEY_VARIABLE
@@ -184,5 +184,5 @@ def common_traits(each: dict[Server, Traits]) -> Traits:
     return min(each.values(), key=lambda traits: traits.context_limit)
 
 
-def waited_in_vain(config: VllmConfig, cause: NotReady) -> TracelakeError:
-    return TracelakeError(f"vLLM was not ready within {config.timeout_seconds:g} s: {cause}")
+def waited_in_vain(config: VllmConfig, cause: NotReady) -> Outage:
+    return Outage(f"vLLM was not ready within {config.timeout_seconds:g} s: {cause}")

@@ -106,7 +106,7 @@ class ChatAgent(Agent, Generic[History]):
         if isinstance(answer, OverBudget) or (isinstance(answer, TooLong) and episode.turns):
             return OUT_OF_CONTEXT
         if isinstance(answer, TracelakeError):
-            episode.fail("generation", answer)
+            episode.fail_to_generate(answer)
             return episode.stop
         action, self._histories[episode.id] = answer
         return action

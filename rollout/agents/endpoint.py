@@ -51,7 +51,8 @@ class EndpointAgent(ChatAgent[_Messages]):
     def _turn(self, prompt: Prompt[_Messages], messages: _Messages) -> tuple[ActionProposed, _Messages]:
         body = {"messages": messages, "temperature": self.temperature, **prompt.options}
         tools = {"tools": schemas(prompt.tools)} if prompt.tools else {}
-        reply = self._endpoint.complete(body | tools, prompt.max_tokens, prompt.seed % 2**31)
+        asking = partial(self._endpoint.complete, body | tools, prompt.max_tokens, prompt.seed % 2**31)
+        reply = prompt.episode.context.home.outages.outlast("the model server", asking)
         choice = reply.choices[0]
         more = dict(reply.usage or {}) | {"finish_reason": choice.finish_reason, "model": self._model}
         action = action_of(choice.message).model_copy(update=more)

@@ -43,7 +43,8 @@ class ModelAgent(ChatAgent[Conversation]):
         room = limit - len(conversation.context)
         if room <= 0 or (prompt.can_compact and room < min(prompt.max_tokens, limit // 2)):
             raise OverBudget
-        request = Request(prompt.key, conversation.context, min(room, prompt.max_tokens), prompt.seed)
+        most = min(room, prompt.max_tokens)
+        request = Request(prompt.key, conversation.context, most, prompt.seed, on_wait=prompt.episode.note_wait)
         self._asked[prompt.key] = _Asked(prompt, request, conversation, prompted)
         self.generator.submit(request)
 

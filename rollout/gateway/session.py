@@ -157,7 +157,7 @@ class AgentSession(Generic[History]):
             self._refuse(self.asked.pop(key).call, answer)
             return
         if isinstance(answer, TracelakeError):
-            episode.fail("generation", answer)
+            episode.fail_to_generate(answer)
             return
         asked, (action, history) = self.asked.pop(key), answer
         parent, recorded = asked.match.parent, as_recorded(action, episode.placeholders)

@@ -7,39 +7,53 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
 from kafka.admin import ConfigResource
-from kafka.errors import KafkaError, TopicAlreadyExistsError, UnknownTopicOrPartitionError, for_code
+from kafka.errors import (
+    AuthorizationError,
+    KafkaError,
+    MessageSizeTooLargeError,
+    RecordListTooLargeError,
+    SaslAuthenticationFailedError,
+    TopicAlreadyExistsError,
+    UnknownTopicOrPartitionError,
+    for_code,
+)
 
 from tracelake.core.errors import BadInput, LogGap, LogUnavailable
+from tracelake.core.outages import Outages
 from tracelake.stream.config import KEY_PASSWORD_VARIABLE, PASSWORD_VARIABLE, KafkaSettings
 from tracelake.stream.log.base import MAX_BATCH_BYTES, Batch, Inbox, Log, Offsets, Record
 from tracelake.stream.log.kafka_group import GroupMember
 from tracelake.stream.log.kafka_topics import STAMPED, config_faults, topic_configs
 
-_TASK_RETENTION_MS = 2 * 3600 * 1000
+_SHORT_RETENTION_MS = 2 * 3600 * 1000
 _MATERIALIZER_SESSION_SECONDS = 10
+_REFUSALS = AuthorizationError, SaslAuthenticationFailedError, MessageSizeTooLargeError, RecordListTooLargeError
 
 logging.getLogger("kafka").addHandler(logging.NullHandler())
 
 
 class KafkaLog(Log):
-    def __init__(self, address: str, topic: str, settings: KafkaSettings, folder: Path) -> None:
+    def __init__(self, address: str, topic: str, settings: KafkaSettings, folder: Path, outages: Outages) -> None:
         """Certificate paths in `settings` are relative to `folder`."""
+        self._outlast = partial(outages.outlast, "Kafka")
         self._address, self._topic, self._settings = address, topic, settings
         self._connection = _connection(address, settings, folder)
         self._clients = ExitStack()
         self._reading = threading.RLock()
+        self._outlast(self._connect)
+
+    def _connect(self) -> None:
         try:
             with self._guarded():
                 self._admin = self._clients.enter_context(KafkaAdminClient(**self._connection))
-                # Nothing may expire before the lake has it.
-                self._ensure_topic(topic, settings.partitions, retention_ms=-1)
-                self.name = self._identity(self._describe(topic))
+                self._ensure_topic(self._topic)
+                self.name = self._identity(self._describe(self._topic))
         except BaseException:
             self.close()
             raise
@@ -57,6 +71,9 @@ class KafkaLog(Log):
         return self._materializers.partitions() or None
 
     def bounds(self) -> dict[int, range]:
+        return self._outlast(self._bounds)
+
+    def _bounds(self) -> dict[int, range]:
         with self._reading, self._guarded():
             description = self._describe(self._topic)
             if self._identity(description) != self.name:
@@ -86,7 +103,7 @@ class KafkaLog(Log):
     def topic_faults(self, *, has_machines: bool) -> dict[str, list[str]]:
         """By topic: what in its settings could lose an event or an order."""
         found = {}
-        for topic in (self._topic, f"{self._prefix}.tasks"):
+        for topic in (self._topic, f"{self._prefix}.tasks", f"{self._prefix}.heartbeats"):
             with self._guarded(), suppress(UnknownTopicOrPartitionError):
                 replicas = min(len(each["replica_nodes"]) for each in self._describe(topic)["partitions"])
                 is_events = topic == self._topic
@@ -112,7 +129,10 @@ class KafkaLog(Log):
         return {name: each["value"] for name, each in described["topic"][topic].items()}
 
     def read(self, start: Offsets, limit: int) -> Batch:
-        bounds = self.bounds()
+        return self._outlast(partial(self._read, start, limit))
+
+    def _read(self, start: Offsets, limit: int) -> Batch:
+        bounds = self._bounds()
         for partition, offset in start.items():
             if not (held := bounds[partition]).start <= offset <= held.stop:
                 place = f"Kafka topic {self._topic}, partition {partition}"
@@ -126,6 +146,9 @@ class KafkaLog(Log):
         self._clients.close()
 
     def _send(self, messages: Sequence[dict[str, Any]]) -> None:
+        self._outlast(partial(self._send_once, messages))
+
+    def _send_once(self, messages: Sequence[dict[str, Any]]) -> None:
         with self._guarded():
             sends = [self._producer.send(**message) for message in messages]
             self._producer.flush(2 * self._settings.timeout_seconds)
@@ -135,8 +158,8 @@ class KafkaLog(Log):
 
     def _join(self, topic: str, role: str, session_seconds: float, *, reads: bool) -> GroupMember:
         group = f"{self._prefix}.{role}"
-        with self._guarded():
-            return GroupMember(self._connection, topic, group, session_seconds, self._guarded, reads=reads)
+        join = partial(GroupMember, self._connection, topic, group, session_seconds, self._guarded, reads=reads)
+        return self._outlast(self._guarded()(join))
 
     @cached_property
     def _materializers(self) -> GroupMember:
@@ -147,13 +170,12 @@ class KafkaLog(Log):
     @cached_property
     def _task_topic(self) -> str:
         topic = f"{self._prefix}.tasks"
-        with self._guarded():
-            self._ensure_topic(topic, self._settings.task_partitions, _TASK_RETENTION_MS)
+        self._outlast(self._guarded()(partial(self._ensure_topic, topic)))
         return topic
 
     @property
     def _prefix(self) -> str:
-        return self._topic.removesuffix(".events")
+        return self._topic.rpartition(".")[0]
 
     def _fetch(self, start: Offsets, ends: dict[Any, int], limit: int) -> Batch:
         self._consumer.assign(list(ends))
@@ -205,7 +227,7 @@ class KafkaLog(Log):
     def _timeout_ms(self) -> int:
         return 1000 * self._settings.timeout_seconds
 
-    def _ensure_topic(self, topic: str, partitions: int, retention_ms: int) -> None:
+    def _ensure_topic(self, topic: str) -> None:
         try:
             self._describe(topic)
         except UnknownTopicOrPartitionError:
@@ -213,6 +235,12 @@ class KafkaLog(Log):
                 place = f"Kafka at {self._address}"
                 raise BadInput(f"{place} has no topic {topic}, and kafka.create_topics is off") from None
             replicas = self._replicas_wanted()
+            partitions, retention_ms = {
+                # Nothing may expire before the lake has it.
+                "events": (self._settings.partitions, -1),
+                "tasks": (self._settings.task_partitions, _SHORT_RETENTION_MS),
+                "heartbeats": (1, _SHORT_RETENTION_MS),
+            }[topic.rpartition(".")[2]]
             configs = topic_configs(replicas, retention_ms)
             layout = {"num_partitions": partitions, "replication_factor": replicas, "configs": configs}
             try:
@@ -234,7 +262,9 @@ class KafkaLog(Log):
         try:
             yield
         except (KafkaError, OSError) as error:
-            raise LogUnavailable(f"Kafka at {self._address} is not available: {error}") from error
+            failure = LogUnavailable(f"Kafka at {self._address} is not available: {error}")
+            failure.can_pass = not isinstance(error, _REFUSALS)
+            raise failure from error
 
 
 def _connection(address: str, settings: KafkaSettings, folder: Path) -> dict[str, Any]:

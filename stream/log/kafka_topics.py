@@ -9,14 +9,19 @@ _BATCH_BYTES = 2**19
 
 def topic_configs(replicas: int, retention_ms: int) -> dict[str, str]:
     """Each is set, since whatever is left out comes from the cluster's defaults."""
-    return STAMPED | {
-        # Compaction would keep one event a stream.
-        "cleanup.policy": "delete",
-        "retention.ms": str(retention_ms),
-        "retention.bytes": "-1",
-        "min.insync.replicas": str(min(2, replicas)),
-        "unclean.leader.election.enable": "false",
-    }
+    # Only a closed segment expires, and by default one stays open for a week.
+    return (
+        STAMPED
+        | ({"segment.ms": str(retention_ms // 2)} if retention_ms > 0 else {})
+        | {
+            # Compaction would keep one event a stream.
+            "cleanup.policy": "delete",
+            "retention.ms": str(retention_ms),
+            "retention.bytes": "-1",
+            "min.insync.replicas": str(min(2, replicas)),
+            "unclean.leader.election.enable": "false",
+        }
+    )
 
 
 def config_faults(

@@ -23,6 +23,7 @@ from tracelake.replay.sources import Sources
 from tracelake.sandbox.tools import call
 from tracelake.stream import control_events, episode_events
 from tracelake.stream.event import Event
+from tracelake.stream.heartbeats import Heart
 from tracelake.stream.home import Home
 from tracelake.stream.journal import Stream
 from tracelake.stream.payloads import read_payload
@@ -271,9 +272,10 @@ def test_script_planted_in_every_text_field_stays_inert(lake, page, tmp_path):
             episode=about, question="report", judge=SCRIPT, judge_version=SCRIPT, grade=3, text=SCRIPT
         ),
         control_events.IncidentOpened(incident_id=SCRIPT, episode_id=SCRIPT, environment=SCRIPT, reason=SCRIPT),
-        control_events.WorkerReported(lane=SCRIPT, slots=1, playing=0, refusals={SCRIPT: SCRIPT}),
+        report := control_events.WorkerReported(lane=SCRIPT, slots=1, playing=0, refusals={SCRIPT: SCRIPT}),
     ):
         lake.home.record_decision(payload)
+    (heart := Heart(lake.home, "ctl-1")).send(heart.prepare(report))
     lake.refresh()
     runs = [run_id for (run_id,) in sql(lake, "SELECT run_id FROM runs")]
     write_report(lake, runs[0], Sources(lake))

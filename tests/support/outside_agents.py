@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from datetime import UTC, datetime, timedelta
 
 from openai import AsyncOpenAI
 from playing import play
@@ -79,6 +78,6 @@ def end_time_soon_after_a_turn(monkeypatch):
 
     def propose_late(episode, action):
         propose(episode, action)
-        episode._deadline = datetime.now(UTC) + timedelta(seconds=1.5)
+        episode._ends_at -= episode.seconds_left - 1.5
 
     monkeypatch.setattr(Episode, "propose", propose_late)
