@@ -5,6 +5,7 @@ from tracelake.api.reader import episode_named, episodes_chosen
 from tracelake.core.errors import BadInput, TracelakeError, required_reason
 from tracelake.evaluation.report.writing import write_report
 from tracelake.evaluation.revision import revise_evaluations
+from tracelake.ingest.outbox import empty_outbox
 from tracelake.replay.corrections.purging import Purge, plan_purge, record_purge
 from tracelake.replay.corrections.rescoring import Rescoring, plan_rescoring, record_rescoring
 from tracelake.replay.corrections.withdrawal import Withdrawal, plan_withdrawal, record_withdrawal
@@ -52,6 +53,7 @@ class Corrections(Environments):
         if where is None and not episodes:
             raise BadInput("give --where, or --episode")
         with self._writing() as lake:
+            empty_outbox(self.home)
             plan = plan_purge(lake, where, [episode_named(lake, each) for each in episodes])
             if plan.events and not dry_run:
                 record_purge(lake, plan, reason)

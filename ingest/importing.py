@@ -12,7 +12,6 @@ from typing import Any
 from pydantic import ValidationError
 
 from tracelake.core.errors import explain
-from tracelake.core.leases import Lease
 from tracelake.core.types import Split, as_text
 from tracelake.ingest.files import STDIN, records_in, trace_files
 from tracelake.ingest.formats import inspect_log, provenance
@@ -23,6 +22,7 @@ from tracelake.ingest.messages import spelled
 from tracelake.ingest.otel.logs import OtherLog
 from tracelake.ingest.otel.otlp import json_logs, json_spans
 from tracelake.ingest.otel.spans import Purged, SealedSpan, SpanSealer, signed_records
+from tracelake.ingest.outbox import Outbox, sole_importer
 from tracelake.ingest.side_materializer import SideMaterializer
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.erasure import purged_episodes
@@ -72,13 +72,12 @@ def import_paths(
 ) -> Imported:
     lake.home.require_role("worker", "an import")
     lake.home.require_import_hashes()
-    # Two imports at once would each take the same record for new.
     with (
-        lake.home.leases.holding("import.lock") as lease,
+        sole_importer(lake.home) as outbox,
         closing(Ledger(lake)) as ledger,
         closing(SideMaterializer(lake.home.path)) as side,
     ):
-        importer = _Importer(lake, lease, ledger, side, note, dataset, split)
+        importer = _Importer(lake, outbox, ledger, side, note, dataset, split)
         for file, is_named in trace_files(
             paths, lambda file: importer.report.other_files.update([file.suffix or "none"])
         ):
@@ -93,7 +92,7 @@ class _Importer:
     def __init__(
         self,
         lake: Lake,
-        lease: Lease,
+        outbox: Outbox,
         ledger: Ledger,
         side: SideMaterializer,
         note: Callable[[str], None],
@@ -101,7 +100,7 @@ class _Importer:
         split: Split | None,
     ) -> None:
         self._lake, self._home, self._ledger, self._note = lake, lake.home, ledger, note
-        self._lease = lease
+        self._outbox = outbox
         self._dataset, self._split, self._side = dataset, split, side
         self._journal, self._sealer = lake.home.journal(), SpanSealer(lake.home, purged_episodes(lake))
         self._records: list[tuple[str, bytes]] = []
@@ -137,11 +136,11 @@ class _Importer:
             self._note(f"{name}: skipped, as it holds no trace")
 
     def flush(self) -> None:
-        self._lease.confirm()
+        self._outbox.lease.confirm()
         if self._to_withdraw:
             self._home.record_decision(EpisodesWithdrawn(episode_ids=tuple(self._to_withdraw), reason=_CAME_WITHDRAWN))
         if records := self._records + signed_records(self._home, self._spans):
-            self._home.log.append(records)
+            self._outbox.send(records)
         if self._to_label:
             self._home.record_decision(
                 EpisodesLabelled(episode_ids=tuple(self._to_label), dataset=self._dataset, split=self._split)

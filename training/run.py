@@ -43,8 +43,10 @@ from tracelake.stream.control_events import (
     Assignment,
     ControlPayload,
     EpisodeRef,
+    EvaluationCompleted,
     PolicyPublished,
     PublishedPolicy,
+    ReleaseDecided,
     RunEnded,
     TrainingSample,
     UpdateCommitted,
@@ -57,6 +59,8 @@ from tracelake.training.wandb_logger import WandbLogger
 if TYPE_CHECKING:
     from tracelake.core.bucket import Bucket
     from tracelake.training.fleet import Fleet
+
+_NAMING_TYPES = [each.type for each in (PolicyPublished, UpdateCommitted, EvaluationCompleted, ReleaseDecided)]
 
 
 class Run:
@@ -83,6 +87,7 @@ class Run:
         self.fleet: Fleet | None = None
         """Set if `tracelake worker` processes play the run's episodes."""
         self.cleanup, self.lease = ExitStack(), Lease()
+        self._named: tuple[int, set[str]] = -1, set()
         if self._servers:
             temperatures = config.rl.temperature, config.evaluation.temperature
             self._servers.check_run(temperatures, config.budget.context_tokens)
@@ -219,9 +224,15 @@ class Run:
 
     def _named_elsewhere(self) -> set[str]:
         """Versions that other runs start from or are taught by, or that were evaluated or released."""
+        # Deriving the tables after every update would be a fifth of a small one's time.
+        query = "SELECT count(*) AS count FROM events WHERE type IN ? AND (run_id IS DISTINCT FROM ? OR type = ?)"
+        [row] = self.lake.rows("events", query, _NAMING_TYPES, self.id, ReleaseDecided.type)
+        if row["count"] == self._named[0]:
+            return self._named[1]
         query = """SELECT parent AS version FROM policies WHERE run_id <> ? UNION SELECT teacher FROM samples
                    UNION SELECT policy_version FROM evaluations UNION SELECT policy_version FROM stored_releases"""
-        return {row["version"] for row in self.lake.query(query, self.id)}
+        self._named = row["count"], {each["version"] for each in self.lake.query(query, self.id)}
+        return self._named[1]
 
     @cached_property
     def _wandb(self) -> WandbLogger | None:
