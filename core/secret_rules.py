@@ -93,6 +93,8 @@ _BARE = r"(?:(?![&;,][\w ]{1,40}=|[,;:)}\]]{1,9}(?:[\s\"']|\\n|$)|</)[^\s\"'`\\]
 _BARE_START, _BARE_REST = re.compile(f"{_BARE}{{0,{_JUDGED}}}+"), re.compile(f"{_BARE}*+")
 _TEMPLATE = re.compile(r"\$[{(]|\$[A-Za-z_]+$|\{[{\w.]*[} ]|%[(s]|%\w+%|<[\w|/]|\[masked|[\s,)]|\*+$|[A-Z]+(_[A-Z]+)+$")
 _PATH_OR_VERSION = re.compile(r"(?:\.{0,2}|~|unix:)/[a-z_.][\w./-]*$|https?://[^?@]*$|[\^~<>=v]*\d+\.\d+\.[\w.-]+$")
+# An ARN only names something, be it a secret.
+_ARN, _IN_ARN = re.compile(r"arn:aws[a-z-]*:[\w-]+:[\w-]*:(?:\d{12}|aws)?:"), re.compile(r":\d{12}:$")
 _CODE = re.compile(r"[A-Za-z_][\w.]*[(\[]|[A-Za-z_]+\.[A-Za-z_.]+$|[(\[{=]")
 _MESSAGE = re.compile(r"[.:!?]\s*$|\b(?:the|is|are|must|not|too|your|please|enter|invalid|required|missing)\b", re.I)
 _NO_SECRETS = {"string", "required", "optional", "boolean", "integer", "hidden", "redacted", "unknown", "incorrect"}
@@ -131,7 +133,7 @@ def is_secret(name: re.Match[str], value: str) -> bool:
     value, word = value[:_JUDGED], name["name"].lower()
     if len(value) < _SHORTEST or _TEMPLATE.match(value) or _PATH_OR_VERSION.match(value):
         return False
-    if value.lower() in _NO_SECRETS:
+    if value.lower() in _NO_SECRETS or _ARN.match(value):
         return False
     if name["suffix"]:
         return " " not in value and is_random(value) and not _HARMLESS_SUFFIX.search(word)
@@ -192,7 +194,7 @@ def _named_values(text: str, content: str) -> Iterator[Span]:
 def _holds_secret(match: re.Match[str], value: str, following: str) -> bool:
     before, random = match.string[max(0, match.start() - 40) : match.start()], is_random(value, _SHORTEST_RANDOM)
     is_loose = match["next_line"] or (match["loose"] and not re.search(r"--[\w-]*$", before))
-    if (is_loose and not random) or (before.endswith("/") and match[0].endswith(":")):
+    if (is_loose and not random) or ((before.endswith("/") or _IN_ARN.search(before)) and match[0].endswith(":")):
         return False
     return (bool(match["mark"]) or _is_literal(match, value, following, random)) and is_secret(match, value)
 

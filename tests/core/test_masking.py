@@ -186,3 +186,11 @@ def test_no_file_of_the_standard_library_is_changed_by_a_read_and_a_write():
 def test_masking_leaves_the_programs_warnings_on():
     code = "import warnings, tracelake.core.masking as m; m.Masker().mask('x'); warnings.warn('still heard')"
     assert "still heard" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+
+
+@pytest.mark.parametrize("around", ["iam:CreateAccessKey {}", '"secret": "{}"', "DB_PASSWORD={}", "{}"])
+@pytest.mark.parametrize(
+    "rest", ["iam::123456789012:user/a1", "secretsmanager:eu-west-1:123456789012:secret:db-Ab12Cd"]
+)
+def test_an_arn_is_no_secret(around, rest):
+    assert Masker([], []).mask(text := around.format(f"arn:aws:{rest}")) == text

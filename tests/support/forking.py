@@ -19,6 +19,7 @@ import tempfile
 import threading
 from contextlib import suppress
 from importlib import import_module
+from itertools import dropwhile
 from pathlib import Path
 from types import ModuleType
 
@@ -110,7 +111,7 @@ def _run(program, *arguments):
         multiprocessing.set_executable(PYTHON)
     if Path(program).name == "tracelake":
         arguments = Path(sys.executable).with_name("tracelake"), *arguments
-    match arguments[arguments[0] == "-u" :]:
+    match tuple(dropwhile(("-u", "-B").__contains__, arguments)):
         case "-c", code, *rest:
             sys.argv, sys.modules["__main__"] = ["-c", *rest], ModuleType("__main__")
             sys.path.insert(0, "")
