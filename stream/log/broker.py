@@ -56,19 +56,14 @@ class Broker:
         self.address = f"127.0.0.1:{self.port}"
         self.output = folder / "broker.log"
         self._folder = folder
-        self.properties = _properties(self.address, f"127.0.0.1:{free_port()}")
+        self.properties = node_properties(self.address, f"127.0.0.1:{free_port()}")
 
     def __enter__(self) -> Self:
         self._folder.mkdir(parents=True, exist_ok=True)
-        (self._folder / "server.properties").write_text("".join(f"{k}={v}\n" for k, v in self.properties.items()))
-        java = ["java", "-Xmx768m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-cp", f"{fetch_jars()}/*"]
-        if not (self._folder / "data" / "meta.properties").exists():
-            cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-            arguments = ["format", f"--cluster-id={cluster}", "--config=server.properties"]
-            _run([*java, "kafka.tools.StorageTool", *arguments], self._folder, "format Kafka's storage")
+        command = prepare_node(self._folder, self.properties, uuid.uuid4())
         with self.output.open("wb") as output:
             self.process = subprocess.Popen(
-                [*java, "kafka.Kafka", "server.properties"],
+                command,
                 cwd=self._folder,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -98,7 +93,19 @@ class Broker:
             time.sleep(0.1)
 
 
-def _properties(address: str, controller: str) -> dict[str, str]:
+def prepare_node(folder: Path, properties: dict[str, str], cluster: uuid.UUID, *java_options: str) -> list[str]:
+    """The command that starts it in `folder`. Storage that is formatted already stays in its own cluster."""
+    (folder / "server.properties").write_text("".join(f"{k}={v}\n" for k, v in properties.items()))
+    java = ["java", "-Xmx768m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", *java_options]
+    java += ["-cp", f"{fetch_jars()}/*"]
+    if not (folder / "data" / "meta.properties").exists():
+        name = base64.urlsafe_b64encode(cluster.bytes).decode().rstrip("=")
+        arguments = ["format", f"--cluster-id={name}", "--config=server.properties"]
+        _run([*java, "kafka.tools.StorageTool", *arguments], folder, "format Kafka's storage")
+    return [*java, "kafka.Kafka", "server.properties"]
+
+
+def node_properties(address: str, controller: str) -> dict[str, str]:
     return {
         "process.roles": "broker,controller",
         "node.id": "1",

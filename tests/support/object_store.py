@@ -10,14 +10,16 @@ from pyarrow import fs
 
 from tracelake.stream.log.broker import fetch_jars, free_port
 
+S3_PROXY = Path(SUPPORT, "s3proxy.xml")
+
 
 @contextmanager
-def s3_server(folder):
-    """Gives the variables that lead to it. It has the bucket `traces`."""
+def s3_server(folder, host="127.0.0.1", enter=()):
+    """Gives the variables that lead to it. It has the bucket `traces`. `enter` is a command that runs it on `host`."""
     port = free_port()
     keys = {"accessKey": "tests", "secretKey": secrets.token_hex(16)}
     properties = {
-        "s3proxy.endpoint": f"http://127.0.0.1:{port}",
+        "s3proxy.endpoint": f"http://{host}:{port}",
         "s3proxy.authorization": "aws-v2-or-v4",
         "s3proxy.identity": keys["accessKey"],
         "s3proxy.credential": keys["secretKey"],
@@ -26,17 +28,11 @@ def s3_server(folder):
         "jclouds.credential": "none",
     }
     (folder / "properties").write_text("".join(f"{name}={value}\n" for name, value in properties.items()))
-    java = [
-        "java",
-        "-XX:+UseSerialGC",
-        "-XX:TieredStopAtLevel=1",
-        "-cp",
-        f"{fetch_jars(Path(SUPPORT, 's3proxy.xml'))}/*",
-    ]
+    java = [*enter, "java", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-cp", f"{fetch_jars(S3_PROXY)}/*"]
     (folder / "logback.xml").write_text("<configuration><root level='OFF'/></configuration>")
     command = [*java, "-Dlogback.configurationFile=logback.xml", "org.gaul.s3proxy.Main", "--properties", "properties"]
     variables = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ENDPOINT_URL": f"http://{host}:{port}",
         "AWS_ACCESS_KEY_ID": keys["accessKey"],
         "AWS_SECRET_ACCESS_KEY": keys["secretKey"],
         "AWS_EC2_METADATA_DISABLED": "true",
