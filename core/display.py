@@ -13,12 +13,19 @@ from typing import IO
 
 # Control characters, and those that reorder the text around them.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_NOT_TEXT = re.compile("[\x00-\x07\x0e-\x1a\x1c-\x1f\ufffd]")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _SHARES = ("_rate", "_low", "_high", "difference", "low", "high", "_increase", "pass_at_k", "pass_all_k", "likeness")
 
 
 def harmless(text: str) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def is_binary(text: str) -> bool:
+    """A few stray bytes do not make it so, or they could be used to put a text out of sight."""
+    sample = text[:2000] + text[len(text) // 2 :][:2000] + text[-2000:]
+    return len(text) > 40 and 8 * len(_NOT_TEXT.findall(sample)) > len(sample)
 
 
 def note(text: str) -> None:
@@ -82,6 +89,17 @@ def readably(value: object, name: str = "") -> str:
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None or not 0 <= seconds < math.inf:
+        return "-"
+    if seconds < 59.95:
+        return (
+            "<1 ms" if 0 < seconds < 0.001 else f"{1000 * seconds:.0f} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
+        )
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60} min"
 
 
 def write_csv(file: IO[str], columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from difflib import unified_diff
 
+from tracelake.core.display import is_binary
 from tracelake.core.errors import TracelakeError
 from tracelake.core.masking import Masker
 from tracelake.core.types import fingerprint
@@ -28,7 +29,10 @@ def final_diff(record: EpisodeRecord, sources: Sources, masker: Masker) -> tuple
     lines: list[str] = []
     for name, contents in (_all_new(state) if changes is None else changes).items():
         before, after = (_lines(masker.mask(each.decode(errors="replace"))) for each in contents)
-        if before and max(len(before), len(after)) > _MAX_COMPARED_LINES:
+        if any(is_binary("\n".join(each)) for each in (before, after)):
+            sizes = " to ".join(f"{len(each):,}" for each in contents)
+            lines += [f"--- a/{name}", f"+++ b/{name}", f"@@ a binary file, from {sizes} bytes @@"]
+        elif before and max(len(before), len(after)) > _MAX_COMPARED_LINES:
             lines += [f"--- a/{name}", f"+++ b/{name}", "@@ too long to compare @@"]
         else:
             same = [

@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field, ValidationError
 from starlette.background import BackgroundTask
 
-from tracelake.api.queries import episodes, lineage, runs
+from tracelake.api.queries import episodes, groups, lineage, runs
 from tracelake.api.queries.search import search
 from tracelake.core.display import plain, write_csv
 from tracelake.core.errors import BadInput, explain
@@ -137,9 +137,9 @@ async def add_annotations(request: Request, state: State) -> Response:
 
 @router.get("/groups", responses=replying(shapes.GROUP))
 def get_group(state: State, group_id: Annotated[str, Query(alias="id")]) -> Response:
-    """A list of the attempts at one task, best first, each with its `advantage` and `transcript`."""
+    """A list of the attempts at one task, best first, each with its `penalty`, `advantage` and `transcript`."""
     with state.tables() as snapshot:
-        return _json(episodes.group(state.lake.reader, snapshot, group_id))
+        return _json(groups.with_transcripts(state.lake.reader, snapshot, groups.attempts(snapshot, group_id)))
 
 
 @router.get("/lineage", responses=replying(shapes.LINEAGE))

@@ -46,6 +46,8 @@ def _of_type(kind: pa.DataType) -> Shape:
 _MESSAGES = many(fields(role=TEXT, content=TEXT))
 _TURNS = many(row("turns", steps=many(row("steps")), told=_MESSAGES))
 _TRANSCRIPT = fields(messages=_MESSAGES, tools=many(ANY_OBJECT), turns=_TURNS)
+_DESCRIBED = {"name": TEXT, "causes": many(fields(kind=TEXT, text=TEXT))}
+_CITED = many(fields(record=TEXT, says=TEXT, step=INTEGER, line=TEXT, faults=many(TEXT)))
 _POLICY = row("policies", ways=many(TEXT), episodes=INTEGER, withdrawn=INTEGER)
 _STRETCHES = many(fields(run_id=TEXT, stage=TEXT, policies=many(_POLICY)))
 _CURVES = (
@@ -69,11 +71,12 @@ STATUS = fields(
 EPISODES = fields(
     total=INTEGER,
     success_rate=NUMBER,
-    episodes=many(row("episodes")),
+    episodes=many(row("episodes", **_DESCRIBED, excerpt=TEXT)),
     running=many(fields(episode_id=TEXT, run_id=TEXT, time=TEXT)),
 )
 EPISODE = fields(
-    episode=row("episodes"),
+    episode=row("episodes", **_DESCRIBED),
+    case=fields(disposition=TEXT, entities=many(TEXT), step=INTEGER, paths=many(_CITED), others=_CITED),
     is_concealed=FLAG,
     transcript=_TRANSCRIPT,
     diff=fields(lines=many(TEXT), start_is_known=FLAG),
@@ -85,7 +88,7 @@ SEARCH = fields(
     more=FLAG,
 )
 ANNOTATED = fields(annotations=INTEGER)
-GROUP = many(row("episodes", advantage=NUMBER, transcript=_TRANSCRIPT))
+GROUP = many(row("episodes", **_DESCRIBED, penalty=NUMBER, advantage=NUMBER, transcript=_TRANSCRIPT))
 LINEAGE = fields(stretches=_STRETCHES, withdrawals=many(row("withdrawals", episodes=INTEGER)))
 POLICY = fields(
     policy=_POLICY,

@@ -15,11 +15,12 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from tracelake.api.reader import home_option
-from tracelake.core.display import counted, exactly, for_a_page, readably
+from tracelake.core.display import counted, duration, exactly, for_a_page, readably
 from tracelake.core.plots import TEMPLATE_FOLDER
 from tracelake.ingest.formats.shapes import decoded
 from tracelake.ingest.messages import spelled
 from tracelake.server.addresses import unknown_parameters
+from tracelake.server.texts import as_printed, folded, marked
 
 _MAX_SHOWN_CHARS, _MAX_ARGUMENTS = 20_000, 100
 
@@ -98,10 +99,15 @@ def _templates(home: Path) -> Environment:
 
 _FILTERS: dict[str, Callable[..., Any]] = {
     "arguments": _arguments,
+    "as_printed": as_printed,
     "counted": counted,
     "cut": _cut,
     "decoded": decoded,
+    "dollars": lambda cost: "-" if cost is None else f"${cost:,.{2 if cost >= 1 else 4}f}",
+    "duration": duration,
     "exactly": exactly,
+    "folded": folded,
+    "marked": marked,
     "readably": readably,
     "segment": lambda name: quote(str(name), safe=""),
     "when": _when,

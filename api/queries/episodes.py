@@ -5,9 +5,11 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from tracelake.api.queries.search import search
+from tracelake.api.queries.explaining import causes, evidence_chain, name_of
+from tracelake.api.queries.search import mentioning, search_among
 from tracelake.core.errors import NotFound
 from tracelake.lakehouse.liveness import SILENT_FOR, lost_episodes
+from tracelake.lakehouse.materializer.conversation import ConversationRows
 from tracelake.lakehouse.materializer.rows import stored_episode
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.lakehouse.reading import EventReader
@@ -27,10 +29,14 @@ RESULTS = {
     "quarantined": "quarantined",
     "withdrawn": "withdrawn",
 }
-FACETS = {"run": "run_id", "environment": "environment", "dataset": "dataset", "source": "source", "split": "split"}
+CALLS = {"denied": "decision = 'deny'", "invalid": "decision = 'invalid'", "failed": "is_error"}
+NOT_ANNOTATED = "(none)"
+FACETS = {"run": "run_id"} | {name: name for name in ("environment", "dataset", "source", "format", "split")}
 LISTED = """episode_id, run_id, environment, task_id, dataset, source, format, source_file, model, split, group_id,
             status, reward, success, authorized, contained, over_refusal, quarantined, withdrawn, purged,
-            turns, steps, ended_at"""
+            turns, steps, started_at, ended_at, tags, stop_reason, outcome, expected_outcome, checks,
+            task_score, evidence_score, evidence_weight"""
+_ANNOTATED = "SELECT episode_id FROM annotations WHERE episode_id NOT IN (FROM hidden)"
 _ORDERS = {
     "newest": "ended_at DESC",
     "oldest": "ended_at",
@@ -39,7 +45,7 @@ _ORDERS = {
     "longest": "steps DESC",
 }
 _UNFINISHED = EpisodeEnded(status="truncated", stop_reason="not ended")
-_MAX_RUNNING, _MAX_CHOICES, _MAX_GROUP = 200, 200, 32
+_MAX_RUNNING, _MAX_CHOICES = 200, 200
 
 
 class Filters(BaseModel):
@@ -47,7 +53,11 @@ class Filters(BaseModel):
     environment: str = ""
     dataset: str = ""
     source: str = ""
+    format: str = ""
     split: str = ""
+    tag: str = ""
+    annotation: str = Field(default="", description=f"A name, `name=label`, or `{NOT_ANNOTATED}` for none of a user's.")
+    calls: Literal["", "denied", "invalid", "failed"] = Field(default="", description="Only episodes with such a call.")
     result: Annotated[str, Field(pattern=f"^({'|'.join(RESULTS)})?$")] = ""
     text: str = Field(default="", description="Only episodes that mention it.")
     where: str = Field(default="", description="A condition on `episodes`, in SQL.")
@@ -57,33 +67,66 @@ class Filters(BaseModel):
 
 
 def episodes(snapshot: Snapshot, filters: Filters) -> Row:
-    chosen = {column: getattr(filters, name) for name, column in FACETS.items() if getattr(filters, name)}
-    conditions = [RESULTS.get(filters.result, "true"), *(f"{column} = ?" for column in chosen)]
-    if filters.where.strip() or filters.text.strip():
-        # An error message may quote the value that caused it.
-        snapshot.conceal_quarantined()
+    snapshot.list_as("hidden", hidden := snapshot.quarantined())
+    chosen = {f"{column} = ?": getattr(filters, name) for name, column in FACETS.items()}
+    chosen["list_contains(tags, ?)"] = filters.tag
+    conditions = [RESULTS.get(filters.result, "true")]
+    if filters.annotation == NOT_ANNOTATED:
+        conditions.append(f"episode_id NOT IN ({_ANNOTATED} AND kind = 'user')")
+    else:
+        chosen[f"episode_id IN ({_ANNOTATED} AND ? IN (name, name || '=' || text))"] = filters.annotation
+    if filters.calls:
+        conditions.append(f"episode_id IN (SELECT episode_id FROM stored_steps WHERE {CALLS[filters.calls]})")
     if filters.text.strip():
-        snapshot.list_as("mentioning", [each["episode_id"] for each in search(snapshot, filters.text)])
+        snapshot.list_as("mentioning", {*mentioning(snapshot, filters.text)}.difference(hidden))
         conditions.append("episode_id IN (FROM mentioning)")
     if filters.where.strip():
+        # An error message may quote the value that caused it.
+        snapshot.conceal_quarantined()
         snapshot.list_as("chosen", snapshot.episodes_where(filters.where, None))
         conditions.append("episode_id IN (FROM chosen)")
-    matching = f"FROM episodes WHERE {' AND '.join(conditions)}"
+    chosen = {condition: value for condition, value in chosen.items() if value}
+    matching = f"FROM episodes WHERE {' AND '.join([*conditions, *chosen])}"
     [totals] = snapshot.rows(
         f"SELECT count(*) AS total, avg(success::INT) AS success_rate {matching}", *chosen.values()
     )
     window = (
         f"ORDER BY {_ORDERS[filters.order]}, episode_id LIMIT {filters.size} OFFSET {(filters.page - 1) * filters.size}"
     )
-    return totals | {"episodes": snapshot.rows(f"SELECT {LISTED} {matching} {window}", *chosen.values())}
+    listed = described(snapshot, snapshot.rows(f"SELECT {LISTED} {matching} {window}", *chosen.values()), hidden)
+    if filters.text.strip():
+        hits = search_among(snapshot, filters.text, [each["episode_id"] for each in listed])
+        by_id = {each["episode_id"]: each for each in hits}
+        listed = [each | by_id[each["episode_id"]] for each in listed]
+    return totals | {"episodes": listed}
+
+
+def described(snapshot: Snapshot, rows: list[Row], hidden: list[str]) -> list[Row]:
+    """Each with its `name` and `causes`. Those of a `hidden` one tell nothing of its content."""
+    rows = [each | {"is_concealed": each["episode_id"] in hidden} for each in rows]
+    unnamed = [each["episode_id"] for each in rows if not each["task_id"] and not each["is_concealed"]]
+    query = """SELECT episode_id, arg_min(left(text, 2000), position) FROM stored_other_messages
+               WHERE episode_id IN ? AND role = 'user' GROUP BY episode_id"""
+    prompts = dict(snapshot.tuples(query, unnamed)) if unnamed else {}
+    for each in rows:
+        each["checks"] = [] if each["is_concealed"] else each["checks"]
+        each |= {"name": name_of(each, prompts.get(each["episode_id"])), "causes": causes(each)}
+    return rows
 
 
 def choices(snapshot: Snapshot) -> dict[str, list[str]]:
-    lists = (
-        f"list_sort(list(DISTINCT {each}) FILTER ({each} IS NOT NULL))[:{_MAX_CHOICES}]" for each in FACETS.values()
-    )
-    [found] = snapshot.tuples(f"SELECT {', '.join(lists)} FROM episodes")
-    return {name: each or [] for name, each in zip(FACETS, found, strict=True)}
+    """What each filter can be set to."""
+    selects = [f"SELECT DISTINCT '{name}', {column} FROM episodes" for name, column in FACETS.items()]
+    selects.append("SELECT DISTINCT 'tag', unnest(tags) FROM stored_episodes")
+    selects.append("""SELECT DISTINCT 'annotation', unnest([name, name || '=' || text]) FROM annotations
+                      WHERE episode_id NOT IN (FROM hidden)""")
+    snapshot.list_as("hidden", snapshot.quarantined())
+    found: dict[str, list[str]] = {name: [] for name in (*FACETS, "tag", "annotation")}
+    for name, value in snapshot.tuples(f"{' UNION ALL '.join(selects)} ORDER BY 2"):
+        if value and len(found[name]) < _MAX_CHOICES:
+            found[name].append(value)
+    found["annotation"].insert(0, NOT_ANNOTATED)
+    return {"result": [*RESULTS], "calls": [*CALLS]} | found
 
 
 def running(reader: EventReader, snapshot: Snapshot, run_id: str = "") -> list[Row]:
@@ -124,13 +167,21 @@ def episode(reader: EventReader, sources: Sources, snapshot: Snapshot, episode_i
         "transcript": None,
     }
     if found["is_concealed"] or record is None:
-        return found | {
-            "episode": summary | {"checks": [], "error": None, "metadata": None, "agent_error": None, "refusals": None}
-        }
+        summary |= {"checks": [], "error": None, "metadata": None, "agent_error": None, "refusals": None}
+        summary |= {"name": name_of(summary, None), "causes": causes(summary)}
+        return found
+    told = transcript(record)
+    prompt = next((each["content"] for each in told["messages"] if each["role"] == "user"), None)
+    summary |= {"name": name_of(summary, prompt), "causes": causes(summary)}
+    # The table has the home's own prices applied.
+    costs = snapshot.rows("SELECT cost, cost_basis FROM turns WHERE episode_id = ? ORDER BY turn", episode_id)
+    for turn, cost in zip(told["turns"], costs, strict=False):
+        turn |= cost
     diff, start_is_known = final_diff(record, sources, reader.home.masker)
     scores = "SELECT rescoring, reason, reward, success, verifier_version FROM scores WHERE episode_id = ? ORDER BY 1"
     return found | {
-        "transcript": transcript(record),
+        "transcript": told,
+        "case": evidence_chain(summary, told),
         "diff": {"lines": diff, "start_is_known": start_is_known},
         "changed_outside_scope": record.verdict.changed_outside_scope if record.verdict else (),
         "scores": snapshot.rows(scores, episode_id) if summary["rescored"] else [],
@@ -139,24 +190,16 @@ def episode(reader: EventReader, sources: Sources, snapshot: Snapshot, episode_i
     }
 
 
-def group(reader: EventReader, snapshot: Snapshot, group_id: str) -> list[Row]:
-    query = f"""SELECT {LISTED}, checks,
-                    (SELECT arg_min(advantage, step) FROM samples s WHERE s.episode_id = e.episode_id) AS advantage
-                FROM episodes e WHERE group_id = ? ORDER BY reward DESC, episode_id LIMIT {_MAX_GROUP}"""
-    if not (members := snapshot.rows(query, group_id)):
-        raise NotFound(f"No group has the id {group_id}.")
-    records = reader.records(snapshot, [each["episode_id"] for each in members if not each["quarantined"]])
-    shown = {episode_id: {"transcript": transcript(each)} for episode_id, each in records.items()}
-    return [each | shown.get(each["episode_id"], {"transcript": None, "checks": []}) for each in members]
-
-
 def all_incidents(snapshot: Snapshot) -> list[Row]:
     return snapshot.rows("FROM incidents ORDER BY time DESC")
 
 
 def transcript(record: EpisodeRecord) -> Row:
+    rows = ConversationRows(record)
+    times = {each["step"]: {name: each[name] for name in ("started_at", "seconds")} for each in rows.steps}
     turns = [
         turn.action.model_dump(exclude={"calls", "tokens", "request"})
+        | {name: rows.turns[number - 1][name] for name in ("model", "started_at", "seconds", "cost")}
         | {
             "turn": number,
             "prompted": [each.model_dump(include={"role", "content"}) for each in record.prompted(turn)],
@@ -164,6 +207,7 @@ def transcript(record: EpisodeRecord) -> Row:
             "steps": [
                 {"step": step.number, **vars(step.call), "observation": step.observation, "is_error": step.is_error}
                 | {"decision": step.ruling and step.ruling.decision, "reason": step.ruling and step.ruling.reason}
+                | times[step.number]
                 for step in steps
             ],
             "compaction": turn.compaction and turn.compaction.model_dump(),

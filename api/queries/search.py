@@ -6,7 +6,8 @@ from tracelake.core.errors import BadInput
 from tracelake.core.types import as_text
 from tracelake.lakehouse.query import Row, Snapshot
 
-_MAX_CHARS, _CHARS_BEFORE, _CHARS_AFTER = 1000, 30, 50
+MAX_CHARS = 1000
+_CHARS_BEFORE, _CHARS_AFTER = 30, 50
 _FOUND = f"""
     WITH hits AS (
         SELECT episode_id, count(*) AS matches, min(position) AS position, arg_min(role, position) AS role,
@@ -22,18 +23,29 @@ _FOUND = f"""
 
 def search(snapshot: Snapshot, text: str, where: str | None = None, limit: int | None = None) -> list[Row]:
     """`matches` counts an episode's messages that hold the text. The other columns are of the first."""
-    if not text.strip() or len(text) > _MAX_CHARS:
-        raise BadInput(f"search: give a text of 1 to {_MAX_CHARS:,} characters")
-    if where is not None:
-        snapshot.list_as("searched", snapshot.episodes_where(where, None))
-    among = "" if where is None else "AND episode_id IN (FROM searched)"
-    query = _FOUND.format(among=among, limit=f"LIMIT {limit:d}" if limit else "")
-    return snapshot.rows(query, _pattern(str(as_text(text))))
+    return search_among(snapshot, text, None if where is None else snapshot.episodes_where(where, None), limit)
 
 
-def _pattern(text: str) -> str:
+def search_among(snapshot: Snapshot, text: str, episode_ids: list[str] | None, limit: int | None = None) -> list[Row]:
+    snapshot.list_as("searched", episode_ids or ())
+    among = "" if episode_ids is None else "AND episode_id IN (FROM searched)"
+    return snapshot.rows(_FOUND.format(among=among, limit=f"LIMIT {limit:d}" if limit else ""), _pattern(text))
+
+
+def mentioning(snapshot: Snapshot, text: str) -> list[str]:
+    query = "SELECT DISTINCT episode_id FROM messages WHERE regexp_matches(text, ?, 'i')"
+    return [episode_id for (episode_id,) in snapshot.tuples(query, _pattern(text))]
+
+
+def spellings(text: str) -> list[str]:
     """Arguments and many results are JSON, where quotes, backslashes and often accents are escaped."""
     cases = (text, text.lower(), text.upper(), text.title())
     forms = {text, *(json.dumps(each, ensure_ascii=plain)[1:-1] for each in cases for plain in (True, False))}
     different = {each.lower(): each for each in sorted(forms)} | {text.lower(): text}
-    return "|".join("".join(f"\\x{{{ord(char):x}}}" for char in form) for form in different.values())
+    return [*different.values()]
+
+
+def _pattern(text: str) -> str:
+    if not text.strip() or len(text) > MAX_CHARS:
+        raise BadInput(f"search: give a text of 1 to {MAX_CHARS:,} characters")
+    return "|".join("".join(f"\\x{{{ord(char):x}}}" for char in form) for form in spellings(str(as_text(text))))

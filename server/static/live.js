@@ -1,4 +1,4 @@
-// The server draws every page. This keeps one fresh, remembers the theme, and adds a few keys.
+// The server draws every page. This keeps one fresh, and remembers the theme.
 "use strict";
 
 const PACE_MS = 700;
@@ -112,8 +112,8 @@ function keepFresh(main, indicator) {
     source = document.hidden || !main.dataset.live ? null : new EventSource(`/api/events/stream?${main.dataset.live}`);
     show();
     if (!source) return;
-    source.onmessage = source.onopen = refresh;
-    source.onerror = () => {
+    source.onmessage = refresh;
+    source.onopen = source.onerror = () => {
       show();
       refresh();
     };
@@ -129,21 +129,6 @@ function keepFresh(main, indicator) {
   connect();
 }
 
-function onKey(event) {
-  const { target, key } = event;
-  if (key === "Enter" && (event.ctrlKey || event.metaKey) && target.form) return target.form.requestSubmit();
-  if (key === "Escape") return target.blur();
-  if (event.ctrlKey || event.metaKey || event.altKey || target.matches("input:not([type=checkbox]), textarea, select")) return;
-  if (key === "/") {
-    event.preventDefault();
-    document.querySelector("[data-search]")?.focus();
-  } else if (key === "j" || key === "k") {
-    const stops = [...document.querySelectorAll("[data-stop]")];
-    const place = stops.indexOf(target.closest("[data-stop]"));
-    stops[place < 0 ? 0 : place + (key === "j" ? 1 : -1)]?.focus();
-  }
-}
-
 // After Back, a browser may show what was typed last, and not what the page answers.
 addEventListener("pageshow", (event) => {
   if (event.persisted) for (const form of document.forms) if (form.autocomplete === "off") form.reset();
@@ -151,6 +136,5 @@ addEventListener("pageshow", (event) => {
 
 document.addEventListener("DOMContentLoaded", () => {
   document.getElementById("theme").addEventListener("click", switchTheme);
-  document.addEventListener("keydown", onKey);
   keepFresh(document.querySelector("main"), document.getElementById("live"));
 });

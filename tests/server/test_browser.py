@@ -56,7 +56,8 @@ def page(browser, server):
     context.on("weberror", lambda error: complaints.append(str(error.error)))
     context.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))
     context.on("request", lambda request: request.url.startswith(server.url) or complaints.append(request.url))
-    yield context.new_page()
+    (opened := context.new_page()).complaints = complaints
+    yield opened
     context.close()
     assert complaints == []
 
@@ -98,13 +99,13 @@ def test_watch_a_live_run_open_an_episode_follow_its_lineage_and_query_it(lake, 
     page.get_by_role("button", name="Filter").click()
     page.wait_for_url("**result=success**")
     page.keyboard.press("j")
-    episode_id = page.locator(":focus").inner_text()
+    episode_id = page.locator(":focus").get_attribute("href").removeprefix("/episodes/")
     page.keyboard.press("Enter")
     expect(page.locator("#turn-1")).to_contain_text("allow")
     expect(page.locator("#diff .added")).to_contain_text("done")
     expect(page.locator("#facts")).to_contain_text("verifier")
     page.get_by_role("link", name="Compare its group").click()
-    expect(page.locator(".columns > div")).to_have_count(4)
+    expect(page.locator("#attempts tbody tr")).to_have_count(4)
     page.go_back()
     page.locator("#lineage p", has_text="Trained into").first.get_by_role("link").click()
     expect(page.locator("#samples")).to_contain_text(episode_id)
@@ -136,6 +137,17 @@ def test_a_running_episode_grows_as_one_watches_in_either_theme(lake, page):
         expect(page.locator("#turn-1 .output")).to_have_text("open")
         episode.end(reward=1)
     expect(page.locator("#heading .badge")).to_have_text("success")
+    page.keyboard.press("b")
+    expect(page.locator("#annotations .label")).to_contain_text("review: bad")
+    page.keyboard.press("a")
+    page.keyboard.type("1,5\n")
+    expect(page.locator("#annotate output")).to_contain_text("not a plain number")
+    assert "400" in page.complaints.pop()
+    page.get_by_label("Value").fill("0.5")
+    page.get_by_label("Comment").press_sequentially("goes on a bit\n")
+    expect(page.locator("#annotations .label")).to_contain_text(re.compile("review: 0.5.*goes on a bit", re.S))
+    page.get_by_role("button", name="Take back").click()
+    expect(page.locator("#annotations .label")).to_have_count(0)
     background = "getComputedStyle(document.body).backgroundColor"
     light = page.locator("body").evaluate(background)
     page.get_by_role("button", name="Light / dark").click()
@@ -164,6 +176,13 @@ def test_a_live_list_leaves_the_readers_choice_and_focus_alone(lake, page):
     page.go_back()
     expect(page.locator("#list tbody tr")).to_have_count(3)
     expect(page.get_by_label("Dataset")).to_have_value("")
+
+    second = page.locator("#list .name").nth(1).get_attribute("href")
+    page.locator("#list .name").first.click()
+    page.wait_for_url("**/episodes/*")
+    page.keyboard.type("gn")
+    page.wait_for_url(f"**{second}")
+    assert sql(lake, "SELECT name, text FROM annotations WHERE kind = 'user'") == [("review", "good")]
 
     page.goto("/sql")
     page.get_by_label("Query").fill("SELECT length('a\nb') AS letters")
