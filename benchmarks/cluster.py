@@ -81,6 +81,7 @@ batch_size = {GROUPS * GROUP_SIZE}
 group_size = {GROUP_SIZE}
 learning_rate = 1e-3
 staleness = 1
+temperature = 1.5
 replay.share = 0
 """
 TABLES = {
@@ -97,6 +98,7 @@ class Storm:
         self._cluster, self._rng, self._outage_seconds = cluster, rng, outage_seconds
         self._cuts = cycle(rng.sample([*cluster_hosts.CUTS], len(cluster_hosts.CUTS)))
         self._directions = cycle((1, -1))
+        self._is_over = False
         self.struck: Counter[str] = Counter()
 
     def cut_from_kafka(self) -> Fault:
@@ -149,10 +151,8 @@ class Storm:
         def taking_over() -> Iterator[None]:
             with cut:
                 time.sleep(LEASE_SECONDS / 2)
-                second, deadline = self._start_second(), time.monotonic() + 10 * LEASE_SECONDS
-                while self._cluster.leader != second and second in self._cluster.learners():
-                    if time.monotonic() > deadline:
-                        break
+                second = self._start_second()
+                while self._cluster.leader != second and second in self._cluster.learners() and not self._is_over:
                     time.sleep(0.1)
                 yield
 
@@ -168,8 +168,12 @@ class Storm:
         faults = [(kind, self._rng.uniform(0, 2), *getattr(self, kind)()) for kind in kinds]
         with ThreadPoolExecutor(len(faults)) as pool:
             strikes = [pool.submit(self._strike, *each) for each in faults]
-            longest = self._outage_seconds + 15 * LEASE_SECONDS
-            self._cluster.wait_for(lambda: all(each.done() for each in strikes), "the faults to heal", longest)
+            longest = max(seconds for *_, seconds, _ in faults)
+            try:
+                self._cluster.wait_for(lambda: all(each.done() for each in strikes), "a takeover", longest)
+            except Stalled:
+                self._is_over = True
+                raise
         for each in strikes:
             each.result()
 
@@ -285,21 +289,18 @@ def measure(cluster: Cluster, chosen, folder: Path, cleanup: ExitStack) -> dict:
     except Stalled as stall:
         cluster.tell(str(stall))
         figures["stalled"] = str(stall)
-    for name in [*cluster.services.keys() & {*MACHINES}]:
+    for name in cluster.services.keys() & {*MACHINES}:
         cluster.services.pop(name).send(signal.SIGKILL)
     cluster.tell("checking")
-    answers = {name: cluster.ask("materializer", "sql", query) for name, query in TABLES.items()}
+    answers = cluster.ask(**{name: ["sql", query] for name, query in TABLES.items()})
+    verdicts = cluster.ask(reproduces=["reproduce", cluster.run_id], audit_passes=["audit"])
     wanted = {"updates": SFT_UPDATES + rl_updates, "groups": GROUPS * rl_updates, "group_size": GROUP_SIZE}
     wanted["evaluated"] = EVALUATED_TASKS * (2 + rl_updates // EVALUATE_EVERY)
-    tables = {name: [] if status else json.loads(rows) for name, (status, rows) in answers.items()}
+    tables = {name: [] if each.status else json.loads(each.said()) for name, each in answers.items()}
     evidence = {"stored": stored(cluster), "tables": tables, "wanted": wanted}
     (folder / "evidence.json").write_text(json.dumps(evidence))
     figures |= cluster_counts.count(cluster.notes.lines, **evidence)
-    checks = {
-        "finished": cluster.is_finished,
-        "reproduces": cluster.ask("learner", "reproduce", cluster.run_id)[0] == 0,
-        "audit_passes": cluster.ask("learner", "audit")[0] == 0,
-    }
+    checks = {"finished": cluster.is_finished} | {name: each.status == 0 for name, each in verdicts.items()}
     cluster.tell("checked")
     passed = all(checks.values()) and figures["counts_hold"] and not (cluster.restarts or figures["stuck"])
     counts = {"faults": storm.struck.total(), "kinds": storm.struck, "restarts_by_hand": len(cluster.restarts)}

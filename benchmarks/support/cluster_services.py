@@ -168,11 +168,11 @@ class Cluster:
                 raise Stalled(f"waited in vain for {what}")
             time.sleep(0.1)
 
-    def ask(self, host: str, *arguments: str) -> tuple[int, str]:
-        """The status and the output of a command."""
-        command = self._command(host, arguments[0], *arguments, "--json").start()
-        self.wait_for(lambda: command.status is not None, f"`{arguments[0]}` to end")
-        return command.status, command.said()
+    def ask(self, **commands: list[str]) -> dict[str, Service]:
+        """Run them side by side on the first machine, to their ends."""
+        asked = {name: self._command("learner", name, *each, "--json").start() for name, each in commands.items()}
+        self.wait_for(lambda: all(each.status is not None for each in asked.values()), "the checks to end")
+        return asked
 
     def dismiss(self, *names: str) -> list[str]:
         """Returns those that do not end well on SIGTERM."""
