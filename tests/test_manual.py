@@ -3,6 +3,7 @@
 import re
 import shlex
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import typer
@@ -12,16 +13,22 @@ from serving import serving
 from traces import imported
 
 from tracelake.cli.main import app
+from tracelake.core.types import Settings
 from tracelake.environments.access_policy.environment import AccessPolicy
+from tracelake.evaluation.release import Thresholds
 from tracelake.lakehouse.schemas import SCHEMAS
 from tracelake.lakehouse.views import VIEWS
+from tracelake.sandbox.registry import environment_names
+from tracelake.sandbox.scope import Scope
 from tracelake.sandbox.tools import call
+from tracelake.stream.config import HomeSettings
 from tracelake.stream.home import Locations
 from tracelake.stream.payloads import PAYLOAD_TYPES
 from tracelake.training.bundle import open_bundle
+from tracelake.training.config import ExperimentConfig
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 CLI = typer.main.get_command(app)
 
 
@@ -46,8 +53,17 @@ def commands(group=CLI, words=()):
         yield from commands(command, (*words, name)) if hasattr(command, "commands") else [((*words, name), command)]
 
 
+def keys(model):
+    for name, field in model.model_fields.items():
+        yield name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Settings):
+                yield from keys(kind)
+
+
 def test_from_nothing_to_failing_calls_a_fine_tuned_model_and_a_purge(lake):
     output = follow(lake, "sh", "".join(blocks("traces", "sh")))
+    assert blocks("traces", "text")[0] in output
     assert re.findall(r"^([a-z-]+) +\d +\{", output, re.MULTILINE) == ["failed-logins", "folder-listing", "open-ports"]
     used = sql(lake, "SELECT DISTINCT task_id FROM samples JOIN episodes USING (episode_id) ORDER BY 1")
     assert used == [("key-mode",), ("open-ports",), ("root-login",)]
@@ -83,8 +99,11 @@ def test_the_contributing_page_names_files_that_exist():
     assert len(named) > 30 and [each for each in named if not (ROOT / each).exists()] == []
 
 
-def test_the_training_guide(lake):
-    assert "32 episodes replayed the same" in follow(lake, "sh", "".join(blocks("training", "sh")))
+def test_the_training_guide_and_the_tutorials_queries(lake):
+    output = follow(lake, "sh", "".join(blocks("training", "sh")))
+    assert blocks("training", "text")[0] in output and "32 episodes replayed the same" in output
+    queries = re.findall(r'tracelake sql "([^"]*)"', text_of("tutorial"))
+    assert queries and all(sql(lake, each.replace("'test", "'validation")) for each in queries)
 
 
 def test_every_query_of_the_cookbook_finds_something(lake):
@@ -120,6 +139,29 @@ def test_the_references_name_every_command_table_and_event():
         "events": [name for name, _ in PAYLOAD_TYPES],
     }.items():
         assert [name for name in names if not re.search(rf"`{name}[` ]", text_of(page))] == []
+
+
+@pytest.mark.parametrize(
+    ("model", "pages"),
+    [
+        (ExperimentConfig, ["config", "methods", "cluster"]),
+        (HomeSettings, ["config", "kafka", "cluster", "operations", "jail"]),
+        (Thresholds, ["evaluation"]),
+        (Scope, ["environments"]),
+    ],
+)
+def test_the_references_name_every_setting(model, pages):
+    text = "".join(map(text_of, pages))
+    assert [key for key in keys(model) if not re.search(rf"(^|[`.\[]){key}([`.\]]| =)", text, re.MULTILINE)] == []
+
+
+def test_every_page_and_environment_is_in_an_index():
+    indexes = [ROOT / "README.md", ROOT / "docs" / "investigations" / "README.md"]
+    linked = {each.parent / target for each in indexes for target in re.findall(r"\]\(([^)#]+)", each.read_text())}
+    assert set(PAGES) - linked == {ROOT / "README.md"}
+    described = text_of("environments") + text_of("investigations/README")
+    shipped = [name for name in environment_names() if (ROOT / "environments" / name.replace("-", "_")).is_dir()]
+    assert shipped and [name for name in shipped if name not in described] == []
 
 
 def test_every_command_and_parameter_has_help_and_the_shell_completes_them(tmp_path):
