@@ -45,7 +45,8 @@ class KafkaLog(Log):
         self._address, self._topic, self._settings = address, topic, settings
         self._connection = _connection(address, settings, folder)
         self._clients = ExitStack()
-        self._reading = threading.RLock()
+        self._reading, self._replacing = threading.RLock(), threading.Lock()
+        self._producer: Any = None
         self._outlast(self._connect)
 
     def _connect(self) -> None:
@@ -143,6 +144,7 @@ class KafkaLog(Log):
             return self._fetch(start, ends, limit) if ends else Batch([], start)
 
     def close(self) -> None:
+        self._retire(self._producer)
         self._clients.close()
 
     def _send(self, messages: Sequence[dict[str, Any]]) -> None:
@@ -150,11 +152,28 @@ class KafkaLog(Log):
 
     def _send_once(self, messages: Sequence[dict[str, Any]]) -> None:
         with self._guarded():
-            sends = [self._producer.send(**message) for message in messages]
-            self._producer.flush(2 * self._settings.timeout_seconds)
-            # flush() also returns when sends have failed.
-            for send in sends:
-                send.get(self._settings.timeout_seconds)
+            with self._replacing:
+                producer = self._producer = self._producer or self._new_producer()
+            try:
+                sends = [producer.send(**message) for message in messages]
+                producer.flush(2 * self._settings.timeout_seconds)
+                # flush() also returns when sends have failed.
+                for send in sends:
+                    send.get(self._settings.timeout_seconds)
+            except KafkaError:
+                # A batch that expired leaves a gap in its sequence numbers, after which it may never send again.
+                self._retire(producer)
+                raise
+
+    def _retire(self, producer: Any) -> None:
+        with self._replacing:
+            if producer is None or producer is not self._producer:
+                return
+            self._producer = None
+        # By itself, close() raises and stays open while a batch is unsent.
+        producer._sender.force_close()
+        with suppress(KafkaError):
+            producer.close(timeout=1)
 
     def _join(self, topic: str, role: str, session_seconds: float, *, reads: bool) -> GroupMember:
         group = f"{self._prefix}.{role}"
@@ -196,9 +215,8 @@ class KafkaLog(Log):
                 raise LogUnavailable(f"Kafka at {self._address} stopped answering during a read")
         return Batch(records, reached)
 
-    @cached_property
-    def _producer(self) -> Any:
-        producer = KafkaProducer(
+    def _new_producer(self) -> Any:
+        return KafkaProducer(
             **self._connection | {"request_timeout_ms": self._timeout_ms // 2},
             acks="all",
             enable_idempotence=True,
@@ -208,8 +226,6 @@ class KafkaLog(Log):
             delivery_timeout_ms=self._timeout_ms,
             allow_auto_create_topics=False,
         )
-        self._clients.callback(producer.close, timeout=1)
-        return producer
 
     @cached_property
     def _consumer(self) -> Any:
