@@ -17,6 +17,7 @@ from duckdb.sqltypes import VARCHAR, DuckDBPyType
 
 from tracelake.core.errors import BadInput, StorageFailed, TracelakeError
 from tracelake.core.outages import Result
+from tracelake.core.recent import Recent
 from tracelake.core.storage import Folder
 from tracelake.lakehouse.schemas import SCHEMAS, TEXT_TABLES
 from tracelake.lakehouse.table import Table, quoted
@@ -68,7 +69,7 @@ class Snapshot:
         # Each is bound when a query first names it, since binding them all takes longer than most queries do.
         self._tables = {stored_name(each.name) if views else each.name: each for each in tables}
         self._unbound: dict[str, Table | str] = dict(self._tables)
-        self._expired = threading.Event()
+        self._expired, self._concealed = threading.Event(), ""
         self._lost_runs, self._lost = lost_runs, list[str]()
         if views:
             self._unbound |= VIEWS | _shortcuts({each.name: each for each in tables})
@@ -86,25 +87,36 @@ class Snapshot:
         """For `IN (FROM name)`, which unlike a parameter is quick with any number of them."""
         self.connection.register(name, pa.table({"name": pa.array(list(texts), pa.string())}))
 
+    def gathered(self, table: str, query: str, *parameters: object) -> frozenset[tuple[Any, ...]]:
+        """The different rows that a query over `part` gives for a stored table, which it may get in several parts.
+
+        Files never change, so those that it has been asked of before are not read again. It conceals nothing.
+        """
+        stored = self._tables[table]
+        key, files = (stored.storage.uri, query, repr(parameters)), frozenset(stored.files())
+        read, found = _gathered.get(key) or (frozenset(), frozenset())
+        if not read <= files:
+            read, found = frozenset(), frozenset()
+        if files != read:
+            self._outlast(lambda: self.connection.register("part", self._relation(stored, sorted(files - read))))
+            found = found.union(self.tuples(query, *parameters))
+            self.connection.unregister("part")
+            _gathered.add(key, (files, found), len(found) + len(files))
+        return found
+
     def quarantined(self) -> list[str]:
-        query = "SELECT episode_id FROM stored_episodes WHERE quarantined UNION SELECT episode_id FROM incidents"
-        return [episode_id for (episode_id,) in self.tuples(query)]
+        breaches = self.gathered("stored_episodes", "SELECT episode_id FROM part WHERE quarantined")
+        return sorted(each for (each,) in breaches | self.gathered("incidents", "SELECT episode_id FROM part"))
 
     def conceal_quarantined(self) -> None:
         """Leave those episodes' content out of the tables from now on."""
-        if not (episode_ids := self.quarantined()):
+        if self._concealed or not (episode_ids := self.quarantined()):
             return
-        streams = self.tuples("SELECT stream_id FROM stored_annotations WHERE episode_id IN ?", episode_ids)
-        theirs = f"IN ({', '.join(map(quoted, [*episode_ids, *(each for (each,) in streams)]))})"
-        for name in ("events", "episodes", *TEXT_TABLES):
-            self._unbound.pop(stored := stored_name(name), None)
-            rows = self._relation(self._tables[stored])
-            if name == "episodes":
-                blanked = (f"if(episode_id {theirs}, NULL, {each}) AS {each}" for each in _CONTENT_COLUMNS)
-                rows = rows.project(f"* REPLACE ({', '.join(blanked)})")
-            else:
-                rows = rows.filter(f"{'stream_id' if name == 'events' else 'episode_id'} NOT {theirs}")
-            self.connection.register(stored, rows)
+        streams = self.gathered("stored_annotations", "SELECT stream_id FROM part WHERE episode_id IN ?", episode_ids)
+        self._concealed = f"IN ({', '.join(map(quoted, [*episode_ids, *(each for (each,) in streams)]))})"
+        for name, table in self._tables.items():
+            if name not in self._unbound and table.name in ("events", "episodes", *TEXT_TABLES):
+                self._outlast(partial(self._bind_one, name, table))
 
     @contextmanager
     def time_limit(self, seconds: float) -> Iterator[None]:
@@ -226,13 +238,22 @@ class Snapshot:
 
     def _bind_one(self, name: str, source: Table | str) -> None:
         if isinstance(source, Table):
-            self.connection.register(name, self._relation(source))
+            self.connection.register(name, self._shown(source))
         else:
             self._bind(" ".join(_READ_BY_VIEW.findall(source)))
             self.connection.execute(f"CREATE TEMP VIEW {name} AS {source}")
 
-    def _relation(self, table: Table) -> duckdb.DuckDBPyRelation:
-        if not (files := table.files()):
+    def _shown(self, table: Table) -> duckdb.DuckDBPyRelation:
+        rows, theirs = self._relation(table), self._concealed
+        if theirs and table.name == "episodes":
+            blanked = (f"if(episode_id {theirs}, NULL, {each}) AS {each}" for each in _CONTENT_COLUMNS)
+            return rows.project(f"* REPLACE ({', '.join(blanked)})")
+        if theirs and table.name in ("events", *TEXT_TABLES):
+            return rows.filter(f"{'stream_id' if table.name == 'events' else 'episode_id'} NOT {theirs}")
+        return rows
+
+    def _relation(self, table: Table, only: Sequence[str] = ()) -> duckdb.DuckDBPyRelation:
+        if not (files := only or table.files()):
             return self.connection.from_arrow(SCHEMAS[table.name].empty_table())
         if not isinstance(table.storage, Folder):
             # DuckDB would have to download an extension to read from S3.
@@ -278,20 +299,21 @@ class _Database:
 
 
 _shared_database, _last_confined_database = cache(_Database), lru_cache(maxsize=1)(_Database)
-_idle: dict[object, _Database] = {}
+_idle: dict[bool, tuple[object, _Database]] = {}
+"""By whether it is confined."""
+_gathered = Recent[object, tuple[frozenset[str], frozenset[tuple[Any, ...]]]](300_000)
 
 
 @contextmanager
 def _database_of_its_own(files: tuple[str, ...] | None, memory: str) -> Iterator[_Database]:
-    """A limit on memory holds for a whole database. The last confined one that ended well serves the next page too."""
+    """A limit on memory holds for a whole database. The last one that ended well serves the next page too."""
     with ExitStack() as closing:
-        database = _idle.pop((files, memory), None) or _Database(files, memory)
+        made_for, database = _idle.pop(files is not None, (None, None))
+        database = database if database and made_for == (files, memory) else _Database(files, memory)
         closing.callback(database.close)
         yield database
-        if files is not None:
-            closing.pop_all()
-            _idle.clear()
-            _idle[files, memory] = database
+        closing.pop_all()
+        _idle[files is not None] = (files, memory), database
 
 
 def _words(query: str) -> set[str]:

@@ -8,12 +8,12 @@ from tracelake.lakehouse.schemas import SCHEMAS
 
 _TEXT = Path(__file__).with_name("views.sql").read_text()
 _DEFINITIONS = dict(re.findall(r"^CREATE VIEW (\w+) AS\n(.*?);$", _TEXT, re.DOTALL | re.MULTILINE))
-_DUCKDB = {"again": "UNION", "deep": "", "unnest": "unnest"}
+_DUCKDB = {"again": "UNION", "deep": "", "once": "MATERIALIZED", "unnest": "unnest"}
 _DUCKDB |= {"slice": "list_slice", "repeat": "repeat", "false": "[false]"}
 VIEWS = {name: select.format_map(_DUCKDB) for name, select in _DEFINITIONS.items()}
 """For DuckDB, each after those that it reads."""
 # Spark's recursion has only UNION ALL, and stops at 100 levels unless it is told otherwise.
-_SPARK = {"again": "UNION ALL", "deep": "MAX RECURSION LEVEL 1000000", "unnest": "explode"}
+_SPARK = {"again": "UNION ALL", "deep": "MAX RECURSION LEVEL 1000000", "once": "", "unnest": "explode"}
 _SPARK |= {"slice": "slice", "repeat": "array_repeat", "false": "false"}
 
 

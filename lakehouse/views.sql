@@ -165,6 +165,7 @@ CREATE VIEW tainted_policies AS
 WITH RECURSIVE used AS (
     -- An episode whose key was revoked has left `episodes`, but not the weights.
     SELECT s.*, e.task_id FROM samples s LEFT JOIN stored_episodes e USING (episode_id)
+    WHERE s.policy_version IN (SELECT policy_version FROM stored_samples SEMI JOIN withdrawals USING (episode_id))
 ), spoiled AS (
     SELECT * FROM used WHERE episode_id IN (SELECT episode_id FROM withdrawals)
 ), compared AS (
@@ -172,6 +173,8 @@ WITH RECURSIVE used AS (
     SELECT used.episode_id, used.baseline_mean FROM used JOIN spoiled USING (policy_version, baseline_mean)
     WHERE (spoiled.task_id IS NULL OR spoiled.task_id = used.task_id)
         AND used.episode_id NOT IN (SELECT episode_id FROM withdrawals)
+), edges AS {once} (
+    SELECT * FROM influences
 ), walk (policy_version, way) {deep} AS (
     (
         SELECT policy_version, if(learning_rate = 0, 'critic', 'direct') FROM spoiled JOIN updates USING (policy_version)
@@ -179,7 +182,7 @@ WITH RECURSIVE used AS (
         SELECT policy_version, 'baseline' FROM samples JOIN compared USING (episode_id, baseline_mean)
     )
     {again}
-    SELECT DISTINCT influences.policy_version, influences.way FROM walk JOIN influences ON source = walk.policy_version
+    SELECT DISTINCT edges.policy_version, edges.way FROM walk JOIN edges ON source = walk.policy_version
 )
 SELECT policy_version, run_id, step, stage, array_sort(array_agg(DISTINCT way)) AS ways
 FROM walk JOIN policies USING (policy_version) GROUP BY ALL;

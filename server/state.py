@@ -31,9 +31,14 @@ class AppState:
     _queries: BoundedSemaphore = field(default_factory=lambda: BoundedSemaphore(2))
 
     @contextmanager
-    def tables(self) -> Iterator[Snapshot]:
-        """As the log stands now, under the limits on time and memory."""
-        with self.lake.snapshot(memory="1GB") as snapshot, snapshot.time_limit(self.query_seconds):
+    def tables(self, *, confined: bool = False) -> Iterator[Snapshot]:
+        """As the log stands now, under the limits on time and memory.
+
+        A user's SQL needs a `confined` one. That is slower, since its database starts anew whenever a file is added.
+        """
+        tables, lost = self.lake.tables_now(), self.lake.lost_runs.among
+        snapshot = Snapshot(tables, views=True, confined=confined, memory="1GB", lost_runs=lost)
+        with snapshot, snapshot.time_limit(self.query_seconds):
             yield snapshot
 
     @contextmanager
@@ -47,7 +52,7 @@ class AppState:
         if not self._queries.acquire(timeout=self.query_seconds):
             raise BadInput("SQL: other queries are still running; try again")
         try:
-            with self.tables() as snapshot:
+            with self.tables(confined=True) as snapshot:
                 if not reveal:
                     snapshot.conceal_quarantined()
                 yield snapshot

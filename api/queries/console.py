@@ -18,8 +18,11 @@ EXAMPLES = {
     "Cost by model": "SELECT model, count(*) AS turns, count(cost) AS priced, sum(cost) AS dollars\n"
     "FROM turns GROUP BY model ORDER BY dollars DESC",
 }
+_columns: dict[str, list[tuple[str, str]]] = {}
 
 
 def schema(snapshot: Snapshot) -> dict[str, list[tuple[str, str]]]:
-    names = sorted({*SCHEMAS, *VIEWS})
-    return {name: [(row[0], row[1]) for row in snapshot.tuples(f"DESCRIBE {name}")] for name in names}
+    """It is the same for every home, and slow to work out."""
+    for name in sorted({*SCHEMAS, *VIEWS} - _columns.keys()):
+        _columns[name] = [(row[0], row[1]) for row in snapshot.tuples(f"DESCRIBE {name}")]
+    return dict(sorted(_columns.items()))

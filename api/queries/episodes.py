@@ -1,6 +1,8 @@
 """Finding episodes, and reading one."""
 
+import json
 from datetime import UTC, datetime
+from itertools import product
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
@@ -16,7 +18,7 @@ from tracelake.lakehouse.reading import EventReader
 from tracelake.replay.final_diff import final_diff
 from tracelake.replay.sources import Sources
 from tracelake.stream.chain import chain_so_far
-from tracelake.stream.episode_events import EpisodeEnded
+from tracelake.stream.episode_events import FOREIGN_SOURCES, EpisodeEnded
 from tracelake.stream.episode_record import EpisodeRecord
 
 RESULTS = {
@@ -78,7 +80,7 @@ def episodes(snapshot: Snapshot, filters: Filters) -> Row:
     if filters.calls:
         conditions.append(f"episode_id IN (SELECT episode_id FROM stored_steps WHERE {CALLS[filters.calls]})")
     if filters.text.strip():
-        snapshot.list_as("mentioning", {*mentioning(snapshot, filters.text)}.difference(hidden))
+        snapshot.list_as("mentioning", mentioning(snapshot, filters.text).difference(hidden))
         conditions.append("episode_id IN (FROM mentioning)")
     if filters.where.strip():
         # An error message may quote the value that caused it.
@@ -93,9 +95,12 @@ def episodes(snapshot: Snapshot, filters: Filters) -> Row:
     window = (
         f"ORDER BY {_ORDERS[filters.order]}, episode_id LIMIT {filters.size} OFFSET {(filters.page - 1) * filters.size}"
     )
-    listed = described(snapshot, snapshot.rows(f"SELECT {LISTED} {matching} {window}", *chosen.values()), hidden)
+    # The ids first, since sorting whole rows is slow for a late page.
+    ids = [each for (each,) in snapshot.tuples(f"SELECT episode_id {matching} {window}", *chosen.values())]
+    query = f"SELECT {LISTED} FROM episodes WHERE episode_id IN $1 ORDER BY list_position($1, episode_id)"
+    listed = described(snapshot, snapshot.rows(query, ids), hidden) if ids else []
     if filters.text.strip():
-        hits = search_among(snapshot, filters.text, [each["episode_id"] for each in listed])
+        hits = search_among(snapshot, filters.text, ids)
         by_id = {each["episode_id"]: each for each in hits}
         listed = [each | by_id[each["episode_id"]] for each in listed]
     return totals | {"episodes": listed}
@@ -116,28 +121,40 @@ def described(snapshot: Snapshot, rows: list[Row], hidden: list[str]) -> list[Ro
 
 def choices(snapshot: Snapshot) -> dict[str, list[str]]:
     """What each filter can be set to."""
-    selects = [f"SELECT DISTINCT '{name}', {column} FROM episodes" for name, column in FACETS.items()]
-    selects.append("SELECT DISTINCT 'tag', unnest(tags) FROM stored_episodes")
-    selects.append("""SELECT DISTINCT 'annotation', unnest([name, name || '=' || text]) FROM annotations
-                      WHERE episode_id NOT IN (FROM hidden)""")
-    snapshot.list_as("hidden", snapshot.quarantined())
-    found: dict[str, list[str]] = {name: [] for name in (*FACETS, "tag", "annotation")}
-    for name, value in snapshot.tuples(f"{' UNION ALL '.join(selects)} ORDER BY 2"):
-        if value and len(found[name]) < _MAX_CHOICES:
-            found[name].append(value)
-    found["annotation"].insert(0, NOT_ANNOTATED)
-    return {"result": [*RESULTS], "calls": [*CALLS]} | found
+    hidden, pairs = ["", *snapshot.quarantined()], set[tuple[str, str]]()
+    scores = f"if(source IN {FOREIGN_SOURCES} AND episode_id NOT IN ?, [c.name FOR c IN checks], [])"
+    query = f"SELECT DISTINCT {', '.join(FACETS.values())}, to_json(tags), to_json({scores}) FROM part"
+    for *values, tags, names in snapshot.gathered("stored_episodes", query, hidden):
+        pairs.update(zip(FACETS, values, strict=True))
+        pairs.update(product(["tag"], json.loads(tags or "[]")), product(["annotation"], json.loads(names or "[]")))
+    for labels in snapshot.gathered("labels", "SELECT DISTINCT dataset, split FROM part"):
+        pairs.update(zip(("dataset", "split"), labels, strict=True))
+    query = """SELECT DISTINCT 'annotation', unnest([name, name || '=' || text]) FROM annotations
+               WHERE kind <> 'source' AND episode_id NOT IN ?"""
+    found: dict[str, list[str]] = {name: [] for name in (*FACETS, "tag")} | {"annotation": [NOT_ANNOTATED]}
+    for name, value in sorted(each for each in pairs.union(snapshot.tuples(query, hidden)) if each[1]):
+        found[name].append(value)
+    return {"result": [*RESULTS], "calls": [*CALLS]} | {name: each[:_MAX_CHOICES] for name, each in found.items()}
 
 
 def running(reader: EventReader, snapshot: Snapshot, run_id: str = "") -> list[Row]:
     """Those that began lately, have not ended, and are not lost."""
-    trust = reader.home.trust
+    trust, since = reader.home.trust, datetime.now(UTC) - SILENT_FOR
+    unpaired = """SELECT stream_id, bool_and(seq = 0) FROM part
+                  WHERE type IN ('episode.started', 'episode.ended') AND time > ?
+                  GROUP BY stream_id HAVING bool_and(seq = 0) = bool_or(seq = 0)"""
+    # To the hour, so that it stays the same question for a while.
+    ends = snapshot.gathered("events", unpaired, since.replace(minute=0, second=0, microsecond=0))
+    if not (begun := [name for name, is_start in ends if is_start and (name, False) not in ends]):
+        return []
     signers = [key for key in (*(each.public for each in trust.key), *trust.joined) if trust.allows(key, "worker")]
     query = f"""SELECT stream_id AS episode_id, run_id, time FROM events
                 WHERE type = 'episode.started' AND time > $1 AND signer IN $2 AND salt IS NOT NULL
-                    AND ($3 = '' OR run_id = $3) AND stream_id NOT IN (SELECT episode_id FROM stored_episodes)
+                    AND ($3 = '' OR run_id = $3) AND stream_id IN (FROM begun)
+                    AND stream_id NOT IN (SELECT episode_id FROM stored_episodes SEMI JOIN begun ON name = episode_id)
                 ORDER BY time DESC LIMIT {10 * _MAX_RUNNING}"""
-    unended = snapshot.rows(query, datetime.now(UTC) - SILENT_FOR, [*signers, ""], run_id)
+    snapshot.list_as("begun", begun)
+    unended = snapshot.rows(query, since, [*signers, ""], run_id)
     lost = lost_episodes(reader, snapshot, unended)
     return [each for each in unended if each["episode_id"] not in lost][:_MAX_RUNNING]
 

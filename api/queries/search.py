@@ -8,6 +8,12 @@ from tracelake.lakehouse.query import Row, Snapshot
 
 MAX_CHARS = 1000
 _CHARS_BEFORE, _CHARS_AFTER = 30, 50
+_TEXTS = {
+    "stored_other_messages": ["text"],
+    "stored_turns": ["text", "reasoning"],
+    "stored_steps": ["tool || ' ' || arguments", "observation"],
+}
+"""What the view `messages` is made of."""
 _FOUND = f"""
     WITH hits AS (
         SELECT episode_id, count(*) AS matches, min(position) AS position, arg_min(role, position) AS role,
@@ -32,9 +38,14 @@ def search_among(snapshot: Snapshot, text: str, episode_ids: list[str] | None, l
     return snapshot.rows(_FOUND.format(among=among, limit=f"LIMIT {limit:d}" if limit else ""), _pattern(text))
 
 
-def mentioning(snapshot: Snapshot, text: str) -> list[str]:
-    query = "SELECT DISTINCT episode_id FROM messages WHERE regexp_matches(text, ?, 'i')"
-    return [episode_id for (episode_id,) in snapshot.tuples(query, _pattern(text))]
+def mentioning(snapshot: Snapshot, text: str) -> set[str]:
+    """The same episodes as `search` finds, also the quarantined. Asked again, it reads only what is new."""
+    found = set[str]()
+    for table, texts in _TEXTS.items():
+        matches = " OR ".join(f"regexp_matches({each}, $1, 'i')" for each in texts)
+        rows = snapshot.gathered(table, f"SELECT DISTINCT episode_id FROM part WHERE {matches}", _pattern(text))
+        found.update(episode_id for (episode_id,) in rows)
+    return found
 
 
 def spellings(text: str) -> list[str]:

@@ -22,7 +22,7 @@ _TURNS_A_PAGE = 200
 @router.get("/episodes")
 def episodes_page(request: Request, state: State, filters: Annotated[episodes.Filters, Query()]) -> Response:
     found: Row = {"total": 0, "success_rate": None, "episodes": [], "error": None}
-    with state.tables() as snapshot:
+    with state.tables(confined=bool(filters.where)) as snapshot:
         more = {
             "choices": episodes.choices(snapshot),
             "running": episodes.running(state.lake.reader, snapshot, filters.run),

@@ -107,6 +107,18 @@ def test_the_list_names_filters_and_highlights(site):
     assert "1 match " in words(site, "/episodes?text=needle")
 
 
+def test_the_list_finds_what_search_does_also_in_episodes_that_came_since(site):
+    texts = ("which+PORT", "bash+{", "cat+x", "sshd_", "port+22", "pondering")
+    assert [len(listed(site, f"text={each}")) for each in texts] == [1, 1, 1, 1, 0, 0]
+    later = chat(task_id="later")
+    later["messages"][-1]["reasoning"] = "Pondering."
+    import_records(open_lake(site.home), later, dataset="later")
+    for text in texts:
+        found = [each["episode_id"] for each in site.json(f"/api/search?q={text}")["episodes"]]
+        assert found and listed(site, f"text={text}") == found
+    assert b'value="later"' in site.ask("/episodes").body
+
+
 def test_a_zero_reward_leads_to_its_cause(site):
     assert f'{site.ids["denied"]}#cause">went outside its scope'.encode() in site.ask("/episodes").body
     assert "The gate denied step 2" in words(site, f"/episodes/{site.ids['denied']}", "cause")
@@ -159,11 +171,11 @@ def test_a_wide_result_shows_fewer_rows_and_says_so(site):
 
 
 def test_an_incident_hides_an_episodes_name_excerpt_and_turns_in_its_group(site):
-    [imported] = listed(site, "format=openai_chat")
+    [imported] = listed(site, "text=needle")
     for episode_id in (imported, site.ids["denied"]):
         about = {"incident_id": episode_id, "episode_id": episode_id, "environment": "toy", "reason": "r"}
         site.home.record_decision(control.IncidentOpened(**about))
     assert ASKED not in words(site, "/episodes") + words(site, f"/episodes/{imported}")
-    assert listed(site, "text=needle") == []
+    assert listed(site, "text=needle") == [] and site.ask("/api/sql?q=FROM+part").status == 400
     for path in (f"/groups?id=g&b={site.ids['denied']}", "/api/groups?id=g"):
         assert b"elsewhere" not in site.ask(path).body
