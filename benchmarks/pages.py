@@ -25,6 +25,7 @@ from support.our_store import command
 
 from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.upkeep.maintenance import keep_up
 from tracelake.stream.home import Home
 
 AIM_MS = 300
@@ -94,6 +95,8 @@ if __name__ == "__main__":
         if not (lake := open_lake(home)).length:
             common.note("building the home")
             Builder(lake).build(chosen.episodes)
+        # Or the server would begin with a clean-up that is due.
+        keep_up(lake)
         [sizes] = lake.query("SELECT count(*) AS episodes, (SELECT count(*) FROM events) AS events FROM episodes")
         assert sizes["episodes"] >= chosen.episodes, f"{home.path} holds too few episodes; delete it"
         paths, figures = {name: path for name, path in pages(lake).items() if chosen.only in name}, {}

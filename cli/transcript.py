@@ -67,6 +67,6 @@ def print_annotation(label: str, annotation: Mapping[str, Any]) -> None:
 def _block(label: str, text: str | None) -> None:
     """Later lines are indented past the label, so that no text can pose as a line of the transcript."""
     if text:
-        more = len(text) - _MAX_SHOWN_CHARS
-        text = f"{text[:_MAX_SHOWN_CHARS]}\n[{more} more characters; --json has them]" if more > 0 else text
+        more, half = len(text) - _MAX_SHOWN_CHARS, _MAX_SHOWN_CHARS // 2
+        text = f"{text[:half]}\n[{more} more characters; --json has them]\n{text[-half:]}" if more > 0 else text
         say(f"{label}: {textwrap.indent(text, ' ' * (len(label) + 2)).lstrip(' ')}")

@@ -97,10 +97,12 @@ class ServedLake(Lake):
     def __init__(self, home: Home, materializer: BackgroundMaterializer) -> None:
         super().__init__(home, read_episode)
         self.materializer = materializer
+        self.is_behind = False
+        """Whether the last read gave up waiting for it."""
 
     def refresh(self, *, events_only: bool = False) -> None:
         self.home.reload()
-        self.materializer.freshen()
+        self.is_behind = not self.materializer.freshen()
 
     def finish_building(self) -> None:
         """A round ends only when the tables are whole."""

@@ -41,6 +41,7 @@ def page(request: Request, template: str, status: int = 200, **values: Any) -> R
         "here": here,
         "omissions": [*(state.omissions() if is_answer else ()), *([f"Ignored {unknown}."] if unknown else ())],
         "trouble": is_answer and state.materializer.trouble,
+        "is_behind": is_answer and state.lake.is_behind,
         "is_answer": is_answer,
         "can_refresh": is_answer and request.method == "GET",
         "can_sign_out": state.token is not None and template != "login",

@@ -9,7 +9,7 @@ import typer
 from tracelake.cli.options import WHERE, Common
 from tracelake.cli.printing import print_json, print_json_list, print_table, say
 from tracelake.cli.transcript import print_annotation, print_opinion, print_transcript
-from tracelake.core.display import note, write_csv
+from tracelake.core.display import counted, note, write_csv
 from tracelake.core.errors import BadInput
 
 _MAX_TABLE_ROWS = 1000
@@ -47,7 +47,7 @@ def search(
     if found:
         print_table([*found[0]], ([*row.values()] for row in found[:_MAX_TABLE_ROWS]))
     more = f" The newest {_MAX_TABLE_ROWS} are shown; --json gives all." if found[_MAX_TABLE_ROWS:] else ""
-    note(f"{len(found)} episodes mention it.{more}")
+    note(f"{counted(len(found), 'episode mentions', 'episodes mention')} it.{more}")
 
 
 def show(

@@ -20,10 +20,12 @@ _MAX_ROWS, _MAX_CELLS, _MAX_CHARS, _MAX_CELL_CHARS = 1000, 6000, 400_000, 1000
 @router.api_route("/sql", methods=["GET", "POST"])
 def sql_page(request: Request, state: State, q: str = "") -> Response:
     """As with an episode, it takes a POST to see quarantined content."""
-    reveal, began = request.method == "POST", time.perf_counter()
     # A browser sends every line break of a form as CRLF, also inside a string.
     q = q.replace("\r\n", "\n")
     found: dict[str, Any] = {"columns": [], "rows": [], "error": None}
+    with state.tables() as snapshot:
+        found |= {"schema": console.schema(snapshot), "quarantined": len(snapshot.quarantined())}
+    reveal, began = request.method == "POST", time.perf_counter()
     if q.strip():
         try:
             with state.results(q, reveal=reveal) as (columns, rows):
@@ -31,8 +33,6 @@ def sql_page(request: Request, state: State, q: str = "") -> Response:
         except BadInput as error:
             found["error"] = str(error)
     found |= {"seconds": time.perf_counter() - began, "limit": state.query_seconds}
-    with state.tables() as snapshot:
-        found |= {"schema": console.schema(snapshot), "quarantined": len(snapshot.quarantined())}
     return page(request, "sql", 200, query=q, reveal=reveal, examples=console.EXAMPLES, **found)
 
 

@@ -57,15 +57,17 @@ function keepFresh(main, indicator) {
   let isStale = false;
   let isFetching = false;
   let failure = null;
+  const isBehind = () => "behind" in main.dataset;
 
   function show() {
     const since = `as of ${main.dataset.drawn}`;
     const [state, text] =
       !main.dataset.drawn ? ["", ""]
       : failure === 401 ? ["off", `signed out, ${since}`]
-      : !main.dataset.live ? ["", since]
-      : failure || source?.readyState !== EventSource.OPEN ? [failure ? "off" : "", `${failure ? "not updating" : "connecting"}, ${since}`]
-      : "behind" in main.dataset ? ["off", "behind the log"]
+      : !main.dataset.live ? (isBehind() ? ["off", `behind the log, ${since}`] : ["", since])
+      : failure ? ["off", `not updating, ${since}`]
+      : source?.readyState !== EventSource.OPEN ? ["", `connecting, ${since}`]
+      : isBehind() ? ["off", "behind the log"]
       : isHolding ? ["held", "paused while you are in the list; Esc shows what is new"]
       : ["on", "live"];
     if (indicator.textContent === text) return;
@@ -100,6 +102,7 @@ function keepFresh(main, indicator) {
       isStale = false;
       const began = performance.now();
       await draw();
+      isStale ||= isBehind();
       // A slow page is asked for less often.
       await new Promise((go) => setTimeout(go, Math.max(PACE_MS, 3 * (performance.now() - began))));
     }
