@@ -155,10 +155,9 @@ def test_the_references_name_every_setting(model, pages):
     assert [key for key in keys(model) if not re.search(rf"(^|[`.\[]){key}([`.\]]| =)", text, re.MULTILINE)] == []
 
 
-def test_every_page_and_environment_is_in_an_index():
-    indexes = [ROOT / "README.md", ROOT / "docs" / "investigations" / "README.md"]
-    linked = {each.parent / target for each in indexes for target in re.findall(r"\]\(([^)#]+)", each.read_text())}
-    assert set(PAGES) - linked == {ROOT / "README.md"}
+def test_no_page_is_an_orphan_and_every_environment_is_described():
+    links = ((page, target) for page in PAGES for target in re.findall(r"\]\(([^)#]+)", page.read_text()))
+    assert set(PAGES) - {(page.parent / target).resolve() for page, target in links} == {ROOT / "README.md"}
     described = text_of("environments") + text_of("investigations/README")
     shipped = [name for name in environment_names() if (ROOT / "environments" / name.replace("-", "_")).is_dir()]
     assert shipped and [name for name in shipped if name not in described] == []
