@@ -44,15 +44,14 @@ class KafkaLog(Log):
         self._outlast = partial(outages.outlast, "Kafka")
         self._address, self._topic, self._settings = address, topic, settings
         self._connection = _connection(address, settings, folder)
-        self._clients = ExitStack()
+        self._clients, self._askers = ExitStack(), ExitStack()
         self._reading, self._replacing = threading.RLock(), threading.Lock()
         self._producer: Any = None
         self._outlast(self._connect)
 
     def _connect(self) -> None:
         try:
-            with self._guarded():
-                self._admin = self._clients.enter_context(KafkaAdminClient(**self._connection))
+            with self._asking():
                 self._ensure_topic(self._topic)
                 self.name = self._identity(self._describe(self._topic))
         except BaseException:
@@ -75,7 +74,7 @@ class KafkaLog(Log):
         return self._outlast(self._bounds)
 
     def _bounds(self) -> dict[int, range]:
-        with self._reading, self._guarded():
+        with self._asking():
             description = self._describe(self._topic)
             if self._identity(description) != self.name:
                 raise LogGap(f"Kafka topic {self._topic} was deleted and made again while in use")
@@ -86,7 +85,7 @@ class KafkaLog(Log):
 
     def stamp_arrivals(self) -> None:
         if self._settings.create_topics and not self._is_stamped():
-            with self._guarded():
+            with self._asking():
                 self._admin.alter_configs([ConfigResource("TOPIC", self._topic, dict(STAMPED))])
 
     def offsets_at(self, time: datetime) -> dict[int, int]:
@@ -94,7 +93,7 @@ class KafkaLog(Log):
             cause = "keeps the times that writers give, as its message.timestamp.type is not LogAppendTime"
             raise BadInput(f"--since: {self._topic} {cause}; leave the option out, and `withdraw` what you doubt")
         bounds, wanted = self.bounds(), max(0, int(time.timestamp() * 1000))
-        with self._reading, self._guarded():
+        with self._asking():
             parts = {TopicPartition(self._topic, partition): wanted for partition in bounds}
             found = self._consumer.offsets_for_times(parts, self._timeout_ms)
         cut = {part.partition: first.offset if first else bounds[part.partition].stop for part, first in found.items()}
@@ -105,7 +104,7 @@ class KafkaLog(Log):
         """By topic: what in its settings could lose an event or an order."""
         found = {}
         for topic in (self._topic, f"{self._prefix}.tasks", f"{self._prefix}.heartbeats"):
-            with self._guarded(), suppress(UnknownTopicOrPartitionError):
+            with self._asking(), suppress(UnknownTopicOrPartitionError):
                 replicas = min(len(each["replica_nodes"]) for each in self._describe(topic)["partitions"])
                 is_events = topic == self._topic
                 found[topic] = config_faults(
@@ -125,7 +124,7 @@ class KafkaLog(Log):
         return STAMPED.items() <= self._configs(self._topic).items()
 
     def _configs(self, topic: str) -> dict[str, str]:
-        with self._guarded():
+        with self._asking():
             described = self._admin.describe_configs([ConfigResource("TOPIC", topic)], config_filter="all")
         return {name: each["value"] for name, each in described["topic"][topic].items()}
 
@@ -139,12 +138,13 @@ class KafkaLog(Log):
                 place = f"Kafka topic {self._topic}, partition {partition}"
                 raise LogGap(f"{place} holds offsets {held.start} to {held.stop}, but {offset} is needed next")
         behind = [partition for partition, offset in start.items() if offset < bounds[partition].stop]
-        with self._reading, self._guarded():
+        with self._asking():
             ends = {TopicPartition(self._topic, partition): bounds[partition].stop for partition in behind}
             return self._fetch(start, ends, limit) if ends else Batch([], start)
 
     def close(self) -> None:
         self._retire(self._producer)
+        self._drop_askers()
         self._clients.close()
 
     def _send(self, messages: Sequence[dict[str, Any]]) -> None:
@@ -189,7 +189,7 @@ class KafkaLog(Log):
     @cached_property
     def _task_topic(self) -> str:
         topic = f"{self._prefix}.tasks"
-        self._outlast(self._guarded()(partial(self._ensure_topic, topic)))
+        self._outlast(self._asking()(partial(self._ensure_topic, topic)))
         return topic
 
     @property
@@ -228,6 +228,10 @@ class KafkaLog(Log):
         )
 
     @cached_property
+    def _admin(self) -> Any:
+        return self._askers.enter_context(KafkaAdminClient(**self._connection))
+
+    @cached_property
     def _consumer(self) -> Any:
         consumer = KafkaConsumer(
             **self._connection,
@@ -236,7 +240,7 @@ class KafkaLog(Log):
             allow_auto_create_topics=False,
             fetch_max_wait_ms=10,
         )
-        self._clients.callback(consumer.close, autocommit=False, timeout_ms=1000)
+        self._askers.callback(consumer.close, autocommit=False, timeout_ms=1000)
         return consumer
 
     @property
@@ -274,6 +278,23 @@ class KafkaLog(Log):
         return f"kafka-{self._topic}-{description.get('topic_id')}"
 
     @contextmanager
+    def _asking(self) -> Iterator[None]:
+        """Around the consumer and the admin client. One that failed may go on asking a broker that leads no more."""
+        with self._reading:
+            try:
+                with self._guarded():
+                    yield
+            except LogUnavailable:
+                self._drop_askers()
+                raise
+
+    def _drop_askers(self) -> None:
+        for name in ("_admin", "_consumer"):
+            vars(self).pop(name, None)
+        with suppress(KafkaError, OSError):
+            self._askers.close()
+
+    @contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
             yield
@@ -300,6 +321,8 @@ def _connection(address: str, settings: KafkaSettings, folder: Path) -> dict[str
         "bootstrap_timeout_ms": 1000 * min(settings.timeout_seconds, 10),
         "request_timeout_ms": 1000 * settings.timeout_seconds,
         "reconnect_backoff_max_ms": 1000,
+        # The client does not always notice by itself that a partition has another leader.
+        "metadata_max_age_ms": 1000 * settings.timeout_seconds,
         "security_protocol": settings.security_protocol,
         "sasl_mechanism": settings.sasl_mechanism,
         "sasl_plain_username": settings.username,
