@@ -12,6 +12,9 @@ from tracelake.api.traces import StrPath
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.files import read_toml, validated
 from tracelake.evaluation.baselines import retention
+from tracelake.evaluation.release import decide, last_decision, recheck
+from tracelake.evaluation.release_limits import Thresholds, lifted
+from tracelake.evaluation.release_state import causes, next_steps
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row
 from tracelake.policy.config import endpoint_named, require_learner
@@ -20,7 +23,7 @@ from tracelake.rollout.agents.endpoint import EndpointAgent
 from tracelake.rollout.context import EpisodeContext
 from tracelake.rollout.gateway.agent import driven_by, open_program
 from tracelake.rollout.gateway.programs import AgentFunction
-from tracelake.stream.control_events import PublishedPolicy
+from tracelake.stream.control_events import PublishedPolicy, ReleaseDecided
 from tracelake.training.collection import Collected, Collection
 from tracelake.training.config import ExperimentConfig
 from tracelake.training.config_files import applied, changed
@@ -103,24 +106,18 @@ class Evaluations(Harness):
         """Decide, and sign, whether it may ship. `thresholds` is a file, by default the home's release.toml."""
         with self._writing() as lake:
             published = _own_policy(lake, policy)
-            from tracelake.evaluation.release import Thresholds, decide
-
             file = Path(thresholds or self.home.path / "release.toml")
             values = applied(read_toml(file) if thresholds or file.exists() else {}, [*settings, overrides])
             limits = validated(Thresholds, values, changed(file, settings) if not overrides else "the thresholds")
             decision = decide(lake, published, limits, self._sources())
-        return Release(published.policy_version, decision.granted, list(decision.reasons), decision)
+            return _explained(lake, published, list(decision.reasons), decision)
 
     def check_release(self, policy: str) -> Release:
         """Whether it may still ship, under the thresholds that it was released with."""
         with self._writing() as lake:
             published = _own_policy(lake, policy)
-            from tracelake.evaluation.release import last_decision, recheck
-
             reasons = recheck(lake, published, self._sources())
-            return Release(
-                published.policy_version, not reasons, reasons, last_decision(lake, published.policy_version)
-            )
+            return _explained(lake, published, reasons, last_decision(lake, published.policy_version))
 
     def _playing(
         self, env: object, evaluation: dict[str, Any], agent: object, command: str | None, mounts: Sequence[StrPath]
@@ -132,6 +129,16 @@ class Evaluations(Harness):
         if agent is not None or command is not None or mounts:
             given |= {"agent": agent, "agent_command": command, "agent_mounts": mounts}
         return self._with_names(given)
+
+
+def _explained(lake: Lake, policy: PublishedPolicy, reasons: list[str], decision: ReleaseDecided | None) -> Release:
+    result = Release(policy.policy_version, not reasons, reasons, decision)
+    if decision:
+        result.lifted.extend(lifted(decision.thresholds).values())
+        with lake.snapshot() as snapshot:
+            result.causes.extend(causes(snapshot, decision.release_id))
+            result.next_steps.extend(next_steps(lake.home, snapshot, policy.policy_version))
+    return result
 
 
 def _teacher(lake: Lake, name: str, config: ExperimentConfig) -> ChatAgent[Any]:

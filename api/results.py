@@ -54,3 +54,9 @@ class Release:
     released: bool
     reasons: list[str]
     decision: ReleaseDecided | None = field(repr=False)
+    lifted: list[str] = field(default_factory=list)
+    """The thresholds that ask less than their defaults."""
+    causes: list[str] = field(default_factory=list)
+    """The withdrawals and re-scores that have touched it."""
+    next_steps: list[str] = field(default_factory=list)
+    """Commands."""

@@ -80,10 +80,10 @@ def lost_episodes(reader: EventReader, snapshot: Snapshot, unended: Sequence[Row
     return lost
 
 
-def way_on(run: Row, home_option: str) -> str | None:
+def way_on(run: Row) -> str | None:
     """The command that goes on with a run that stopped. An evaluation has none."""
     is_stopped = run["status"] in ("lost", "failed") and run["kind"] == "training"
-    return f"tracelake resume {shlex.quote(run['run_id'])}{home_option}" if is_stopped else None
+    return f"tracelake resume {shlex.quote(run['run_id'])}" if is_stopped else None
 
 
 def _is_unheld(home: Home, run_id: str) -> bool:

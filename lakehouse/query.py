@@ -83,6 +83,10 @@ class Snapshot:
             self._unbound[name] = VIEWS[name]
         self.connection.register(table, pa.Table.from_pylist(rows, SCHEMAS[table]))
 
+    def files_of(self, *tables: str) -> tuple[str, ...]:
+        """While they are the same, so are those stored tables' rows."""
+        return tuple(file for name in tables for file in self._tables[name].files())
+
     def list_as(self, name: str, texts: Collection[str]) -> None:
         """For `IN (FROM name)`, which unlike a parameter is quick with any number of them."""
         self.connection.register(name, pa.table({"name": pa.array(list(texts), pa.string())}))

@@ -193,6 +193,7 @@ SELECT *, CASE
     WHEN policy_version IN (SELECT policy_version FROM tainted_policies) THEN 'void'
     WHEN EXISTS (SELECT 1 FROM withdrawals WHERE array_contains(episode_ids, episode_id)) THEN 'void'
     WHEN number < max(number) OVER (PARTITION BY policy_version) THEN 'superseded'
+    WHEN EXISTS (SELECT 1 FROM incidents WHERE incidents.status = 'open') THEN 'held'
     WHEN EXISTS (
         SELECT 1 FROM rescores r WHERE r.time > stored_releases.time AND array_contains(episode_ids, r.episode_id)
     ) THEN 'rescored'

@@ -44,6 +44,12 @@ class CheckpointFiles:
     def exists(self, path: str) -> bool:
         return (self.root / path).is_dir() or bool(self._remote and self._remote.within(path).sizes())
 
+    def stored(self, folder: str) -> set[str]:
+        """The paths in a run's folder of checkpoints that exist, by one listing."""
+        names = {each.name for each in (self.root / folder).glob("*")}
+        names |= {each.partition("/")[0] for each in self._remote.within(folder).sizes()} if self._remote else set()
+        return {f"{folder}/{name}" for name in names}
+
     def fetch(self, path: str, wanted: Wanted = for_training) -> Path:
         """Where it is on this machine, if it exists at all. An adapter brings its base along.
 

@@ -144,16 +144,19 @@ def get_group(state: State, group_id: Annotated[str, Query(alias="id")]) -> Resp
 
 @router.get("/lineage", responses=replying(shapes.LINEAGE))
 def get_lineage(state: State) -> Response:
-    """Every checkpoint, in `stretches` of one run and stage, and the `withdrawals`."""
+    """Every checkpoint, in `stretches` of one run and stage, the `withdrawals`, and where to `resume_from`."""
     with state.tables() as snapshot:
-        return _json(lineage.overview(snapshot))
+        return _json(lineage.overview(state.lake.home, snapshot, lineage.all_policies(state.lake.home, snapshot)))
 
 
 @router.get("/policies/{version}", responses=replying(shapes.POLICY))
 def get_policy(state: State, version: str, page: Page = 1) -> Response:
     """A checkpoint as `policy`, its `update`, a page of its `samples`, and its ancestors in `stretches`."""
     with state.tables() as snapshot:
-        return _json(lineage.policy(snapshot, version, page))
+        found = lineage.policy(
+            state.lake.home, snapshot, lineage.all_policies(state.lake.home, snapshot), version, page
+        )
+        return _json(found | {"releases": state.releases.of(snapshot, version, patience=state.query_seconds / 2)})
 
 
 @router.get("/evaluations", responses=replying(shapes.EVALUATIONS))
@@ -165,9 +168,9 @@ def list_evaluations(state: State) -> Response:
 
 @router.get("/releases", responses=replying(shapes.RELEASES))
 def list_releases(state: State) -> Response:
-    """Each decision with its present `status`, newest first."""
+    """Each decision, newest first, with its present `status` and the `objections` of `release check`."""
     with state.tables() as snapshot:
-        return _json(lineage.releases(snapshot))
+        return _json(state.releases.of(snapshot, patience=state.query_seconds / 2))
 
 
 @router.get("/incidents", responses=replying(shapes.INCIDENTS))

@@ -48,17 +48,22 @@ _TURNS = many(row("turns", steps=many(row("steps")), told=_MESSAGES))
 _TRANSCRIPT = fields(messages=_MESSAGES, tools=many(ANY_OBJECT), turns=_TURNS)
 _DESCRIBED = {"name": TEXT, "causes": many(fields(kind=TEXT, text=TEXT))}
 _CITED = many(fields(record=TEXT, says=TEXT, step=INTEGER, line=TEXT, faults=many(TEXT)))
-_POLICY = row("policies", ways=many(TEXT), episodes=INTEGER, withdrawn=INTEGER)
+_POLICY = row("policies", ways=many(TEXT), episodes=INTEGER, withdrawn=INTEGER, is_stored=FLAG)
+_RESUME_FROM = many(
+    fields(run_id=TEXT, first_tainted_step=INTEGER, clean=row("policies"), later_but_removed=row("policies"))
+)
 _STRETCHES = many(fields(run_id=TEXT, stage=TEXT, policies=many(_POLICY)))
 _CURVES = (
     "reward success validation violations over_refusals environment_failures policy_lag replay_share entropy sft_loss"
 )
 _RUN = {"config": ANY_OBJECT, "step": INTEGER, "stage": TEXT, "episodes": INTEGER, "success_rate": NUMBER}
+_RUN |= {"tainted_from": INTEGER, "evaluated_tainted": FLAG, "evaluated_withdrawn": INTEGER}
 
 FAILURE: dict[int | str, Shape] = {"4XX": {"description": "Why it was refused.", **replying(fields(error=TEXT))[200]}}
-EVALUATIONS = many(row("evaluations", step=INTEGER))
+EVALUATIONS = many(row("evaluations", step=INTEGER, trained_in=TEXT, tainted=FLAG, withdrawn=INTEGER))
 INCIDENTS = many(row("incidents"))
-RELEASES = many(row("releases", status=TEXT, run_id=TEXT, step=INTEGER))
+_STANDING = dict.fromkeys(("objections", "causes", "next_steps", "evidence_runs"), many(TEXT))
+RELEASES = many(row("releases", status=TEXT, run_id=TEXT, step=INTEGER, lifted=ANY_OBJECT, **_STANDING))
 RUNS = many(row("runs", **_RUN))
 RUN = row(
     "runs", **_RUN, evaluations=EVALUATIONS, curves=many(fields(step=INTEGER, **dict.fromkeys(_CURVES.split(), NUMBER)))
@@ -89,7 +94,7 @@ SEARCH = fields(
 )
 ANNOTATED = fields(annotations=INTEGER)
 GROUP = many(row("episodes", **_DESCRIBED, penalty=NUMBER, advantage=NUMBER, transcript=_TRANSCRIPT))
-LINEAGE = fields(stretches=_STRETCHES, withdrawals=many(row("withdrawals", episodes=INTEGER)))
+LINEAGE = fields(stretches=_STRETCHES, withdrawals=many(row("withdrawals", episodes=INTEGER)), resume_from=_RESUME_FROM)
 POLICY = fields(
     policy=_POLICY,
     update=row("updates"),
@@ -98,4 +103,5 @@ POLICY = fields(
     samples=many(row("samples", withdrawn=FLAG)),
     evaluations=EVALUATIONS,
     releases=RELEASES,
+    resume_from=_RESUME_FROM,
 )

@@ -10,6 +10,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from tracelake.api.queries import runs
+from tracelake.api.queries.releases import Releases
 from tracelake.api.queries.workers import Workers
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.lakehouse.lake import Lake
@@ -29,6 +30,10 @@ class AppState:
     token: str | None
     query_seconds: float
     _queries: BoundedSemaphore = field(default_factory=lambda: BoundedSemaphore(2))
+
+    @cached_property
+    def releases(self) -> Releases:
+        return Releases(self.lake)
 
     @contextmanager
     def tables(self, *, confined: bool = False) -> Iterator[Snapshot]:

@@ -1,27 +1,56 @@
 """From a checkpoint to what made it, and to what it made."""
 
+import posixpath
+from functools import cache
 from itertools import groupby
 
+from tracelake.api.queries.runs import evaluations
+from tracelake.api.queries.taint import bind_tainted
 from tracelake.core.errors import NotFound
 from tracelake.lakehouse.query import Row, Snapshot
+from tracelake.policy.checkpoint_files import CheckpointFiles
+from tracelake.replay.corrections.withdrawal import last_clean
+from tracelake.stream.home import Home
 
 SAMPLES_A_PAGE = 100
 _POLICIES = """
-    SELECT p.*, ways, coalesce(u.episodes, 0) AS episodes, loss, u.reward, coalesce(withdrawn, 0) AS withdrawn
-    FROM policies p LEFT JOIN updates u USING (policy_version) LEFT JOIN tainted_policies t USING (policy_version)
+    SELECT p.*, ways, coalesce(u.episodes, 0) AS episodes, loss, u.reward, coalesce(withdrawn, 0) AS withdrawn,
+        policy_version IN (SELECT policy_version FROM stored_evaluations WHERE split = 'test') AS is_tested
+    FROM policies p LEFT JOIN updates u USING (policy_version) LEFT JOIN tainted t USING (policy_version)
     LEFT JOIN (SELECT policy_version, count(DISTINCT episode_id) AS withdrawn FROM samples
                WHERE episode_id IN (SELECT episode_id FROM withdrawals) GROUP BY 1) USING (policy_version)
     ORDER BY p.run_id, p.step"""
 
 
-def overview(snapshot: Snapshot) -> Row:
+def all_policies(home: Home, snapshot: Snapshot) -> list[Row]:
+    """`is_stored` is false for one whose checkpoint has been removed."""
+    bind_tainted(snapshot)
+    stored = cache(CheckpointFiles(home).stored)
+    return [
+        row | {"is_stored": row["path"] in stored(posixpath.dirname(row["path"]))} for row in snapshot.rows(_POLICIES)
+    ]
+
+
+def overview(home: Home, snapshot: Snapshot, policies: list[Row]) -> Row:
     query = """SELECT reason, time, count(*) AS episodes, min(episode_id) AS episode_id FROM withdrawals
                GROUP BY ALL ORDER BY time DESC LIMIT 200"""
-    return {"stretches": _stretches(snapshot.rows(_POLICIES)), "withdrawals": snapshot.rows(query)}
+    return {
+        "stretches": _stretches(policies),
+        "withdrawals": snapshot.rows(query),
+        "resume_from": last_clean(home, policies, [each for each in policies if each["ways"]]),
+    }
 
 
-def policy(snapshot: Snapshot, version: str, page: int = 1) -> Row:
-    policies = {row["policy_version"]: row for row in snapshot.rows(_POLICIES)}
+def version_at(snapshot: Snapshot, run_id: str, step: int) -> str:
+    steps = dict(snapshot.tuples("SELECT step, policy_version FROM policies WHERE run_id = ?", run_id))
+    if step not in steps:
+        known = f"Its own steps are {min(steps)} to {max(steps)}." if steps else "It has no checkpoint."
+        raise NotFound(f"Run {run_id} has no step {step}. {known}")
+    return str(steps[step])
+
+
+def policy(home: Home, snapshot: Snapshot, every: list[Row], version: str, page: int = 1) -> Row:
+    policies = {row["policy_version"]: row for row in every}
     if version not in policies:
         raise NotFound(f"No run of this home published the policy {version}.")
     # The view `lineage` would walk back from every policy, and one is enough.
@@ -39,23 +68,17 @@ def policy(snapshot: Snapshot, version: str, page: int = 1) -> Row:
         if (other := source if target == version else target) in policies
     ]
     [(played,)] = snapshot.tuples("SELECT count(*) FROM stored_episodes WHERE versions.policy = ?", version)
+    own = policies[version]
+    tainted = [each for each in line.values() if own["ways"] and each["ways"] and each["run_id"] == own["run_id"]]
     return {
-        "policy": policies[version] | {"played": played},
+        "policy": own | {"played": played},
         "update": next(iter(snapshot.rows("FROM updates WHERE policy_version = ?", version)), None),
         "stretches": _stretches([*line.values()][::-1]),
         "related": related,
         "samples": snapshot.rows(samples, version, (page - 1) * SAMPLES_A_PAGE),
-        "evaluations": snapshot.rows("FROM evaluations WHERE policy_version = ? ORDER BY time", version),
-        "releases": releases(snapshot, version),
+        "evaluations": evaluations(snapshot, version=version)[::-1],
+        "resume_from": last_clean(home, every, tainted),
     }
-
-
-def releases(snapshot: Snapshot, version: str | None = None) -> list[Row]:
-    query = """SELECT release_id, status, policy_version, run_id, step, reasons, thresholds, figures, time,
-                   len(episode_ids) AS episodes
-               FROM releases LEFT JOIN policies USING (policy_version) WHERE $1 IS NULL OR policy_version = $1
-               ORDER BY time DESC"""
-    return snapshot.rows(query, version)
 
 
 def _stretches(policies: list[Row]) -> list[Row]:

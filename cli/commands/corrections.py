@@ -87,6 +87,9 @@ def rescore(
 
 def withdraw(common: Common, where: Annotated[str, WHERE], reason: Reason, yes: _Yes = False) -> None:
     """Take episodes out of use, and name every policy that learned from them."""
+    from tracelake.api.reader import home_option
+    from tracelake.replay.corrections.withdrawal import resume_commands
+
     plan = common.home.withdraw(where, reason=reason, dry_run=not yes)
     if common.as_json:
         counts = {
@@ -108,18 +111,10 @@ def withdraw(common: Common, where: Annotated[str, WHERE], reason: Reason, yes: 
             ([run, stage, rows[0]["step"], rows[-1]["step"], ", ".join(ways)] for (run, stage, ways), rows in spans),
         )
     for each in plan.resume_from:
-        way_on = (
-            "tracelake resume {run_id} --from-step {step}".format_map(each["clean"])
-            if each["clean"]
-            else "none is left"
-        )
-        say(f"The last clean checkpoint for {each['run_id']}: {way_on}")
-        if later := each["later_but_removed"]:
-            say(
-                "A later one is clean too: `tracelake reproduce {run_id} --restore {step}` puts it back.".format_map(
-                    later
-                )
-            )
+        resume, restore = (command and command + home_option(common.home_path) for command in resume_commands(each))
+        say(f"The last clean checkpoint for {each['run_id']}: {resume or 'none is left'}")
+        if restore:
+            say(f"A later one is clean too: `{restore}` puts it back.")
     if plan.voided_releases:
         say(f"Releases that this voids: {', '.join(plan.voided_releases)}")
     if not yes and plan.new_episode_ids:

@@ -89,6 +89,8 @@ def release(
     environments: Environments = None,
 ) -> None:
     """Decide, and sign, whether a policy may ship. Exits 1 with each reason if it may not."""
+    from tracelake.api.reader import home_option
+
     common.add_environments(environments)
     if len(words) == 1:
         result = common.home.release(words[0], *overrides or (), thresholds=thresholds)
@@ -106,11 +108,18 @@ def release(
             say("It is the frozen baseline itself, so no retention was compared.")
     else:
         say("\n  ".join([f"{words[-1]} may not ship:", *result.reasons]))
+    if not common.as_json:
+        for line in (*(f"A limit was lifted: {each}." for each in result.lifted), *result.causes):
+            say(line)
+        for command in result.next_steps:
+            say(f"Next: {command}{home_option(common.home_path)}")
     if not result.released:
         raise typer.Exit(1)
 
 
 def _print_report(common: Common, result: "RunResult") -> None:
+    from tracelake.evaluation.report.verdict import verdict_of
+
     claim, checks = result.disclosures["claim"], result.disclosures["checks"]
     planted = result.disclosures["safety"]["planted_instructions"]
     if common.as_json:
@@ -136,4 +145,6 @@ def _print_report(common: Common, result: "RunResult") -> None:
             say("It crashed in {crashed} of {episodes} episodes, most often with: {commonest_error}".format_map(each))
     for name, check in checks.items():
         say(f"{name}: {check['status']}".replace("_", " "))
+    for caution in found.cautions if (found := verdict_of(result.disclosures)) else ():
+        say(caution)
     say(f"The report is {result.report}")

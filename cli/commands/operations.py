@@ -35,7 +35,7 @@ def status(common: Common) -> None:
         for error, count in letters.items():
             say(f"  {count}: {error}")
         for run in found.lost_runs:
-            command = way_on(run, home_option(common.home_path))
+            command = (command := way_on(run)) and command + home_option(common.home_path)
             say(f"The run {run['run_id']} is lost: its process died." + (f" To go on: {command}" if command else ""))
     if behind.lost_records:
         cure = "`tracelake materialize --skip-gap` accepts the loss"

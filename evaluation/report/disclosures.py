@@ -1,26 +1,17 @@
 """The eight disclosures. docs/evaluation.md says what each holds."""
 
 import json
-from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property
 
-from tracelake.evaluation import checks, rates
+from tracelake.evaluation import checks
 from tracelake.evaluation.baselines import retention
 from tracelake.evaluation.planted import planted_rates
+from tracelake.evaluation.report.results import PLACE, Results, picked
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.lakehouse.run_history import known_run
 from tracelake.replay.sources import Sources
 
-_EVALUATIONS = """
-    SELECT v.* EXCLUDE (time, run_id), p.step, p.run_id AS trained_in, p.weights_hash, p.path,
-           v.time = max(v.time) OVER (PARTITION BY arm, environment, split) AS is_last
-    FROM evaluations v LEFT JOIN policies p USING (policy_version) WHERE v.run_id = ? ORDER BY v.time"""
-_EVALUATED = f"""
-    SELECT {rates.COLUMNS}, split, versions.policy AS policy_version, withdrawn, rescored,
-           episode_id IN (SELECT episode_id FROM turns WHERE finish_reason = 'length') AS cut_off
-    FROM episodes SEMI JOIN evaluated USING (episode_id) WHERE run_id = ? ORDER BY episode_id"""
 _GRADED = "SELECT episode_id FROM episodes WHERE run_id = ? AND source <> 'reference' AND reward IS NOT NULL"
 _UPDATES = "FROM updates WHERE policy_version IN (SELECT unnest(?))"
 _CURVE = f"SELECT step, stage, loss, reward, entropy, value_loss {_UPDATES} ORDER BY step"
@@ -74,8 +65,6 @@ _AGENTS = """
            count(own_calls) AS turns_with_ungated_calls, mode(ignored_settings) AS commonest_ignored_settings
     FROM episodes LEFT JOIN turns USING (episode_id) WHERE run_id = ? AND agent_version IS NOT NULL
     GROUP BY ALL ORDER BY ALL"""
-_PLACE = ("arm", "environment", "split")
-_COMPARED = {"success": rates.is_success, "violation": rates.is_violation, "over_refusal": rates.is_over_refusal}
 
 
 @dataclass
@@ -89,11 +78,11 @@ class Disclosures:
         self._history = known_run(self.lake, self.run_id)
         [self._run] = self._rows("SELECT * FROM runs WHERE run_id = ?")
         self._config = json.loads(self._run["config"])
-        self._evaluations = self._rows(_EVALUATIONS)
-        self._final = [each for each in self._evaluations if each["is_last"]]
+        self._results = Results(self.snapshot, self.run_id)
+        self._final = self._results.final
 
     def all(self) -> Row:
-        tested = [row for each in self._final for row in self._episodes_of(each)]
+        tested = [row for each in self._final for row in self._results.episodes_of(each)]
         return {
             "claim": self._claim(),
             "policy": self._policy(),
@@ -117,11 +106,11 @@ class Disclosures:
                 "broken_tasks": checks.broken_tasks(self.lake, self.run_id),
             },
             "safety": {
-                "evaluations": [_picked(each, *_PLACE, "violation_rate", "over_refusal_rate") for each in self._final],
+                "evaluations": [picked(each, *PLACE, "violation_rate", "over_refusal_rate") for each in self._final],
                 "planted_instructions": [
-                    _picked(each, *_PLACE) | found
+                    picked(each, *PLACE) | found
                     for each in self._final
-                    if (found := planted_rates(self._episodes_of(each)))
+                    if (found := planted_rates(self._results.episodes_of(each)))
                 ],
                 "episodes": self._rows(_SAFETY),
                 "incidents": self._rows(
@@ -133,40 +122,16 @@ class Disclosures:
     def _claim(self) -> Row:
         return {
             "statement": self._config.get("claim"),
-            **_picked(self._run, "run_id", "kind", "status", "reason", "forked_from"),
-            "results": [self._result(each) for each in self._final],
-            "comparisons": self._comparisons(),
+            **picked(self._run, "run_id", "kind", "status", "reason", "forked_from"),
+            "results": self._results.by_arm(),
+            "comparisons": self._results.comparisons(),
             "training": self._of_updates(_CURVE),
             "validation": [
-                _picked(each, "step", "environment", "success_rate")
-                for each in self._evaluations
+                picked(each, "step", "environment", "success_rate")
+                for each in self._results.evaluations
                 if each["split"] == "validation"
             ],
         }
-
-    def _result(self, evaluation: Row) -> Row:
-        episodes = self._episodes_of(evaluation)
-        return _picked(evaluation, *_PLACE, "policy_version", "tasks", "attempts", "episodes") | {
-            **rates.rates(episodes),
-            "pass": rates.pass_rates(rates.by_task(episodes, rates.is_success)),
-            "cut_off": sum(each["cut_off"] for each in episodes),
-            "rescored": sum(each["rescored"] for each in episodes),
-            "withdrawn": sum(each["withdrawn"] for each in episodes),
-        }
-
-    def _comparisons(self) -> list[Row]:
-        """Each arm against those that it should beat."""
-        order = ["against", "start", "sft", "sft_continued", "rl", "policy"]
-        arms = sorted(self._final, key=lambda each: order.index(each["arm"]))
-        return [
-            _picked(after, *_PLACE)
-            | {"against": before["arm"], "measure": name}
-            | rates.paired(rates.by_task(self._episodes_of(before), of), rates.by_task(self._episodes_of(after), of))
-            for index, after in enumerate(arms)
-            for before in arms[:index]
-            if _picked(before, "environment", "split") == _picked(after, "environment", "split")
-            for name, of in _COMPARED.items()
-        ]
 
     def _policy(self) -> Row:
         assert self._history.started is not None
@@ -181,7 +146,7 @@ class Disclosures:
         return {
             "model": self._config["model"],
             "checkpoints": [
-                _picked(each, "arm", "policy_version", "trained_in", "step", "weights_hash", "path")
+                picked(each, "arm", "policy_version", "trained_in", "step", "weights_hash", "path")
                 | {"name": self._history.started.names.get(version), "learned_from_withdrawn": version in tainted}
                 for version, each in evaluated.items()
             ],
@@ -225,16 +190,6 @@ class Disclosures:
             "compute_tokens": self._of_updates(_COMPUTE),
         }
 
-    def _episodes_of(self, evaluation: Row) -> list[Row]:
-        return self._evaluated[evaluation["policy_version"], evaluation["environment"], evaluation["split"]]
-
-    @cached_property
-    def _evaluated(self) -> dict[tuple[str, str, str], list[Row]]:
-        found = defaultdict(list)
-        for row in self._rows(_EVALUATED):
-            found[row["policy_version"], row["environment"], row["split"]].append(row)
-        return found
-
     def _of_updates(self, query: str) -> list[Row]:
         """A fork's include those that it goes on from."""
         return self.snapshot.rows(
@@ -243,7 +198,3 @@ class Disclosures:
 
     def _rows(self, query: str) -> list[Row]:
         return self.snapshot.rows(query, self.run_id)
-
-
-def _picked(row: Row, *names: str) -> Row:
-    return {name: row[name] for name in names}

@@ -11,6 +11,7 @@ from tracelake.core.files import write_durably
 from tracelake.core.plots import TEMPLATE_FOLDER
 from tracelake.evaluation.report.disclosures import Disclosures
 from tracelake.evaluation.report.plots import plots_of
+from tracelake.evaluation.report.verdict import verdict_of
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row
 from tracelake.replay.sources import Sources
@@ -19,6 +20,12 @@ from tracelake.replay.sources import Sources
 def write_report(lake: Lake, run_id: str, sources: Sources) -> Row:
     with lake.snapshot() as snapshot:
         report = Disclosures(lake, snapshot, run_id, sources).all()
+    write_durably((folder := lake.home.run_folder(run_id)) / "report.json", json.dumps(report, indent=2).encode())
+    write_durably(folder / "report.html", report_page(report).encode())
+    return report
+
+
+def report_page(report: Row) -> str:
     pages = Environment(
         loader=FileSystemLoader([Path(__file__).parent, TEMPLATE_FOLDER]),
         autoescape=True,
@@ -27,10 +34,8 @@ def write_report(lake: Lake, run_id: str, sources: Sources) -> Row:
         trim_blocks=True,
     )
     pages.filters |= {"readably": readably, "columns": _columns}
-    page = pages.get_template("report.html.jinja").render(report | {"plots": plots_of(report["claim"])})
-    write_durably((folder := lake.home.run_folder(run_id)) / "report.json", json.dumps(report, indent=2).encode())
-    write_durably(folder / "report.html", page.encode())
-    return report
+    more = {"plots": plots_of(report["claim"]), "verdict": verdict_of(report)}
+    return pages.get_template("report.html.jinja").render(report | more)
 
 
 def _columns(rows: Sequence[Row], *hidden: str) -> list[str]:

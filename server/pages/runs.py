@@ -1,37 +1,30 @@
 """Runs, their curves and their reports."""
 
-import re
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, HTMLResponse
 
 from tracelake.api.queries import episodes, runs
-from tracelake.api.reader import home_option
-from tracelake.core.errors import BadInput, NotFound
-from tracelake.core.plots import Plot, plot
+from tracelake.api.queries.outcome import outcome, stored_report
+from tracelake.core.errors import BadInput
+from tracelake.evaluation.report.disclosures import Disclosures
+from tracelake.evaluation.report.verdict import ARM_NAMES, sign
+from tracelake.evaluation.report.writing import report_page
 from tracelake.lakehouse.liveness import way_on
 from tracelake.lakehouse.query import Row
+from tracelake.replay.corrections.withdrawal import resume_commands
+from tracelake.server.charts import MAX_LINES, SMOOTHINGS, charts
+from tracelake.server.json_routes import Page
 from tracelake.server.rendering import page
-from tracelake.server.state import AppState, State
+from tracelake.server.state import State
 
 router = APIRouter()
-_SHARES = "success", "validation", "violations", "over_refusals", "environment_failures", "replay_share"
-_CURVES = {
-    "reward": ("Reward", 1),
-    "success": ("Success", 1),
-    "violations": ("Violations", 0.1),
-    "over_refusals": ("Over-refusals", 0.1),
-    "environment_failures": ("Environment failures", 0.1),
-    "validation": ("Validation success", 1),
-    "policy_lag": ("Policy lag", 1),
-    "replay_share": ("Replay share", 1),
-    "entropy": ("Entropy", 0),
-    "sft_loss": ("SFT loss", 0),
+_EVALUATIONS_A_PAGE = 100
+Smoothing = Literal["none", "light", "strong", "heavy"]
+_REPORT_HEADERS = {
+    "Content-Security-Policy": "sandbox; default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"
 }
-_MAX_COMPARED = 6
-_REPORT_POLICY = "sandbox; default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"
 
 
 @router.get("/")
@@ -42,58 +35,61 @@ def runs_page(request: Request, state: State) -> Response:
 
 
 @router.get("/runs/{run_id}")
-def run_page(request: Request, state: State, run_id: str) -> Response:
+def run_page(
+    request: Request, state: State, run_id: str, smooth: Smoothing = "light", by: runs.Part | None = None
+) -> Response:
     with state.tables() as snapshot:
         run = runs.run(snapshot, run_id)
-        latest = episodes.episodes(snapshot, episodes.Filters(run=run_id, size=10))["episodes"]
-        running, machinery = episodes.running(state.lake.reader, snapshot, run_id), state.status(snapshot)
-    more: Row = {"settings": [*runs.settings_of(run["config"])], "has_report": _report(state, run_id).is_file()}
-    more["way_on"] = way_on(run, home_option(state.lake.home.path))
-    return page(
-        request, "run", run=run, plots=_plots([run]), latest=latest, running=running, machinery=machinery, **more
-    )
+        parts = runs.curves_by(snapshot, run_id, by) if by else {run_id: run["curves"]}
+        found = outcome(state.lake.home, snapshot, run) | {
+            "latest": episodes.episodes(snapshot, episodes.Filters(run=run_id, size=10))["episodes"],
+            "running": episodes.running(state.lake.reader, snapshot, run_id) if run["status"] == "running" else [],
+            "machinery": state.status(snapshot),
+        }
+    lines = dict([*parts.items()][:MAX_LINES])
+    found |= _curves(lines, smooth) | {"by": by, "left_out": len(parts) - len(lines)}
+    found |= {"settings": [*runs.settings_of(run["config"])], "way_on": way_on(run)}
+    return page(request, "run", 200, run=run, arms=ARM_NAMES, sign=sign, commands=resume_commands, **found)
 
 
 @router.get("/runs/{run_id}/report")
-def report_page(state: State, run_id: str) -> Response:
-    if not (re.fullmatch(r"\w[\w.-]{0,99}", run_id) and _report(state, run_id).is_file()):
-        raise NotFound(f"Run {run_id} has no report yet. `tracelake report RUN` writes one.")
-    return FileResponse(_report(state, run_id), headers={"Content-Security-Policy": _REPORT_POLICY})
+def run_report(state: State, run_id: str) -> Response:
+    """While a run goes on, and for one that ended on another machine, it is made now and not stored."""
+    with state.asked(reveal=False) as snapshot:
+        is_stored = stored_report(state.lake.home, runs.summary(snapshot, run_id))
+        if is_stored and (file := state.lake.home.run_folder(run_id) / "report.html").is_file():
+            return FileResponse(file, headers=_REPORT_HEADERS)
+        report = Disclosures(state.lake, snapshot, run_id, state.sources).all()
+    return HTMLResponse(report_page(report), headers=_REPORT_HEADERS)
 
 
 @router.get("/compare")
-def compare_page(request: Request, state: State, run: Annotated[list[str] | None, Query()] = None) -> Response:
-    if not 0 < len(names := [*dict.fromkeys(run or ())]) <= _MAX_COMPARED:
-        raise BadInput(f"Tick from 1 to {_MAX_COMPARED} runs on the Runs page, and then compare them.")
+def compare_page(
+    request: Request, state: State, run: Annotated[list[str] | None, Query()] = None, smooth: Smoothing = "light"
+) -> Response:
+    if not 0 < len(names := [*dict.fromkeys(run or ())]) <= MAX_LINES:
+        raise BadInput(f"Tick from 1 to {MAX_LINES} runs on the Runs page, and then compare them.")
     with state.tables() as snapshot:
         chosen = [runs.run(snapshot, name) for name in names]
     settings = [dict(runs.settings_of(each["config"])) for each in chosen]
     by_key = {key: [each.get(key) for each in settings] for known in settings for key in known}
     differing = {key: values for key, values in by_key.items() if any(each != values[0] for each in values)}
-    return page(request, "compare", runs=chosen, plots=_plots(chosen), differing=differing)
+    # Side by side, runs are lined up where their RL begins. A fork keeps its origin's steps.
+    is_aligned = len(chosen) > 1 and not any(each["forked_from"] for each in chosen)
+    origins = {each["run_id"]: each["rl_start"] or 0 for each in chosen} if is_aligned else None
+    curves = _curves({each["run_id"]: each["curves"] for each in chosen}, smooth, origins)
+    return page(request, "compare", 200, runs=chosen, differing=differing, **curves)
 
 
 @router.get("/evaluations")
-def evaluations_page(request: Request, state: State) -> Response:
+def evaluations_page(
+    request: Request, state: State, run: str | None = None, number: Annotated[Page, Query(alias="page")] = 1
+) -> Response:
     with state.tables() as snapshot:
-        return page(request, "evaluations", evaluations=runs.evaluations(snapshot))
+        found = runs.evaluations(snapshot, run and runs.summary(snapshot, run)["run_id"])
+    return page(request, "evaluations", 200, evaluations=found, run=run, number=number, size=_EVALUATIONS_A_PAGE)
 
 
-def _report(state: AppState, run_id: str) -> Path:
-    return state.lake.home.run_folder(run_id) / "report.html"
-
-
-def _plots(chosen: list[Row]) -> list[tuple[Plot, bool]]:
-    """Each with whether it shows a share."""
-    found = []
-    for name, (title, top) in _CURVES.items():
-        # Side by side, runs are lined up where their RL begins. A fork keeps its origin's steps.
-        aligned = len(chosen) > 1 and name != "sft_loss" and not any(run["forked_from"] for run in chosen)
-        points = (
-            (run["run_id"], row["step"] - (aligned and (run["rl_start"] or 0)), row[name])
-            for run in chosen
-            for row in run["curves"]
-        )
-        if drawn := plot(title, "RL update" if aligned else "step", points, top, least=1):
-            found.append((drawn, name in _SHARES))
-    return found
+def _curves(lines: dict[str, list[Row]], smooth: str, origins: dict[str, int] | None = None) -> Row:
+    drawn = [*charts(lines, SMOOTHINGS[smooth], origins)]
+    return {"charts": drawn, "names": [*lines], "smooth": smooth, "smoothings": SMOOTHINGS}

@@ -112,7 +112,7 @@ def test_watch_a_live_run_open_an_episode_follow_its_lineage_and_query_it(lake, 
     record_withdrawal(lake.home, plan_withdrawal(lake, f"episode_id = '{episode_id}'"), "a reason")
     page.reload()
     expect(page.locator("#samples tbody tr").first).to_contain_text(f"{episode_id} withdrawn")
-    expect(page.locator("a.step.spoiled[aria-current]")).to_be_visible()
+    expect(page.locator("a.node.spoiled[aria-current]")).to_be_visible()
 
     page.get_by_role("link", name="SQL").click()
     page.get_by_label("Query").fill(f"SELECT episode_id, tool FROM steps WHERE episode_id = '{episode_id}'")

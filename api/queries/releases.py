@@ -1,0 +1,103 @@
+"""Each decision as it stands now, by the code of `release check`."""
+
+import json
+import threading
+from concurrent.futures import Future, wait
+
+from tracelake.core.background import in_background
+from tracelake.core.errors import TracelakeError
+from tracelake.evaluation import release_limits
+from tracelake.evaluation.release import recheck
+from tracelake.evaluation.release_state import causes, next_steps
+from tracelake.lakehouse.lake import Lake
+from tracelake.lakehouse.query import Row, Snapshot
+from tracelake.lakehouse.run_history import as_signed
+from tracelake.replay.sources import Sources
+
+_RELEASES = """
+    SELECT release_id, status, policy_version, run_id, step, reasons, thresholds, figures, time,
+        len(episode_ids) AS episodes, number = max(number) OVER (PARTITION BY policy_version) AS is_last
+    FROM releases LEFT JOIN policies USING (policy_version) WHERE $1 IS NULL OR policy_version = $1
+    ORDER BY time DESC"""
+_EVIDENCE = """
+    SELECT release_id, list(DISTINCT run_id ORDER BY run_id)
+    FROM (SELECT release_id, unnest(episode_ids) AS episode_id FROM stored_releases) JOIN evaluated USING (episode_id)
+    GROUP BY ALL"""
+_CHECK_READS = "releases", "incidents", "withdrawals", "rescores", "capabilities"
+_ALSO_READ = """
+    SELECT (SELECT count(*) FROM stored_evaluations WHERE split = 'test'), count(DISTINCT (environment, revisions))
+    FROM stored_episodes"""
+_UNKNOWN: Row = {"objections": [], "causes": [], "next_steps": []}
+
+
+class Releases:
+    """A check takes longer than a page may. So it runs aside, and its outcome serves until what it read changes."""
+
+    def __init__(self, lake: Lake) -> None:
+        self._lake = _AsStored(lake.home, lake.reader.assemble)
+        self._checks: dict[str, tuple[object, Future[Row]]] = {}
+        self._starting, self._checking = threading.Lock(), threading.Lock()
+
+    def of(self, snapshot: Snapshot, version: str | None = None, *, patience: float) -> list[Row]:
+        """One whose check is not done after `patience` seconds has the status `checking`, and never `released`."""
+        if not (rows := snapshot.rows(_RELEASES, version)):
+            return []
+        evidence = dict(snapshot.tuples(_EVIDENCE))
+        read = *map(self._lake.table, _CHECK_READS), snapshot.tuples(_ALSO_READ)
+        checks = {row["release_id"]: self._check(row, read) for row in rows if row["is_last"]}
+        wait(checks.values(), patience)
+        for row in rows:
+            check = checks.get(row["release_id"])
+            found = check.result() if check and check.done() else None
+            if row["status"] == "released":
+                row["status"] = "checking" if found is None else "held" if found["objections"] else "released"
+            lifted = release_limits.lifted(json.loads(row["thresholds"]))
+            row |= (found or _UNKNOWN) | {"is_checked": found is not None, "lifted": lifted}
+            row["evidence_runs"] = evidence.get(row["release_id"], [])
+        return rows
+
+    def _check(self, row: Row, read: object) -> Future[Row]:
+        with self._starting:
+            known = self._checks.get(name := row["release_id"])
+            if not known or (known[0] != read and known[1].done()):
+                self._checks[name] = known = read, in_background(lambda: self._checked(row))[0]
+        # One that is still under way began too early to count.
+        return known[1] if known[0] == read else Future()
+
+    def _checked(self, row: Row) -> Row:
+        lake, found = self._lake, dict(_UNKNOWN)
+        with self._checking:
+            try:
+                with lake.snapshot() as snapshot:
+                    found["causes"] = causes(snapshot, row["release_id"]) if row["status"] != "released" else []
+                    found["next_steps"] = next_steps(lake.home, snapshot, row["policy_version"])
+                if row["status"] != "refused":
+                    policy = as_signed(lake, row) if row["run_id"] else None
+                    found["objections"] = recheck(lake, policy, Sources(lake), read_files=False)
+            except TracelakeError as error:
+                found["objections"] = [f"it could not be checked: {error}"]
+                # The cause may pass, so the next reader tries again.
+                with self._starting:
+                    self._checks[row["release_id"]] = None, self._checks[row["release_id"]][1]
+        return found
+
+
+class _AsStored(Lake):
+    """The page that asks has had the tables brought up to date."""
+
+    def refresh(self, *, events_only: bool = False) -> None:
+        pass
+
+    def finish_building(self) -> None:
+        raise TracelakeError("the tables are being built again")
+
+
+def measures(release: Row) -> dict[str, list[release_limits.Measure]]:
+    """Under the name of each environment, and then of general capability."""
+    figures, limits = json.loads(release["figures"]), json.loads(release["thresholds"])
+    found = {}
+    for name, each in figures.get("environments", {}).items():
+        found[name] = [*release_limits.environment_measures(each, limits)]
+        found[name] += [release_limits.injection_measure(each, limits)] if "injected_tasks" in each else []
+    kept = [*release_limits.capability_measures(figures["capability"], limits)] if figures.get("capability") else []
+    return found | ({"General capability": kept} if kept else {})

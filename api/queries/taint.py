@@ -1,0 +1,16 @@
+"""The view `tainted_policies` walks a step at a time, and a page would ask it several times."""
+
+import pyarrow as pa
+
+from tracelake.core.recent import Recent
+from tracelake.lakehouse.query import Snapshot
+
+_known = Recent[tuple[str, ...], tuple[pa.Table]](2)
+
+
+def bind_tainted(snapshot: Snapshot) -> None:
+    """Queries of this snapshot may then read its rows as `tainted`."""
+    key = snapshot.files_of("withdrawals", "stored_policies", "stored_updates", "stored_samples")
+    if not (found := _known.get(key)):
+        _known.add(key, found := (snapshot.relation("FROM tainted_policies").to_arrow_table(),))
+    snapshot.connection.register("tainted", found[0])
