@@ -124,6 +124,21 @@ def test_elsewhere_it_names_what_differs_and_holds_the_distance_to_a_tolerance(o
     assert verdicts(lake)[0] is False
 
 
+def test_on_the_same_gpu_a_difference_within_the_tolerance_is_close(original, tmp_path, monkeypatch):
+    device = "NVIDIA H100"
+
+    def rounded(_, payload):
+        if payload.type != "run.started":
+            return payload
+        config = payload.config | {"sft": payload.config["sft"] | {"weight_decay": 1e-3}}
+        return payload.model_copy(update={"platform": payload.platform | {"device": device}, "config": config})
+
+    real = reproduction.this_platform
+    monkeypatch.setattr(reproduction, "this_platform", lambda each: real(each) | {"device": device})
+    result = reproduction.reproduce(rewritten(original, tmp_path / "again", rounded), "toy", 0.05, None, quietly)
+    assert result.steps[1].verdict == "close"
+
+
 def test_an_asynchronous_run_with_lora_a_critic_a_teacher_and_a_reference(lake, toy_model):
     run(lake, *from_folder(toy_model), "rl.updates=1", run_id="teacher")
     more = ["rl.method=hybrid", "rl.critic.warmup_updates=1", 'rl.teachers=[{model="teacher"}]', "rl.kl_weight=0.1"]

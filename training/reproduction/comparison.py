@@ -117,7 +117,8 @@ class _Reproduction:
             anchor = anchors.pop(policy.parent or "", parent)
             keep = config.checkpoints.keeps(policy.step, len(history.versions)) or version in stage_ends
             keep = keep or (run_id, policy.step) in self.restore
-            outcome = self._compare(version, anchor, exact=not differences, restore=keep)
+            # A GPU adds up gradients in no fixed order, so even the same one rounds differently each time.
+            outcome = self._compare(version, anchor, exact=not differences and now["device"] == "cpu", restore=keep)
             parted = outcome.verdict not in ("identical", "damaged")
             if parted and self._link_stored(version):
                 retrainer.forget()
