@@ -12,7 +12,7 @@ from tracelake.api.traces import StrPath
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.files import read_toml, validated
 from tracelake.evaluation.baselines import retention
-from tracelake.evaluation.release import decide, last_decision, recheck
+from tracelake.evaluation.examination import last_decision
 from tracelake.evaluation.release_limits import Thresholds, lifted
 from tracelake.evaluation.release_state import causes, next_steps
 from tracelake.lakehouse.lake import Lake
@@ -106,6 +106,8 @@ class Evaluations(Harness):
         """Decide, and sign, whether it may ship. `thresholds` is a file, by default the home's release.toml."""
         with self._writing() as lake:
             published = _own_policy(lake, policy)
+            from tracelake.evaluation.release import decide
+
             file = Path(thresholds or self.home.path / "release.toml")
             values = applied(read_toml(file) if thresholds or file.exists() else {}, [*settings, overrides])
             limits = validated(Thresholds, values, changed(file, settings) if not overrides else "the thresholds")
@@ -116,6 +118,8 @@ class Evaluations(Harness):
         """Whether it may still ship, under the thresholds that it was released with."""
         with self._writing() as lake:
             published = _own_policy(lake, policy)
+            from tracelake.evaluation.release import recheck
+
             reasons = recheck(lake, published, self._sources())
             return _explained(lake, published, reasons, last_decision(lake, published.policy_version))
 

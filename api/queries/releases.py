@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 from tracelake.core.background import in_background
 from tracelake.core.errors import TracelakeError
 from tracelake.evaluation import release_limits
-from tracelake.evaluation.release import recheck
+from tracelake.evaluation.examination import objections
 from tracelake.evaluation.release_state import causes, next_steps
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row, Snapshot
@@ -73,7 +73,7 @@ class Releases:
                     found["next_steps"] = next_steps(lake.home, snapshot, row["policy_version"])
                 if row["status"] != "refused":
                     policy = as_signed(lake, row) if row["run_id"] else None
-                    found["objections"] = recheck(lake, policy, Sources(lake), read_files=False)
+                    found["objections"] = objections(lake, policy, Sources(lake))
             except TracelakeError as error:
                 found["objections"] = [f"it could not be checked: {error}"]
                 # The cause may pass, so the next reader tries again.

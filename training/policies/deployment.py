@@ -3,7 +3,7 @@
 from typing import Any
 
 from tracelake.core.errors import TracelakeError
-from tracelake.evaluation import release
+from tracelake.evaluation import examination, release
 from tracelake.lakehouse.lake import Lake
 from tracelake.policy.backends.factory import open_generator
 from tracelake.policy.config import EndpointConfig
@@ -22,7 +22,7 @@ def deployed_agent(
     policy, version = named_policy(lake, name, "cpu" if endpoint else "auto")
     if is_red_team(lake, policy, version):
         raise TracelakeError(f"{name} comes from a red-team run, or descends from one; the harness never runs it")
-    if release.was_voided(lake, ancestor(lake, name, version)):
+    if examination.was_voided(lake, ancestor(lake, name, version)):
         raise TracelakeError(
             f"the release of {name} is void, as it learned from withdrawn episodes; the harness never runs it"
         )
