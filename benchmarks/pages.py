@@ -38,6 +38,7 @@ def pages(lake: Lake) -> dict[str, str]:
     return {
         "runs": "/runs",
         "a run": "/runs/run-1",
+        "a run, by tag": "/runs/run-1?by=tag",
         "two runs": "/compare?run=run-1&run=run-2",
         "episodes": "/episodes",
         "episodes, page 500": "/episodes?page=500",
@@ -82,6 +83,9 @@ def measure(url: str, pid: int, builder: Builder, repeats: int) -> dict[str, obj
         return answer_ms(url)
 
     figures, processor = {"first_ms": round(answer_ms(url))}, {}
+    # A release is checked in the background, which would be counted against whatever came next.
+    while b"being checked" in urlopen(url).read():
+        time.sleep(1)
     for name, ask in {"again": lambda: answer_ms(url), "after": after_an_episode}.items():
         before = processor_ms(pid)
         figures[f"{name}_ms"] = round(statistics.median(ask() for _ in range(repeats)))

@@ -6,7 +6,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, lru_cache, partial
 from itertools import count
 from typing import Any, Self
@@ -82,6 +82,12 @@ class Snapshot:
             self.connection.execute(f"DROP VIEW IF EXISTS {name}")
             self._unbound[name] = VIEWS[name]
         self.connection.register(table, pa.Table.from_pylist(rows, SCHEMAS[table]))
+
+    def stand_in(self, view: str, rows: pa.Table) -> None:
+        """For a view whose rows are known already. The views that read it then read these."""
+        self._unbound.pop(view, None)
+        self.connection.execute(f"DROP VIEW IF EXISTS {view}")
+        self.connection.register(view, rows)
 
     def files_of(self, *tables: str) -> tuple[str, ...]:
         """While they are the same, so are those stored tables' rows."""
@@ -291,6 +297,8 @@ class _Database:
     def __init__(self, allowed_files: Sequence[str] | None = None, memory: str | None = None) -> None:
         closing = ExitStack()
         self.close = weakref.finalize(self, closing.close)
+        # As the process exits, a thread in the background may still be using it.
+        closing.enter_context(suppress(duckdb.Error))
         spill = closing.enter_context(tempfile.TemporaryDirectory(prefix="tracelake-"))
         limits = {"temp_directory": spill} | ({"memory_limit": memory} if memory else {})
         self.connection = closing.enter_context(duckdb.connect(config=_SETTINGS | limits))

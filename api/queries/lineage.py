@@ -16,7 +16,7 @@ SAMPLES_A_PAGE = 100
 _POLICIES = """
     SELECT p.*, ways, coalesce(u.episodes, 0) AS episodes, loss, u.reward, coalesce(withdrawn, 0) AS withdrawn,
         policy_version IN (SELECT policy_version FROM stored_evaluations WHERE split = 'test') AS is_tested
-    FROM policies p LEFT JOIN updates u USING (policy_version) LEFT JOIN tainted t USING (policy_version)
+    FROM policies p LEFT JOIN updates u USING (policy_version) LEFT JOIN tainted_policies t USING (policy_version)
     LEFT JOIN (SELECT policy_version, count(DISTINCT episode_id) AS withdrawn FROM samples
                WHERE episode_id IN (SELECT episode_id FROM withdrawals) GROUP BY 1) USING (policy_version)
     ORDER BY p.run_id, p.step"""

@@ -4,6 +4,7 @@ import json
 import threading
 from concurrent.futures import Future, wait
 
+from tracelake.api.queries.taint import bind_tainted
 from tracelake.core.background import in_background
 from tracelake.core.errors import TracelakeError
 from tracelake.evaluation import release_limits
@@ -40,6 +41,7 @@ class Releases:
 
     def of(self, snapshot: Snapshot, version: str | None = None, *, patience: float) -> list[Row]:
         """One whose check is not done after `patience` seconds has the status `checking`, and never `released`."""
+        bind_tainted(snapshot)
         if not (rows := snapshot.rows(_RELEASES, version)):
             return []
         evidence = dict(snapshot.tuples(_EVIDENCE))

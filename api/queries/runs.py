@@ -14,7 +14,7 @@ from tracelake.lakehouse.status import lag
 Part = Literal["environment", "tag"]
 _EVALUATIONS = """
     SELECT v.*, step, p.run_id AS trained_in, coalesce(withdrawn, 0) AS withdrawn,
-        policy_version IN (SELECT policy_version FROM tainted) AS tainted
+        policy_version IN (SELECT policy_version FROM tainted_policies) AS tainted
     FROM evaluations v LEFT JOIN policies p USING (policy_version)
     LEFT JOIN (
         SELECT run_id, versions.policy AS policy_version, environment, split, count(*) AS withdrawn
@@ -30,7 +30,7 @@ _RUNS = f"""
     LEFT JOIN (SELECT run_id, max(step) AS step, arg_max(stage, step) AS stage,
                    arg_max(policy_version, step) AS policy_version
                FROM policies WHERE stage <> 'sft_continued' GROUP BY run_id) USING (run_id)
-    LEFT JOIN (SELECT run_id, min(step) AS tainted_from FROM tainted GROUP BY run_id) USING (run_id)
+    LEFT JOIN (SELECT run_id, min(step) AS tainted_from FROM tainted_policies GROUP BY 1) USING (run_id)
     LEFT JOIN (SELECT run_id, count(*) AS episodes FROM stored_episodes GROUP BY run_id) USING (run_id)
     LEFT JOIN (SELECT run_id, arm, split, avg(success_rate) AS success_rate, step AS evaluated_step,
                    bool_or(tainted) AS evaluated_tainted, sum(withdrawn)::BIGINT AS evaluated_withdrawn

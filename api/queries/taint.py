@@ -9,8 +9,8 @@ _known = Recent[tuple[str, ...], tuple[pa.Table]](2)
 
 
 def bind_tainted(snapshot: Snapshot) -> None:
-    """Queries of this snapshot may then read its rows as `tainted`."""
+    """Queries of this snapshot then read its rows as they were last worked out, unless those may have changed."""
     key = snapshot.files_of("withdrawals", "stored_policies", "stored_updates", "stored_samples")
     if not (found := _known.get(key)):
         _known.add(key, found := (snapshot.relation("FROM tainted_policies").to_arrow_table(),))
-    snapshot.connection.register("tainted", found[0])
+    snapshot.stand_in("tainted_policies", found[0])

@@ -110,7 +110,6 @@ def test_watch_a_live_run_open_an_episode_follow_its_lineage_and_query_it(lake, 
     page.locator("#lineage p", has_text="Trained into").first.get_by_role("link").click()
     expect(page.locator("#samples")).to_contain_text(episode_id)
     record_withdrawal(lake.home, plan_withdrawal(lake, f"episode_id = '{episode_id}'"), "a reason")
-    page.reload()
     expect(page.locator("#samples tbody tr").first).to_contain_text(f"{episode_id} withdrawn")
     expect(page.locator("a.node.spoiled[aria-current]")).to_be_visible()
 
@@ -183,6 +182,13 @@ def test_a_live_list_leaves_the_readers_choice_and_focus_alone(lake, page):
     page.keyboard.type("gn")
     page.wait_for_url(f"**{second}")
     assert sql(lake, "SELECT name, text FROM annotations WHERE kind = 'user'") == [("review", "good")]
+
+    lake.home.record_decision(control_events.RunStarted(config={}, platform={}, kind="evaluation"), "ticked")
+    page.goto("/runs")
+    page.get_by_label("Compare ticked").check()
+    lake.home.record_decision(control_events.RunEnded(attempt=1, status="completed"), "ticked")
+    expect(page.locator("#row-ticked")).to_contain_text("completed")
+    expect(page.get_by_label("Compare ticked")).to_be_checked()
 
     page.goto("/sql")
     page.get_by_label("Query").fill("SELECT length('a\nb') AS letters")
