@@ -4,8 +4,8 @@ import posixpath
 from functools import cache
 from itertools import groupby
 
+from tracelake.api.queries.remembered import LINEAGE, bind_tainted, remembered_rows
 from tracelake.api.queries.runs import evaluations
-from tracelake.api.queries.taint import bind_tainted
 from tracelake.core.errors import NotFound
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.policy.checkpoint_files import CheckpointFiles
@@ -25,10 +25,9 @@ _POLICIES = """
 def all_policies(home: Home, snapshot: Snapshot) -> list[Row]:
     """`is_stored` is false for one whose checkpoint has been removed."""
     bind_tainted(snapshot)
+    rows = remembered_rows(snapshot, (*LINEAGE, "stored_evaluations"), _POLICIES)
     stored = cache(CheckpointFiles(home).stored)
-    return [
-        row | {"is_stored": row["path"] in stored(posixpath.dirname(row["path"]))} for row in snapshot.rows(_POLICIES)
-    ]
+    return [row | {"is_stored": row["path"] in stored(posixpath.dirname(row["path"]))} for row in rows]
 
 
 def overview(home: Home, snapshot: Snapshot, policies: list[Row]) -> Row:
@@ -64,7 +63,7 @@ def policy(home: Home, snapshot: Snapshot, every: list[Row], version: str, page:
     links = "SELECT source, policy_version, way FROM influences WHERE $1 IN (source, policy_version) ORDER BY ALL"
     related = [
         policies[other] | {"way": way, "is_source": other == source}
-        for source, target, way in snapshot.tuples(links, version)
+        for source, target, way in map(dict.values, remembered_rows(snapshot, LINEAGE, links, version))
         if (other := source if target == version else target) in policies
     ]
     [(played,)] = snapshot.tuples("SELECT count(*) FROM stored_episodes WHERE versions.policy = ?", version)

@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 
 from tracelake.api.queries.lineage import all_policies
+from tracelake.api.queries.remembered import RESULTS, remembered
 from tracelake.core.errors import BadInput
 from tracelake.evaluation.report.results import Results
 from tracelake.evaluation.report.verdict import verdict
@@ -18,14 +19,18 @@ def outcome(home: Home, snapshot: Snapshot, run: Row) -> Row:
     incidents = snapshot.rows("FROM incidents WHERE run_id = ? AND status = 'open' ORDER BY time", run["run_id"])
     found = None
     if run["status"] == "completed":
-        results = Results(snapshot, run["run_id"])
-        claim = {"status": run["status"], "results": results.by_arm(), "comparisons": results.comparisons()}
+        claim = remembered(snapshot, RESULTS, ("claim", run["run_id"]), lambda: _claim(snapshot, run["run_id"]))
         found = verdict(
             claim, checks, [each["policy_version"] for each in run["evaluations"] if each["tainted"]], incidents
         )
     policies = all_policies(home, snapshot) if run["tainted_from"] is not None else []
     resume_from = last_clean(home, policies, [p for p in policies if p["ways"] and p["run_id"] == run["run_id"]])
     return {"verdict": found, "checks": checks, "incidents": incidents, "resume_from": resume_from}
+
+
+def _claim(snapshot: Snapshot, run_id: str) -> Row:
+    results = Results(snapshot, run_id)
+    return {"status": "completed", "results": results.by_arm(), "comparisons": results.comparisons()}
 
 
 def stored_report(home: Home, run: Row) -> Row | None:

@@ -4,7 +4,7 @@ import json
 import threading
 from concurrent.futures import Future, wait
 
-from tracelake.api.queries.taint import bind_tainted
+from tracelake.api.queries.remembered import LINEAGE, RESULTS, bind_tainted, remembered_rows
 from tracelake.core.background import in_background
 from tracelake.core.errors import TracelakeError
 from tracelake.evaluation import release_limits
@@ -24,6 +24,7 @@ _EVIDENCE = """
     SELECT release_id, list(DISTINCT run_id ORDER BY run_id)
     FROM (SELECT release_id, unnest(episode_ids) AS episode_id FROM stored_releases) JOIN evaluated USING (episode_id)
     GROUP BY ALL"""
+_VIEW_READS = *LINEAGE, "stored_releases", "rescores", "incidents"
 _CHECK_READS = "releases", "incidents", "withdrawals", "rescores", "capabilities"
 _ALSO_READ = """
     SELECT (SELECT count(*) FROM stored_evaluations WHERE split = 'test'), count(DISTINCT (environment, revisions))
@@ -42,10 +43,10 @@ class Releases:
     def of(self, snapshot: Snapshot, version: str | None = None, *, patience: float) -> list[Row]:
         """One whose check is not done after `patience` seconds has the status `checking`, and never `released`."""
         bind_tainted(snapshot)
-        if not (rows := snapshot.rows(_RELEASES, version)):
+        if not (rows := remembered_rows(snapshot, _VIEW_READS, _RELEASES, version)):
             return []
         evidence = dict(snapshot.tuples(_EVIDENCE))
-        read = *map(self._lake.table, _CHECK_READS), snapshot.tuples(_ALSO_READ)
+        read = *map(self._lake.table, _CHECK_READS), remembered_rows(snapshot, RESULTS, _ALSO_READ)
         checks = {row["release_id"]: self._check(row, read) for row in rows if row["is_last"]}
         wait(checks.values(), patience)
         for row in rows:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
-from tracelake.api.queries.taint import bind_tainted
+from tracelake.api.queries.remembered import RESULTS, bind_tainted, remembered_rows
 from tracelake.core.errors import LogUnavailable, NotFound
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row, Snapshot
@@ -76,7 +76,7 @@ def run(snapshot: Snapshot, run_id: str) -> Row:
     return (
         summary(snapshot, run_id)
         | {"rl_start": rl_start}
-        | {"curves": snapshot.rows(_CURVES, run_id), "evaluations": evaluations(snapshot, run_id)}
+        | {"curves": remembered_rows(snapshot, RESULTS, _CURVES, run_id), "evaluations": evaluations(snapshot, run_id)}
     )
 
 
@@ -87,7 +87,7 @@ def curves_by(snapshot: Snapshot, run_id: str, part: Part) -> dict[str, list[Row
     query = f"""SELECT part, step, split, {_RATES} FROM ({played}) GROUP BY part, step, split
                 ORDER BY sum(count(*)) OVER (PARTITION BY part) DESC, part, step"""
     found = defaultdict(list)
-    for row in snapshot.rows(query, run_id):
+    for row in remembered_rows(snapshot, RESULTS, query, run_id):
         is_training = row["split"] == "train"
         found[row["part"]].append(row if is_training else {"step": row["step"], "validation": row["success"]})
     return found
@@ -98,7 +98,7 @@ def evaluations(snapshot: Snapshot, run_id: str | None = None, *, version: str |
     bind_tainted(snapshot)
     query = f"""FROM ({_EVALUATIONS})
                 WHERE ($1 IS NULL OR run_id = $1) AND ($2 IS NULL OR policy_version = $2) ORDER BY time DESC"""
-    return snapshot.rows(query, run_id, version)
+    return remembered_rows(snapshot, RESULTS, query, run_id, version)
 
 
 def settings_of(config: Row, prefix: str = "") -> Iterator[tuple[str, object]]:
