@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tracelake.core.errors import TracelakeError
-from tracelake.core.storage import Folder
+from tracelake.core.storage import Folder, storage_at
 from tracelake.core.types import SPLITS, Split
 from tracelake.policy.config import require_learner
 from tracelake.sandbox.jail.backends import require_bubblewrap, require_podman, require_programs
@@ -52,13 +52,14 @@ def diagnose() -> Iterator[Diagnosis]:
         yield _diagnosis(name, lambda: load_environment(name).check_machine())  # noqa: B023
 
 
-def diagnose_home(path: Path, kafka: str | None) -> Iterator[Diagnosis]:
-    """Of the bucket and the topics that a home uses, or would use with `kafka`."""
+def diagnose_home(path: Path, kafka: str | None, lake: str | None = None) -> Iterator[Diagnosis]:
+    """Of the bucket and the topics that a home uses, or would use with `kafka` and `lake`."""
     from tracelake.stream.log.kafka import KafkaLog
 
     with Home(path) as home:
-        if has_bucket := not isinstance(home.files, Folder):
-            yield _diagnosis(f"bucket {home.tables.uri}", home.fetch_roster)
+        tables = storage_at(lake, home.path) if lake else home.tables
+        if has_bucket := not isinstance(tables, Folder):
+            yield _diagnosis(f"bucket {tables.uri}", home.files_beside(tables).within("machines").sizes)
         if (address := kafka or home.locations.kafka) in (None, "off"):
             return
         try:
@@ -71,7 +72,7 @@ def diagnose_home(path: Path, kafka: str | None) -> Iterator[Diagnosis]:
             yield from (Diagnosis(f"topic {name}", ". ".join(faults) or None) for name, faults in found.items())
 
 
-def _diagnosis(part: str, check: Callable[[], None]) -> Diagnosis:
+def _diagnosis(part: str, check: Callable[[], object]) -> Diagnosis:
     try:
         check()
     except TracelakeError as error:

@@ -29,5 +29,6 @@ class Machines(Reader):
         """Of what its key signed, only that counts which the log had before `since`. By default, that is now."""
         if since and since.tzinfo is None:
             raise BadInput("--since: the time needs a zone, such as Z or +02:00")
-        with self._writing() as lake:
-            return revoke(lake, machine, since, required_reason(reason))
+        # It derives no table first, since nothing that the key wrote may stand in the way.
+        self.home.reload()
+        return revoke(self._lake, machine, since, required_reason(reason))

@@ -17,6 +17,7 @@ from tracelake.core.outages import Outages, Result
 from tracelake.core.storage import Storage
 
 _URI = re.compile(r"s3://[a-z0-9][a-z0-9.-]{1,62}(/[\w-][\w.=-]*)*", re.ASCII)
+_SAYS_BUSY = re.compile(r"slow_?down|service[_ ]?unavailable|internal(error|_failure)|too many requests", re.I)
 _Given = ParamSpec("_Given")
 # A store that has only just come back answers, so a few failures do not show a lasting fault.
 _FAILURES_WHILE_THERE = 6
@@ -27,7 +28,7 @@ def _outlasting(
 ) -> Callable[Concatenate["Bucket", _Given], Result]:
     @wraps(method)
     def outlasting(bucket: "Bucket", /, *given: _Given.args, **named: _Given.kwargs) -> Result:
-        return bucket.outlast(lambda: method(bucket, *given, **named))
+        return bucket.outlast(lambda: method(bucket, *given, **named), is_quick=True)
 
     return outlasting
 
@@ -50,7 +51,7 @@ class Bucket(Storage):
     def waits(self) -> bool:
         return self._outages.are_waited_out
 
-    def outlast(self, work: Callable[[], Result]) -> Result:
+    def outlast(self, work: Callable[[], Result], *, is_quick: bool = False) -> Result:
         """Arrow, deltalake and DuckDB each word a failure in their own way, so the store is asked if it is there."""
         failures = 0
 
@@ -60,11 +61,11 @@ class Bucket(Storage):
                 return work()
             except StorageFailed as error:
                 if self.waits and error.can_pass:
-                    failures = failures + 1 if self._is_there() else 0
+                    failures = 0 if _SAYS_BUSY.search(str(error)) or not self._is_there() else failures + 1
                     error.can_pass = failures < _FAILURES_WHILE_THERE
                 raise
 
-        return self._outages.outlast("the bucket", attempt)
+        return self._outages.outlast("the bucket", attempt, is_quick=is_quick)
 
     def _is_there(self) -> bool:
         try:

@@ -47,6 +47,10 @@ class WorkerPool(ABC):
     def is_playing(self, assignment_id: str) -> bool:
         return False
 
+    def still_counts(self, episode: EpisodeRef) -> bool:
+        """Ask once, before it is used. Its machine may have been revoked since it ended."""
+        return True
+
 
 class LocalPool(WorkerPool):
     rest_seconds = 0

@@ -100,6 +100,9 @@ class RemotePool(WorkerPool):
         """The pool's clock runs only while it listens, so its own outage or pause is not taken for others' silence."""
         self._unsent: list[tuple[str, bytes]] = []
         self._control: Stream | None = None
+        self._next_worker: str | None = None
+        self._signers: dict[str, str | None] = {}
+        """Of the ended episodes that the router has yet to hand over."""
         self._lost_over: dict[str, set[str]] = defaultdict(set)
         """By assignment, the workers that fell silent while they played it."""
         self._workers: dict[str, _WorkerState] = {}
@@ -127,6 +130,10 @@ class RemotePool(WorkerPool):
     def is_playing(self, assignment_id: str) -> bool:
         return assignment_id in self._holds
 
+    def still_counts(self, episode: EpisodeRef) -> bool:
+        signer = self._signers.pop(episode.episode_id, None)
+        return signer is None or self._lake.home.trust.allows(signer, "worker", episode.hash)
+
     def wait_for_stragglers(self) -> None:
         """Long enough to tell whether those who still hold an episode are alive."""
         deadline = self._now + self._limits.lease_seconds + self._limits.heartbeat_seconds
@@ -142,12 +149,12 @@ class RemotePool(WorkerPool):
 
     def room(self) -> tuple[int, int] | None:
         self._waiting_since = self._waiting_since or self._now
-        worker = self._freest()
+        worker = self._next_worker = self._freest()
         free = self._workers[worker].slots - self._load[worker] if worker else 0
         return (min(free, _MAX_ORDER), min(self._workers[worker].slots, _MAX_ORDER)) if worker and free > 0 else None
 
     def give(self, assignments: Sequence[Assignment], control: Stream) -> None:
-        worker, lease = self._freest(), self._limits.lease_seconds
+        worker, lease = self._next_worker, self._limits.lease_seconds
         assert worker is not None
         self._control = control
         state, start_by = self._workers[worker], datetime.now(UTC) + timedelta(seconds=lease)
@@ -289,6 +296,7 @@ class RemotePool(WorkerPool):
         else:
             del self._retries[name]
             self._lost_over.pop(name, None)
+            self._signers[event.stream_id] = event.signer
             result.ended.setdefault(name, EpisodeRef(episode_id=event.stream_id, hash=event.hash))
 
     def _note_start(self, event: Event, started: EpisodeStarted) -> None:

@@ -98,7 +98,9 @@ class Router:
         self.wait_until(has_ended)
         with self._turn:
             self._incidents.refuse_if_open()
-            return {each.assignment_id: self._hand_over(each.assignment_id) for each in assignments}
+            settled = {each.assignment_id: self._hand_over(each.assignment_id) for each in assignments}
+            void = [each for each in assignments if not self._pool.still_counts(settled[each.assignment_id])]
+        return settled | self.settle(void) if void else settled
 
     def wait_until(self, holds: Callable[[], bool]) -> None:
         """Have the wanted assignments played meanwhile. Nothing changes while `holds` looks."""

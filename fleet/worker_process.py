@@ -78,7 +78,6 @@ class WorkerProcess:
         self, home: Home, slots: int, device: Device, announce: Callable[[str], None], given: Sequence[Environment] = ()
     ) -> None:
         """`given` are environments that are not installed."""
-        home.require_role("worker", "playing episodes")
         self._given = {each.name: each for each in given}
         device_named(device)
         self._home, self._slots, self._device, self._announce = home, slots, device, announce
@@ -106,6 +105,7 @@ class WorkerProcess:
             raise TracelakeError("a boundary was crossed on this worker; start it again once the incident is closed")
 
     def _serve(self, is_leaving: Callable[[], bool]) -> None:
+        self._home.require_role("worker", "playing episodes")
         lease, outages = self._home.settings.fleet.lease_seconds, self._home.outages
         with ExitStack() as cleanup:
             cleanup.enter_context(self._pulse.beating())

@@ -124,6 +124,9 @@ class EventReader:
                 try:
                     yield event, read_payload(event, self.home.blobs)
                 except LostBlob as error:
+                    # A worker's key must not be able to stop every reader. `audit` reports it.
+                    if not self.home.trust.ever_allowed(event.signer, "controller"):
+                        continue
                     # To go on without a decision would be to undo it.
                     raise TracelakeError(f"{event.type} cannot be read: {error}; restore it from a backup") from None
                 except MalformedEvent:

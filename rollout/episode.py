@@ -57,8 +57,8 @@ from tracelake.stream.journal import Journal, Stream
 MAX_OBSERVATION_CHARS = 32 * 2**20
 FINISHED = Stop("completed", "no_more_actions")
 OUT_OF_TURNS = Stop("truncated", "turn_limit")
-# After the first a scope may expire, and after the second an outside agent may give up on its own requests.
-_LONGEST_WAIT_SECONDS, _LONGEST_WAIT_OF_AN_AGENT = 1800, 10
+# After that, its scope may expire.
+LONGEST_WAIT_SECONDS = 1800
 _NUDGE = "Call a tool. Finish with report."
 
 
@@ -85,7 +85,8 @@ class Episode:
         self.ended: EpisodeEnded | None = None
         self.safety, self.placeholders = SafetyRecord(), Placeholders(context.masker)
         self._tools = offered_tools(environment, task)
-        self._ends_at, self._waited_before = time.monotonic() + self.budget.seconds, home.outages.seconds
+        self._waited_before, self._began = home.outages.seconds, time.monotonic()
+        self._ends_at = self._began + self.budget.seconds
         deadline = datetime.now(UTC) + timedelta(seconds=self.budget.seconds)
         scope = context.scope or scope_for(home, task, assignment, deadline)
         is_replay = context.in_memory and context.scope
@@ -304,8 +305,8 @@ class Episode:
 
     def _check_for_outage(self) -> bool:
         """A long one spoils it whatever its outcome, or only failures would get a second chance."""
-        longest = _LONGEST_WAIT_OF_AN_AGENT if self.player.agent else _LONGEST_WAIT_SECONDS
-        if is_spoiled := (waited := self._waited) > longest:
+        may_have_given_up = self.player.agent is not None and self.context.home.outages.was_long_since(self._began)
+        if is_spoiled := (waited := self._waited) > LONGEST_WAIT_SECONDS or may_have_given_up:
             self.fail("outage", Outage(f"it had to wait for {waited:.0f} s"))
         return is_spoiled
 

@@ -77,8 +77,8 @@ def doctor(common: Common) -> None:
     from tracelake.api.catalog import diagnose, diagnose_home
 
     diagnoses = list(diagnose())
-    if common.kafka or (common.home_path / "locations.json").exists():
-        diagnoses += diagnose_home(common.home_path, common.kafka)
+    if common.kafka or common.lake_uri or (common.home_path / "locations.json").exists():
+        diagnoses += diagnose_home(common.home_path, common.kafka, common.lake_uri)
     if common.as_json:
         print_json([{"ready": each.fault is None, **vars(each)} for each in diagnoses])
     else:

@@ -65,8 +65,10 @@ _SUITES = {
         between={"top_logprob": (-1e9, 0)},
     ),
     "samples": _Suite(
+        # A revoked machine's episodes are withdrawn, and have left `episodes`.
         """origin, lag, weight,
-           (SELECT any_value(split) FROM episodes WHERE episode_id = samples.episode_id) AS split""",
+           coalesce((SELECT any_value(split) FROM episodes WHERE episode_id = samples.episode_id),
+                    if(episode_id IN (SELECT episode_id FROM withdrawals), 'train', NULL)) AS split""",
         present=("split",),
         among={"origin": ["demonstration", "fresh", "replay"], "split": ["train"]},
         between={"lag": (0, None), "weight": (0, None)},

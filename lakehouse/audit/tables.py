@@ -109,7 +109,9 @@ def _log_faults(lake: Lake, events: Table, snapshot: Snapshot) -> Iterator[str]:
     """Where the log still holds a record that the lake has read, the two must agree."""
     log = lake.home.log
     read = stored_offsets(events, log, starts := log.starts())
-    snapshot.connection.from_arrow(_PLACES.empty_table()).create("logged")
+    # Temporary, since the database may serve another snapshot later.
+    snapshot.connection.register("arrived", _PLACES.empty_table())
+    snapshot.connection.execute("CREATE TEMP TABLE logged AS FROM arrived")
     for batch in log.scan(starts):
         places = []
         for record in (each for each in batch.records if each.offset < read[each.partition]):
@@ -119,7 +121,8 @@ def _log_faults(lake: Lake, events: Table, snapshot: Snapshot) -> Iterator[str]:
                 identity, erased = "", erased_hash(record.value)
             place = {"partition": record.partition, "offset": record.offset}
             places.append(place | {"hash": erased or identity, "erased": bool(erased)})
-        snapshot.connection.from_arrow(pa.Table.from_pylist(places, _PLACES)).insert_into("logged")
+        snapshot.connection.register("arrived", pa.Table.from_pylist(places, _PLACES))
+        snapshot.connection.execute("INSERT INTO logged FROM arrived")
     query = """
         SELECT logged.partition, logged."offset", here.hash IS NULL AS lost FROM logged
         ANTI JOIN (FROM dead_letters WHERE log = $1) USING (partition, "offset")
@@ -146,7 +149,7 @@ def _derived_faults(lake: Lake, tables: dict[str, Table], snapshot: Snapshot) ->
     source = source_of(tables["events"], lake.home.trust)
     marks = {name: mark or 0 for name, mark in watermarks({name: tables[name] for name in DERIVED}, source).items()}
     derivation = Derivation(snapshot, EventReader(lake.home, lake.reader.assemble, remembered_bytes=0))
-    snapshot.execute("CREATE TABLE digests (name TEXT, key TEXT, digest TEXT, sign INT)")
+    snapshot.execute("CREATE TEMP TABLE digests (name TEXT, key TEXT, digest TEXT, sign INT)")
 
     def tally(name: str, relation: str, sign: int) -> None:
         key = SCHEMAS[name].names[0]

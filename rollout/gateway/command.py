@@ -12,7 +12,7 @@ from pathlib import Path
 from tracelake.core.background import in_background
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.types import as_text, fingerprint
-from tracelake.rollout.episode import Episode
+from tracelake.rollout.episode import LONGEST_WAIT_SECONDS, Episode
 from tracelake.rollout.gateway.installation import Contents, installation_of, outermost
 from tracelake.rollout.gateway.link import Item, Link
 from tracelake.rollout.gateway.programs import AgentEpisode, Program, Run
@@ -121,7 +121,8 @@ class _CommandRun(Run):
         return next(iter(self._last_words), None)
 
     def _run(self, script: str, link: Link, episode: Episode) -> None:
-        session, seconds = episode.session, episode.seconds_left
+        # The episode stops it in time. This limit only backs that up, and must leave room for outages.
+        session, seconds = episode.session, episode.seconds_left + LONGEST_WAIT_SECONDS
         try:
             with ExitStack() as cleanup:
                 if not isinstance(session, JailSession):

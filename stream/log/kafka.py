@@ -47,6 +47,7 @@ class KafkaLog(Log):
         self._clients, self._askers = ExitStack(), ExitStack()
         self._reading, self._replacing = threading.RLock(), threading.Lock()
         self._producer: Any = None
+        self._lanes: dict[str, int] = {}
         self._outlast(self._connect)
 
     def _connect(self) -> None:
@@ -65,13 +66,18 @@ class KafkaLog(Log):
         return self._join(self._task_topic, "workers", lease_seconds, reads=True)
 
     def deliver(self, orders: Sequence[tuple[str, bytes]]) -> None:
-        self._send([{"topic": self._task_topic, "partition": int(lane), "value": value} for lane, value in orders])
+        # A worker names its own lane. A write to one that does not exist would wait for ever.
+        if any(lane not in self._lanes for lane, _ in orders):
+            described = self._outlast(self._asking()(partial(self._describe, self._task_topic)))
+            self._lanes = {str(each): each for each in range(len(described["partitions"]))}
+        known = ((self._lanes[lane], value) for lane, value in orders if lane in self._lanes)
+        self._send([{"topic": self._task_topic, "partition": lane, "value": value} for lane, value in known])
 
     def share(self) -> Collection[int] | None:
         return self._materializers.partitions() or None
 
     def bounds(self) -> dict[int, range]:
-        return self._outlast(self._bounds)
+        return self._outlast(self._bounds, is_quick=True)
 
     def _bounds(self) -> dict[int, range]:
         with self._asking():
@@ -132,7 +138,7 @@ class KafkaLog(Log):
         return self._outlast(partial(self._read, start, limit))
 
     def _read(self, start: Offsets, limit: int) -> Batch:
-        bounds = self._bounds()
+        bounds = self.bounds()
         for partition, offset in start.items():
             if not (held := bounds[partition]).start <= offset <= held.stop:
                 place = f"Kafka topic {self._topic}, partition {partition}"
@@ -148,7 +154,7 @@ class KafkaLog(Log):
         self._clients.close()
 
     def _send(self, messages: Sequence[dict[str, Any]]) -> None:
-        self._outlast(partial(self._send_once, messages))
+        self._outlast(partial(self._send_once, messages), is_quick=True)
 
     def _send_once(self, messages: Sequence[dict[str, Any]]) -> None:
         with self._guarded():

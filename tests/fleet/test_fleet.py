@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from commands import TOY_EXPERIMENT, fork, spawn, tracelake, wait_for
-from machines import joined, share, take_over
+from machines import beside, joined, share, take_over
 from playing import logged, sql
 from running import from_folder, interrupt_at, quietly, resume, run
 from toy_environment import Toy
@@ -15,7 +15,9 @@ from vllm_stand_in import serving
 
 from tracelake.core.errors import LeaseLost, TracelakeError
 from tracelake.fleet import worker_process
+from tracelake.fleet.machines import announce, revoke
 from tracelake.fleet.remote_pool import RemotePool
+from tracelake.fleet.router import Router
 from tracelake.fleet.worker_process import WorkerProcess
 from tracelake.ingest.lakes import open_lake
 from tracelake.lakehouse.audit.tables import audit
@@ -317,3 +319,32 @@ def test_a_worker_refuses_a_run_of_another_revision_and_serves_on(lake, toy_mode
         config = evaluation_config(lake, ["toy"], ["evaluation.tasks=2", "evaluation.check_tasks=false"])
         Runner(lake, quietly, Sources(lake), outside_workers=True).evaluate("again", config, ["toy"])
     assert sql(lake, "SELECT worker FROM episodes WHERE run_id = 'again'") == [(member.name,)] * 2
+
+
+def test_a_run_goes_on_to_its_end_when_a_worker_is_revoked_with_all_that_it_played(lake, toy_model, monkeypatch):
+    machine, admission = beside(lake.home)
+    announce(lake.home, admission)
+    leaving, wait_until = threading.Event(), Router.wait_until
+    # As if its key had been stolen from the start.
+    monkeypatch.setattr(lake.home.log, "offsets_at", lambda _: {0: 0})
+
+    def revoke_once_a_batch_has_ended(router, holds):
+        wait_until(router, holds)
+        if not leaving.is_set() and payloads(lake, "update.committed"):
+            leaving.set()
+            thread.join()
+            revoke(lake, "worker", datetime.now(UTC), "stolen")
+            sound.append(members.enter_context(member_in_a_thread(lake)))
+
+    monkeypatch.setattr(Router, "wait_until", revoke_once_a_batch_has_ended)
+    with machine, ExitStack() as members:
+        members.callback(leaving.set)
+        thread, sound = (
+            threading.Thread(target=WorkerProcess(machine, 16, "cpu", quietly).serve, args=[leaving.is_set]),
+            [],
+        )
+        thread.start()
+        run(lake, *from_folder(toy_model), "rl.updates=2", "rl.batch_size=4", "rl.replay.share=0", outside_workers=True)
+    assert sql(lake, "SELECT status FROM runs") == [("completed",)] and sound[0].episodes == 4
+    assert sql(lake, "SELECT step FROM samples JOIN episodes USING (episode_id)") == [(2,)] * 4
+    assert sql(lake, "SELECT step FROM tainted_policies ORDER BY 1") == [(1,), (2,)]

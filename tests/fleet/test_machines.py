@@ -166,3 +166,13 @@ def test_what_a_revoked_learner_ordered_earlier_is_still_admitted_and_replayed(l
             obey(machine, ordered(learner))
     assert admitted(lake, episode) == ([episode.episode_id], {})
     assert replay(lake, [episode.episode_id], Sources(lake), print).passed
+
+
+def test_a_workers_incident_with_a_missing_blob_stops_no_reader(lake, monkeypatch):
+    machine, admission = beside(lake.home)
+    announce(lake.home, admission)
+    with machine, monkeypatch.context() as patch:
+        patch.setattr("tracelake.stream.journal.write_payload", lambda *_: '{"$blob":"' + "0" * 64 + '"}')
+        open_incident(machine, None, print, "ep-1", "toy", "unreadable")
+    assert (incidents(lake), sql(lake, "SELECT count(*) FROM incidents")) == ([], [(0,)])
+    assert revoke(lake, "worker", None, "stolen").name == "worker"

@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from contextlib import closing
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -108,7 +109,7 @@ def test_no_tool_runs_during_an_outage_and_the_episodes_clock_stands_still(lake)
 
 
 def test_an_episode_that_waited_too_long_is_played_again_and_not_graded(lake, monkeypatch):
-    monkeypatch.setattr(episode, "_LONGEST_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(episode, "LONGEST_WAIT_SECONDS", 0.1)
     first = iter([True])
 
     def wait_once():
@@ -244,3 +245,48 @@ def test_the_batch_of_a_stalled_import_is_sent_by_its_successor_or_never(lake, b
             stalled.send([("ep-3", b"too late")])
     empty_outbox(home)
     assert len(logged(home.log)) == 2 and [*home.files.within("outbox").sizes()] == ["3.settled"]
+
+
+def test_a_write_that_stalls_and_then_succeeds_is_not_taken_from_an_episodes_time(lake, broker, monkeypatch):
+    lake.home.remember(Locations(kafka=broker.address))
+    stalls, send = [], lake.home.log._send_once
+    monkeypatch.setattr(
+        lake.home.log, "_send_once", lambda each: time.sleep(stalls.pop() if stalls else 0) or send(each)
+    )
+    toy = Toy(on_call=partial(stalls.append, 1.3))
+    assert play(lake, [SOLVE, SOLVE, SOLVE, REPORT], toy, budget=Budget(seconds=2)).ended.stop_reason == "reported"
+
+
+def test_an_outside_agent_is_spoiled_by_one_long_wait_and_not_by_many_short_ones(monkeypatch):
+    monkeypatch.setattr(outages, "_STALL_SECONDS", 0)
+    monkeypatch.setattr(outages, "_LONG_SECONDS", 0.5)
+    waits, began = outages.Outages(), time.monotonic()
+    for _ in range(12):
+        waits.outlast("Kafka", partial(time.sleep, 0.05), is_quick=True)
+    assert waits.seconds > 0.5 and not waits.was_long_since(began)
+    waits.outlast("Kafka", partial(time.sleep, 0.6), is_quick=True)
+    assert waits.was_long_since(began) and not waits.was_long_since(time.monotonic())
+
+
+def test_a_store_that_asks_to_slow_down_is_waited_for(lake, bucket, monkeypatch):
+    monkeypatch.setattr(outages, "_LONGEST_PAUSE_SECONDS", 0)
+    lake.home.remember(Locations(lake=bucket))
+    refusals = iter(range(20))
+
+    def put():
+        if next(refusals, None) is not None:
+            raise StorageFailed("An error occurred (SlowDown) when calling the PutObject operation")
+
+    with lake.home.outages.waited_out(quietly):
+        lake.home.files.outlast(put)
+    assert next(refusals, None) is None
+
+
+def test_an_order_goes_out_although_an_outage_came_after_its_worker_was_chosen(any_lake, monkeypatch):
+    fleet, [task] = Fleet(any_lake, monkeypatch), assignments_for(Toy(), ["train-0"])
+    fleet.returned_within(5, **{"ctl-a": IDLE.model_copy(update={"lane": "no partition"})})
+    assert fleet.pool.room() == (8, 8)
+    fleet.now += 3600
+    control = any_lake.home.journal().new_stream("ctl", "run")
+    fleet.pool.give([task.model_copy(update={"assignment_id": "rl/0/0"})], control)
+    assert fleet.returned_within(45) == ["rl/0/0"]

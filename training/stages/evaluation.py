@@ -127,12 +127,12 @@ def _evaluate_in(run: Run, subject: Subject, environment: Environment, split: Sp
         episodes = run.fleet.play("evaluation", subject.published, assignments, activity)
     else:
         episodes = run.play(subject.agent(), assignments, activity)
-    run.router.accept("evaluation", episodes)
     rows = []
     for _, record in run.lake.each_record([each.episode_id for each in episodes.values()]):
         if record is None:
             raise TracelakeError(f"episodes of {subject.arm} on {split} do not verify; `tracelake audit` says which")
         rows.append(stored_episode(record))
+    run.router.accept("evaluation", episodes)
     result = {
         "arm": subject.arm,
         "split": split,
