@@ -59,7 +59,7 @@ def diagnose_home(path: Path, kafka: str | None, lake: str | None = None) -> Ite
     with Home(path) as home:
         tables = storage_at(lake, home.path) if lake else home.tables
         if has_bucket := not isinstance(tables, Folder):
-            yield _diagnosis(f"bucket {tables.uri}", home.files_beside(tables).within("machines").sizes)
+            yield _diagnosis(f"bucket {tables.uri}", home.files_beside(tables).check)
         if (address := kafka or home.locations.kafka) in (None, "off"):
             return
         try:

@@ -139,6 +139,12 @@ class Bucket(Storage):
             return reply["Body"].read(), (now - reply["LastModified"]).total_seconds()
         return None
 
+    def check(self) -> None:
+        """Other calls take a missing bucket for an empty one."""
+        place = self._object("")
+        with self._guarded():
+            client(current_access()).list_objects_v2(Bucket=place["Bucket"], Prefix=place["Key"], MaxKeys=1)
+
     def _object(self, name: str) -> dict[str, str]:
         bucket, _, key = f"{self._prefix}/{name}".partition("/")
         return {"Bucket": bucket, "Key": key}

@@ -74,6 +74,9 @@ class Storage(ABC):
         for name in filter(wanted, self.sizes()):
             (target if target.waits else self).outlast(partial(copy_file, name))
 
+    def check(self) -> None:  # noqa: B027
+        """Raises if it cannot be used."""
+
     def sync(self) -> None:  # noqa: B027
         """Make durable what others have written here. Delta does not sync its commits."""
 

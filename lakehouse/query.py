@@ -354,9 +354,21 @@ def _told_apart(names: list[str]) -> list[str]:
 
 
 @contextmanager
-def _blamed_on_query() -> Iterator[None]:
+def _interruptible() -> Iterator[None]:
+    """DuckDB swallows what a signal's handler raises."""
     try:
         yield
+    except RuntimeError as error:
+        if str(error) != "Query interrupted":
+            raise
+        raise KeyboardInterrupt from None
+
+
+@contextmanager
+def _blamed_on_query() -> Iterator[None]:
+    try:
+        with _interruptible():
+            yield
     except (duckdb.Error, pa.ArrowException, OSError, OverflowError, TypeError, ValueError) as error:
         # Arrow's words for a failure of the bucket, which DuckDB passes on.
         if "AWS Error" in str(error):
@@ -367,7 +379,8 @@ def _blamed_on_query() -> Iterator[None]:
 @contextmanager
 def _damage_reported() -> Iterator[None]:
     try:
-        yield
+        with _interruptible():
+            yield
     except duckdb.OutOfMemoryException as error:
         raise TracelakeError(f"a query ran out of memory: {str(error).partition(chr(10))[0]}") from error
     except (duckdb.Error, OSError) as error:

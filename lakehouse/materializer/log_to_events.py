@@ -44,7 +44,7 @@ def ingest_batch(tables: Tables, log: Log, goal: Offsets) -> bool:
     """Returns whether the goal is reached."""
     table = tables.table("events")
     start, position = stored_offsets(table, log, goal), table.mark(POSITION)
-    if start == goal:
+    if start == goal or _is_past(start, goal, log):
         return True
     try:
         batch = log.read(start, BATCH_RECORDS)
@@ -78,6 +78,15 @@ def ingest_batch(tables: Tables, log: Log, goal: Offsets) -> bool:
             marks[ALL_TRUSTED] = trusted_up_to(marks[POSITION], trust)
         table.commit(_event_rows(new, log, position), marks)
     return all(batch.next_offsets[partition] >= end for partition, end in goal.items())
+
+
+def _is_past(start: Offsets, goal: Offsets, log: Log) -> bool:
+    """Others got there first. To go on would be a race that a slower process loses again and again."""
+    if any(start[partition] < end for partition, end in goal.items()):
+        return False
+    # Otherwise the log has lost its end, which reading it reports.
+    ends = log.ends()
+    return all(offset <= ends[partition] for partition, offset in start.items())
 
 
 def skip_gap(tables: Tables) -> list[str]:

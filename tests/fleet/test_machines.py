@@ -14,6 +14,7 @@ from serving import serving
 from toy_environment import Toy
 from traces import chat, import_records
 
+from tracelake.api.catalog import diagnose_home
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.fleet.machines import announce, revoke
 from tracelake.ingest.lakes import open_lake
@@ -176,3 +177,8 @@ def test_a_workers_incident_with_a_missing_blob_stops_no_reader(lake, monkeypatc
         open_incident(machine, None, print, "ep-1", "toy", "unreadable")
     assert (incidents(lake), sql(lake, "SELECT count(*) FROM incidents")) == ([], [(0,)])
     assert revoke(lake, "worker", None, "stolen").name == "worker"
+
+
+def test_doctor_checks_the_bucket_that_it_is_given(lake, bucket):
+    found = (next(diagnose_home(lake.home.path, None, each)).fault for each in (bucket, "s3://missing/agents"))
+    assert next(found) is None and "NoSuchBucket" in next(found)

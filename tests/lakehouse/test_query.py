@@ -1,9 +1,14 @@
+import os
+import signal
+import threading
+
 import pytest
-from playing import play, sql
+from playing import play, record, sql
 
 from tracelake.api.reader import Reader
 from tracelake.core.display import exactly
 from tracelake.core.errors import BadInput
+from tracelake.lakehouse.materializer.log_to_events import ingest_batch
 
 CONTRACT = {
     "events": "stream_id seq type schema_version time run_id versions payload prev_hash hash signature "
@@ -86,3 +91,18 @@ def test_durations_and_other_rare_types_print_as_sql_spells_them(lake):
     }
     rows = sql(lake, f"SELECT range, {', '.join(printed)} FROM range(3) ORDER BY 1 DESC")
     assert [row[0] for row in rows] == [2, 1, 0] and [*map(exactly, rows[0][1:])] == [*printed.values()]
+
+
+def test_ctrl_c_during_a_query_stays_an_interrupt(lake):
+    with lake.snapshot() as snapshot, pytest.raises(KeyboardInterrupt):
+        threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
+        snapshot.tuples("SELECT sum(hash(range)) FROM range(100000000000000)")
+
+
+def test_a_reader_whose_goal_others_have_passed_does_not_race_them_further(lake):
+    play(lake)
+    goal = lake.home.log.ends()
+    play(lake)
+    record(lake.home)
+    length = lake.length
+    assert ingest_batch(lake, lake.home.log, goal) and lake.length == length
