@@ -95,8 +95,10 @@ def test_durations_and_other_rare_types_print_as_sql_spells_them(lake):
 
 def test_ctrl_c_during_a_query_stays_an_interrupt(lake):
     with lake.snapshot() as snapshot, pytest.raises(KeyboardInterrupt):
-        threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
-        snapshot.tuples("SELECT sum(hash(range)) FROM range(100000000000000)")
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        # DuckDB does not always look for signals while a query runs, so each must end.
+        while True:
+            snapshot.tuples("SELECT sum(hash(range)) FROM range(200000000)")
 
 
 def test_a_reader_whose_goal_others_have_passed_does_not_race_them_further(lake):
