@@ -21,6 +21,7 @@ _SAYS_BUSY = re.compile(r"slow_?down|service[_ ]?unavailable|internal(error|_fai
 _Given = ParamSpec("_Given")
 # A store that has only just come back answers, so a few failures do not show a lasting fault.
 _FAILURES_WHILE_THERE = 6
+_QUICK_BYTES = 2**20
 
 
 def _outlasting(
@@ -46,6 +47,10 @@ class Bucket(Storage):
 
     def within(self, name: str) -> "Bucket":
         return Bucket(f"{self.uri}/{name}", self._outages)
+
+    def impatient(self) -> "Bucket":
+        """The same place, for calls that must fail at once during an outage."""
+        return Bucket(self.uri)
 
     @property
     def waits(self) -> bool:
@@ -91,7 +96,7 @@ class Bucket(Storage):
             except BaseException:
                 # Arrow completes an upload whenever it closes one.
                 with suppress(TracelakeError):
-                    Bucket(self.uri).remove(name)
+                    self.impatient().remove(name)
                 raise
 
     def write(self, name: str, content: bytes) -> None:
@@ -104,10 +109,9 @@ class Bucket(Storage):
             found = self.filesystem.get_file_info(f"{self._prefix}/{name}")
         return (found.mtime_ns, found.size) if found.is_file else None
 
-    @_outlasting
     def sizes(self) -> dict[str, int]:
-        with self._guarded():
-            found = self.filesystem.get_file_info(fs.FileSelector(self._prefix, allow_not_found=True, recursive=True))
+        everything = fs.FileSelector(self._prefix, allow_not_found=True, recursive=True)
+        found = self.outlast(self._guarded()(lambda: self.filesystem.get_file_info(everything)))
         return {each.path.removeprefix(f"{self._prefix}/"): each.size for each in found if each.is_file}
 
     @_outlasting
@@ -115,9 +119,11 @@ class Bucket(Storage):
         with suppress(FileNotFoundError), self._guarded():
             self.filesystem.delete_file(f"{self._prefix}/{name}")
 
-    @_outlasting
     def put(self, name: str, content: bytes, *, replace: bool = True) -> bool:
         """Without `replace`, the first of several writers wins, and the others get False."""
+        return self.outlast(lambda: self._put(name, content, replace), is_quick=len(content) <= _QUICK_BYTES)
+
+    def _put(self, name: str, content: bytes, replace: bool) -> bool:
         with self._guarded():
             try:
                 client(current_access()).put_object(

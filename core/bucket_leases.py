@@ -21,7 +21,7 @@ class _BucketLease(Lease):
     def __init__(self, name: str, files: Bucket, token: int, seconds: float) -> None:
         self._name, self.token, self._seconds = name, token, seconds
         # Only `confirm` waits for the store, or a process could not stop while it is away.
-        self._files, self._outlast = Bucket(files.uri), files.outlast
+        self._files, self._outlast = files.impatient(), files.outlast
         self._is_lost = False
 
     def confirm(self) -> None:

@@ -17,6 +17,7 @@ from vllm_stand_in import serving
 
 from tracelake.api.queries.workers import Workers
 from tracelake.core import outages
+from tracelake.core.bucket import Bucket
 from tracelake.core.errors import LeaseLost, LogUnavailable, StorageFailed, TracelakeError
 from tracelake.fleet.pools import LocalPool
 from tracelake.fleet.pulse import Pulse
@@ -266,6 +267,15 @@ def test_an_outside_agent_is_spoiled_by_one_long_wait_and_not_by_many_short_ones
     assert waits.seconds > 0.5 and not waits.was_long_since(began)
     waits.outlast("Kafka", partial(time.sleep, 0.6), is_quick=True)
     assert waits.was_long_since(began) and not waits.was_long_since(time.monotonic())
+
+
+def test_a_large_upload_or_a_listing_is_slow_without_an_outage(bucket, monkeypatch):
+    monkeypatch.setattr(outages, "_STALL_SECONDS", 0)
+    files = Bucket(bucket, waits := outages.Outages())
+    files.put("large", bytes(2**21))
+    assert files.sizes() == {"large": 2**21} and waits.seconds == 0
+    files.put("small", b"")
+    assert waits.seconds > 0
 
 
 def test_a_store_that_asks_to_slow_down_is_waited_for(lake, bucket, monkeypatch):
