@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tracelake.api.reader import Reader
 from tracelake.api.traces import StrPath
+from tracelake.core.display import counted
 from tracelake.lakehouse.audit.tables import AuditReport, audit
 from tracelake.lakehouse.materializer import log_to_events
 from tracelake.lakehouse.query import Row
@@ -40,7 +41,7 @@ class Operations(Reader):
         said = None
         with suppress(KeyboardInterrupt):
             for trouble in maintenance.rounds(self._lake, shared=True):
-                if (news := f"warning: {trouble}" if trouble else f"{self._lake.length} events") != said:
+                if (news := f"warning: {trouble}" if trouble else f"{counted(self._lake.length, 'event')}") != said:
                     self._note(said := news)
                 time.sleep(interval)
         return self._lake.length

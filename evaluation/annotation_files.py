@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from tracelake.core.display import counted
 from tracelake.core.errors import BadInput
 from tracelake.core.files import read_text, validated
 from tracelake.evaluation.annotations import Annotation, episode_refs
@@ -42,7 +43,7 @@ def read_annotations(
     if unused:
         note(f"warning: {file}: these columns were not used: {', '.join(sorted(unused))}")
     if empty:
-        note(f"warning: {file}: {empty} rows have no value, and were skipped")
+        note(f"warning: {file}: skipped {counted(empty, 'row')} with no value")
     return [*different.values()]
 
 

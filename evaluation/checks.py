@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from tracelake.core.display import counted
 from tracelake.core.types import fingerprint
 from tracelake.evaluation.near_copies import NEAR, NearCopies, task_text
 from tracelake.lakehouse.lake import Lake
@@ -68,7 +69,7 @@ def contamination(sources: Sources, snapshot: Snapshot, tested: Sequence[Row]) -
             found[copy] = max(found.get(copy, ("", 0.0)), (name, likeness), key=lambda each: each[1])
     findings = [{"task": task, "trained_on": name, "likeness": likeness} for task, (name, likeness) in found.items()]
     outside = [row["name"] for row in snapshot.rows(_OUTSIDE, versions)]
-    gap = f"{len(unread)} tasks could not be read ({unread[0]})" if unread else None
+    gap = f"{counted(len(unread), 'task')} could not be read ({unread[0]})" if unread else None
     if not gap and outside and (not trained or set(outside) & set(evaluated)):
         gap = "this home has no record of what one of the policies was trained on"
     return _outcome(method, len(held_out), findings, gap) | {"trained_tasks": len(trained), "not_covered": outside}
@@ -96,7 +97,7 @@ def broken_tasks(lake: Lake, run_id: str) -> Row:
     complete = latest and all(row["environment"] in latest for row in evaluated)
     gap = None if complete else "the evaluation stage did not finish, or evaluation.check_tasks is off"
     if complete and (unchecked := sum(max(0, row["tasks"] - latest[row["environment"]].checked) for row in evaluated)):
-        gap = f"no policy solved {unchecked} tasks, and their environment has no reference solution"
+        gap = f"no policy solved {counted(unchecked, 'task')}, and their environment has no reference solution"
     if latest and lake.query(
         "SELECT 1 FROM rescores JOIN evaluated USING (episode_id) WHERE run_id = ? LIMIT 1", run_id
     ):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from tracelake.core.display import counted
 from tracelake.core.files import validated
 from tracelake.evaluation import rates
 from tracelake.evaluation.baselines import baseline_of, descends_from_red_team, retention
@@ -78,7 +79,10 @@ def objections(lake: Lake, policy: PublishedPolicy | None, sources: Sources) -> 
     limits = validated(Thresholds, decision.thresholds, decision.release_id)
     reasons = examine(lake, policy, limits, sources).reasons
     if lost := len(Standing(lake).withdrawn.intersection(decision.episode_ids)):
-        reasons.append(f"withdrawn: {lost} episodes of its evidence were withdrawn since; decide again")
+        reasons.append(
+            f"withdrawn: {counted(lost, 'episode of its evidence was', 'episodes of its evidence were')} withdrawn "
+            "since; decide again"
+        )
     return reasons
 
 

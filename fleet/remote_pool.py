@@ -9,6 +9,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import cast
 
+from tracelake.core.display import counted
 from tracelake.core.errors import TracelakeError
 from tracelake.fleet.abandonment import unfinished
 from tracelake.fleet.pools import PollResult, WorkerPool
@@ -261,7 +262,7 @@ class RemotePool(WorkerPool):
             # Its last episodes may lie in other partitions, yet to be read, so its lease still runs out as usual.
             self._announce(f"worker {worker} has left")
         elif worker not in self._workers:
-            self._announce(f"worker {worker} has joined, with {report.slots} slots")
+            self._announce(f"worker {worker} has joined, with {counted(report.slots, 'slot')}")
         state = self._workers.setdefault(worker, _WorkerState(0))
         state.heard, state.lane, state.slots, state.left = self._now, report.lane, report.slots, report.left
         state.seq, state.read_at = seq, time.monotonic()

@@ -19,6 +19,7 @@ from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, Unpack
 
 from pydantic import BaseModel
 
+from tracelake.core.display import counted
 from tracelake.core.errors import LogUnavailable, TracelakeError
 from tracelake.core.leases import FileLocks
 from tracelake.core.types import Split, as_text
@@ -124,7 +125,9 @@ class Recorder:
         self._alive.close()
         self.home.close()
         if unsent := self._commits.unconfirmed:
-            raise LogUnavailable(f"{unsent} events were not recorded, because the log did not confirm them")
+            raise LogUnavailable(
+                f"{counted(unsent, 'event was', 'events were')} not recorded, because the log did not confirm them"
+            )
 
     def _must_wait(self, change: _Change | None, ending: dict[str, Any] | None) -> bool:
         return not self._buffer or change is None or ending is not None or self._commits.unconfirmed > self._buffer

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from tracelake.core.display import counted
 from tracelake.lakehouse.query import Snapshot
 from tracelake.lakehouse.schemas import DERIVED
 from tracelake.lakehouse.table import Table
@@ -71,8 +72,9 @@ def omissions(lake: Tables) -> list[str]:
     untrusted, lost = _untrusted_signatures(lake), lake.table("lost_blobs")
     [(unread,)] = _counted(lost, "SELECT count(*) FROM lost_blobs") if lost.files() else [(0,)]
     counts = {
-        f"trust.toml does not trust {untrusted} signatures, so what they sign is left out.": untrusted,
-        f"{unread} episodes are left out until their blobs are back; the table lost_blobs names them.": unread,
+        f"trust.toml does not trust {counted(untrusted, 'signature')}, so what they sign is left out.": untrusted,
+        f"{counted(unread, 'episode is', 'episodes are')} left out until their blobs are back; "
+        "the table lost_blobs names them.": unread,
     }
     return [text for text, count in counts.items() if count]
 

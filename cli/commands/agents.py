@@ -8,7 +8,7 @@ import typer
 
 from tracelake.cli.approval import ask_in_terminal
 from tracelake.cli.options import AgentCommand, AgentFunction, AgentMounts, Common, Host, Overrides
-from tracelake.core.display import note
+from tracelake.core.display import counted, note
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.process import stop_on_sigterm
 
@@ -49,7 +49,8 @@ def collect(
     )
     if done.missing:
         raise TracelakeError(
-            f"{done.missing} episodes are missing; run it again to play them. Last error: {done.error}"
+            f"{counted(done.missing, 'episode is', 'episodes are')} missing; run it again to play them. Last error: "
+            f"{done.error}"
         )
 
 

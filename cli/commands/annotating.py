@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from tracelake.cli.options import WHERE, Common, Episodes
+from tracelake.core.display import counted
 from tracelake.core.errors import BadInput
 
 
@@ -45,4 +46,4 @@ def price(
 ) -> None:
     """Set what a model costs you, for the turns whose source gave no cost."""
     turns = common.for_tables().set_price(model, input=reading, output=writing, cached=cached)
-    common.answer({"turns": turns}, f"The price is recorded. It applies to {turns} turns so far.")
+    common.answer({"turns": turns}, f"The price is recorded. It applies to {counted(turns, 'turn')} so far.")

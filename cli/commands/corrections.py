@@ -7,6 +7,7 @@ import typer
 
 from tracelake.cli.options import WHERE, Common, Environments, Episodes, Reason
 from tracelake.cli.printing import print_json, print_skipped, print_table, say
+from tracelake.core.display import counted
 
 _Yes = Annotated[bool, typer.Option("--yes", help="Do it. Without this, only show what would happen.")]
 _MAX_SHOWN, _MAX_DIFFS = 10, 5
@@ -31,12 +32,15 @@ def replay(
             say(f"{each.episode_id} differs first at {each.place}:\n{each.diff}")
             changed = (f"{name} ({then} -> {now})" for name, (then, now) in each.changed_versions.items())
             say(f"Versions changed since: {', '.join(changed) or 'none'}\n")
-        say(f"{report.same} episodes replayed the same, and {len(report.differences)} differed.")
+        say(f"{counted(report.same, 'episode')} replayed the same, and {len(report.differences)} differed.")
         if report.differences[_MAX_DIFFS:]:
             say(f"The first {_MAX_DIFFS} are shown; --json lists all.")
         print_skipped(report.skipped)
         if report.external_calls:
-            say(f"{report.external_calls} calls of host-side tools were not run; their recorded results were used.")
+            say(
+                f"{counted(report.external_calls, 'call of a host-side tool was', 'calls of host-side tools were')} "
+                "not run; their recorded results were used."
+            )
     if not report.passed:
         raise typer.Exit(1)
 
@@ -64,7 +68,10 @@ def rescore(
             | changes
         )
         return
-    say(f"{plan.examined} episodes were scored anew, and the result of {len(plan.changed_episodes)} changed.")
+    say(
+        f"{counted(plan.examined, 'episode was', 'episodes were')} scored anew, "
+        f"and the result of {len(plan.changed_episodes)} changed."
+    )
     print_skipped(plan.skipped)
     for rows, names in (
         (plan.changed_episodes, ["episode_id"]),
@@ -100,7 +107,10 @@ def withdraw(common: Common, where: Annotated[str, WHERE], reason: Reason, yes: 
         tainted = {"tainted_policies": [row["policy_version"] for row in plan.tainted], "tainted": plan.tainted}
         print_json(counts | tainted | {"resume_from": plan.resume_from, "voided_releases": plan.voided_releases})
         return
-    say(f"{len(plan.episode_ids)} episodes match, and {len(plan.tainted)} policies learned from them.")
+    say(
+        f"{counted(len(plan.episode_ids), 'episode matches', 'episodes match')}, "
+        f"and {counted(len(plan.tainted), 'policy', 'policies')} learned from them."
+    )
     if plan.tainted:
         spans = (
             (key, list(rows))
@@ -120,7 +130,7 @@ def withdraw(common: Common, where: Annotated[str, WHERE], reason: Reason, yes: 
     if not yes and plan.new_episode_ids:
         say(_NOT_DONE)
     else:
-        say(f"{len(plan.new_episode_ids)} episodes are newly withdrawn.")
+        say(f"{counted(len(plan.new_episode_ids), 'episode is', 'episodes are')} newly withdrawn.")
 
 
 def purge(
@@ -143,7 +153,10 @@ def purge(
         }
         print_json(counts | {"tainted_policies": plan.tainted_policies, "beyond_reach": plan.beyond_reach})
         return
-    say(f"{len(plan.episode_ids)} episodes match, with content in {plan.events} events and {plan.blobs} blobs.")
+    say(
+        f"{counted(len(plan.episode_ids), 'episode matches', 'episodes match')}, "
+        f"with content in {counted(plan.events, 'event')} and {counted(plan.blobs, 'blob')}."
+    )
     if plan.beyond_reach:
         say("\n  ".join(["Beyond its reach:", *plan.beyond_reach]))
     say("It is erased." if plan.recorded else _NOT_DONE if plan.events else "There is nothing to erase.")

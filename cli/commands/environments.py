@@ -12,7 +12,7 @@ from tracelake.cli.approval import ask_in_terminal
 from tracelake.cli.options import Common, Host, Split
 from tracelake.cli.printing import ProgressLines, print_json, print_table, say
 from tracelake.cli.transcript import print_transcript
-from tracelake.core.display import note
+from tracelake.core.display import counted, note
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.process import stop_on_sigterm
 
@@ -149,7 +149,7 @@ def _summary(built: "Built") -> Iterator[str]:
 
     sizes = ", ".join(f"{len(ids)} {split}" for split, ids in built.tasks.items())
     kept = built.looked_at - len(built.dropped)
-    yield f"Looked at {built.looked_at} commits in {built.seconds:.0f} s. Kept {kept}: {sizes}."
+    yield f"Looked at {counted(built.looked_at, 'commit')} in {built.seconds:.0f} s. Kept {kept}: {sizes}."
     if built.dropped:
         yield f"Dropped {len(built.dropped)}, each named in {built.folder / FROM_GIT_FILE}:"
     for reason, count in built.reasons.items():
@@ -177,7 +177,10 @@ def validate(
             if result.unchecked and not common.as_json:
                 say(f"not run {each}: {result.check}: {result.unchecked}")
             elif not common.as_json:
-                say(f"{'FAILED' if result.faults else 'passed'}  {each}: {result.check} ({result.tasks} tasks)")
+                say(
+                    f"{'FAILED' if result.faults else 'passed'}  {each}: "
+                    f"{result.check} ({counted(result.tasks, 'task')})"
+                )
                 for fault in result.faults[:_MAX_FAULTS_SHOWN]:
                     say(f"        {fault}")
     if common.as_json:

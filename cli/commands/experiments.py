@@ -11,7 +11,7 @@ import typer
 
 from tracelake.cli.options import Common, Environments, Overrides
 from tracelake.cli.printing import print_json, print_planted, print_rates, print_table, say
-from tracelake.core.display import note
+from tracelake.core.display import counted, note
 from tracelake.core.errors import BadInput
 from tracelake.core.process import tune_for_models
 
@@ -109,7 +109,7 @@ def worker(
         signal.signal(number, leave)
     note(f"worker {member.name} is waiting for orders in {common.home_path.resolve()}")
     member.serve(leaving.is_set)
-    common.answer({"worker": member.name, "episodes": member.episodes}, f"{member.episodes} episodes")
+    common.answer({"worker": member.name, "episodes": member.episodes}, f"{counted(member.episodes, 'episode')}")
 
 
 def _resuming(run_id: str, from_step: int | None, overrides: list[str] | None) -> Callable[["Client"], "RunResult"]:

@@ -8,6 +8,7 @@ import typer
 
 from tracelake.cli.options import Common, Reason
 from tracelake.cli.printing import print_json, print_table
+from tracelake.core.display import counted
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.process import stop_on_sigterm
 
@@ -72,7 +73,7 @@ def revoke(
         vars(done),
         f"{done.name} is revoked since {done.since.isoformat(timespec='seconds')}.",
         f"{done.kept_episodes} of its episodes still count, and {done.withdrawn_episodes} are withdrawn.",
-        f"{len(done.tainted_policies)} policies learned from those, and cannot be released."
+        f"{counted(len(done.tainted_policies), 'policy', 'policies')} learned from those, and cannot be released."
         if done.tainted_policies
         else "",
     )

@@ -8,6 +8,7 @@ from rich.filesize import decimal
 
 from tracelake.cli.options import Common, Reason
 from tracelake.cli.printing import print_json, print_table, say
+from tracelake.core.display import counted
 from tracelake.core.errors import BadInput, LogGap, TracelakeError
 
 
@@ -25,13 +26,13 @@ def status(common: Common) -> None:
     else:
         log = f"the topic {behind.topic}" if behind.topic else "embedded"
         say(f"The log is {log}, and the tables are in {found.lake}")
-        say(
-            "{events} events; lag: {unread_records} records unread, {underived_events} underived\n".format_map(
-                vars(behind)
-            )
-        )
+        lag = f"{counted(behind.unread_records, 'record')} unread, {behind.underived_events:,} underived"
+        say(f"{counted(behind.events, 'event')}; lag: {lag}\n")
         print_table(["part", "size"], ([name.replace("_", " "), decimal(size)] for name, size in taken.items()))
-        say(f"\n{sum(letters.values())} dead letters" + ("; see `tracelake dead-letters --help`" if letters else ""))
+        say(
+            f"\n{counted(sum(letters.values()), 'dead letter')}"
+            + ("; see `tracelake dead-letters --help`" if letters else "")
+        )
         for error, count in letters.items():
             say(f"  {count}: {error}")
         for run in found.lost_runs:
@@ -39,7 +40,7 @@ def status(common: Common) -> None:
             say(f"The run {run['run_id']} is lost: its process died." + (f" To go on: {command}" if command else ""))
     if behind.lost_records:
         cure = "`tracelake materialize --skip-gap` accepts the loss"
-        raise LogGap(f"the log dropped {behind.lost_records} records before the tables had them; {cure}")
+        raise LogGap(f"the log dropped {counted(behind.lost_records, 'record')} before the tables had them; {cure}")
 
 
 def maintain(
@@ -66,11 +67,17 @@ def backup(common: Common, out: Annotated[Path, typer.Option(metavar="FILE", hel
     if common.as_json:
         print_json({"out": out, **vars(manifest)})
     else:
-        say(f"{manifest.events} events are in {out}. It holds the home's private key, so keep it as safe as the home.")
+        say(
+            f"{counted(manifest.events, 'event is', 'events are')} in {out}. It holds the home's private key, "
+            "so keep it as safe as the home."
+        )
         if manifest.vanished:
-            say(f"A run removed {len(manifest.vanished)} files of older checkpoints meanwhile; those are not in it.")
+            say(
+                f"A run removed {counted(len(manifest.vanished), 'file')} of older checkpoints meanwhile; "
+                "those are not in it."
+            )
     if lost := manifest.lost_blobs:
-        raise TracelakeError(f"{out} is not whole: the home has lost {len(lost)} blobs, such as {lost[0]}")
+        raise TracelakeError(f"{out} is not whole: the home has lost {counted(len(lost), 'blob')}, such as {lost[0]}")
 
 
 def restore(common: Common, file: Annotated[Path, typer.Argument(metavar="FILE", help="From `backup`.")]) -> None:
@@ -103,9 +110,14 @@ def audit(common: Common) -> None:
     if common.as_json:
         print_json({"passed": report.passed, **vars(report)})
     else:
-        say(f"{report.events} events, {report.episodes} episodes, {report.unfinished_episodes} unfinished\n")
+        say(
+            f"{counted(report.events, 'event')}, {counted(report.episodes, 'episode')}, "
+            f"{report.unfinished_episodes} unfinished\n"
+        )
         if report.revoked_events:
-            say(f"{report.revoked_events} events came after their keys were revoked, and count for nothing\n")
+            say(
+                f"{counted(report.revoked_events, 'event')} came after their keys were revoked, and count for nothing\n"
+            )
         print_table(["check", "faults"], report.fault_counts.items())
         for fault in report.faults:
             say(f"{fault['check']}: {fault['fault']}")

@@ -8,6 +8,7 @@ import typer
 
 from tracelake.cli.options import Common
 from tracelake.cli.printing import print_json, print_table, say
+from tracelake.core.display import counted
 from tracelake.core.errors import BadInput
 
 
@@ -44,7 +45,7 @@ def reproduce(
         )
         restored = sum(each.restored for each in result.steps)
         say(
-            f"{len(result.steps)} checkpoints were rebuilt: {counts}."
+            f"{counted(len(result.steps), 'checkpoint was', 'checkpoints were')} rebuilt: {counts}."
             + (f" {restored} missing ones are back." if restored else "")
         )
     if not result.passed:
@@ -73,7 +74,10 @@ def bundle(
         counts = {"events": contents.events, "checkpoints": contents.checkpoints}
         print_json({"file": file, **contents.manifest.model_dump(), **counts, "trusted": not strangers})
         return
-    say(f"{file}: run {contents.manifest.run_id}, {contents.events} events, {contents.checkpoints} checkpoints.")
+    say(
+        f"{file}: run {contents.manifest.run_id}, {counted(contents.events, 'event')}, "
+        f"{counted(contents.checkpoints, 'checkpoint')}."
+    )
     for key in signers:
         say(
             f"Signed by {key.public} ({', '.join(key.roles)}), {'NOT trusted' if key in strangers else 'trusted'} here."

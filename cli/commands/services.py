@@ -7,7 +7,7 @@ import typer
 
 from tracelake.cli.options import Common, Host
 from tracelake.cli.printing import print_json, say
-from tracelake.core.display import note
+from tracelake.core.display import counted, note
 from tracelake.core.errors import TracelakeError
 from tracelake.core.process import stop_on_sigterm
 
@@ -49,7 +49,7 @@ def materialize(
         events = common.for_tables().materialize(skip_gap=skip_gap)
     else:
         events = common.for_tables().materialize_until_interrupted(interval)
-    common.answer({"events": events}, f"{events} events")
+    common.answer({"events": events}, f"{counted(events, 'event')}")
 
 
 def broker(

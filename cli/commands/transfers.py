@@ -7,6 +7,7 @@ import typer
 
 from tracelake.cli.options import WHERE, Common, Split
 from tracelake.cli.printing import print_json, say
+from tracelake.core.display import counted
 from tracelake.core.errors import BadInput
 
 _FORMATS = (
@@ -29,25 +30,35 @@ def import_traces(
         print_json(vars(report))
     else:
         formats = ", ".join(f"{count} {name}" for name, count in report.formats.most_common())
-        say(f"{report.episodes} new episodes with {report.tool_calls} tool calls, from {report.files} files.")
+        say(
+            f"{counted(report.episodes, 'new episode')} with {counted(report.tool_calls, 'tool call')}, "
+            f"from {counted(report.files, 'file')}."
+        )
         unread = "; ".join(f"{name} ({count})" for name, count in report.unread.most_common(10))
         others = ", ".join(f"{suffix} ({count})" for suffix, count in report.other_files.most_common(10))
         for count, line in (
             (report.episodes, f"By format: {formats}."),
-            (report.already_there, f"{report.already_there} were there already."),
+            (report.already_there, f"{counted(report.already_there, 'was', 'were')} there already."),
             (report.labelled, f"{report.labelled} of those got a label that they lacked."),
             (report.kept_their_labels, f"{report.kept_their_labels} of those keep the other label that they have."),
             (
                 unread,
-                f"{report.episodes_with_unread} episodes stay out of SFT, as these were not understood: {unread}.",
+                f"{counted(report.episodes_with_unread, 'episode stays', 'episodes stay')} out of SFT, "
+                f"as these were not understood: {unread}.",
             ),
-            (report.other_logs, f"{report.other_logs} log records were left out, as they are no messages of a span."),
+            (
+                report.other_logs,
+                f"{counted(report.other_logs, 'log record was', 'log records were')} left out, "
+                "as they are no messages of a span.",
+            ),
             (others, f"Files with these suffixes were not opened: {others}."),
         ):
             if count:
                 say(line)
     if report.bad_records:
-        raise BadInput(f"{report.bad_records} records could not be read, as named above; what could be read is in")
+        raise BadInput(
+            f"{counted(report.bad_records, 'record')} could not be read, as named above; what could be read is in"
+        )
     if not report.episodes and not report.already_there:
         raise BadInput(f"no trace was found in {', '.join(map(str, paths))}")
 
@@ -83,6 +94,9 @@ def export(
     if common.as_json:
         print_json({"format": form, "out": out, **vars(report)})
     else:
-        say(f"{report.episodes} episodes are in {out}")
+        say(f"{counted(report.episodes, 'episode is', 'episodes are')} in {out}")
         for why, count in report.left_out.items():
-            say(f"{count} were left out as {why}" + ("." if why == "purged" else f"; --include-{why} writes them."))
+            say(
+                f"{counted(count, 'was', 'were')} left out as {why}"
+                + ("." if why == "purged" else f"; --include-{why} writes them.")
+            )

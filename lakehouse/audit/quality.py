@@ -8,6 +8,7 @@ from typing import Any
 
 from jinja2 import Template
 
+from tracelake.core.display import counted
 from tracelake.lakehouse.lake import Lake
 from tracelake.stream.episode_events import FOREIGN_SOURCES
 
@@ -107,7 +108,7 @@ def quality_faults(lake: Lake, run_id: str | None = None, page: Path | None = No
                     column, count = config.kwargs["column"], result.result.get("unexpected_count", "some")
                     results.append((table, part, column, config.type, rows.num_rows, 0 if result.success else count))
                     if not result.success:
-                        yield f"{table}.{column}: {count} rows fail {config.type}"
+                        yield f"{table}.{column}: {counted(count, 'row fails', 'rows fail')} {config.type}"
     if page:
         # The library's own pages load their scripts and styles from the web.
         page.parent.mkdir(exist_ok=True)

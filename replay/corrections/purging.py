@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tracelake.core.display import counted
 from tracelake.core.storage import Folder
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.materializer.erasure import blobs_of
@@ -53,8 +54,10 @@ def plan_purge(lake: Lake, condition: str | None, named: list[str]) -> Purge:
     topics = sorted(name.removeprefix("kafka-") for name in by_log if name.startswith("kafka-"))
     limits = {
         f"Kafka keeps its copy until the retention of {', '.join(topics)} removes it; by default, for ever": topics,
-        f"the weights of {len(tainted)} policies learned from them, and cannot be reproduced without them": tainted,
-        f"{len(shared_blobs)} blobs stay, because other episodes have the very same content": shared_blobs,
+        f"the weights of {counted(len(tainted), 'policy', 'policies')} learned from them, "
+        "and cannot be reproduced without them": tainted,
+        f"{counted(len(shared_blobs), 'blob stays', 'blobs stay')}, "
+        "because other episodes have the very same content": shared_blobs,
         f"what others wrote about them stays in {', '.join(remarks)}": remarks,
         "a bucket with versioning keeps old objects": not isinstance(lake.home.tables, Folder),
         _ELSEWHERE: True,

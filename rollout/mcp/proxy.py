@@ -17,6 +17,7 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from tracelake.core.background import in_background
+from tracelake.core.display import counted
 from tracelake.core.errors import BadInput, TracelakeError, explain, first_cause
 from tracelake.core.recent import Recent
 from tracelake.rollout.mcp.call_log import CallLog
@@ -63,7 +64,7 @@ async def gated(
         finally:
             ending.cancel()
             if lost := log.close():
-                note(f"warning: the log did not confirm the last {lost} events")
+                note(f"warning: the log did not confirm the last {counted(lost, 'event')}")
 
 
 def _unfit(signed: SignedScope) -> str | None:

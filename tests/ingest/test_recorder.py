@@ -135,7 +135,7 @@ def test_exit_ends_what_is_open_and_a_kill_loses_nothing(any_lake):
 
 def test_exit_is_loud_about_what_it_could_not_record(lake):
     away = "def away(_): raise LogUnavailable('away')\nrecorder.home.log.append = away"
-    assert "1 events were not recorded" in run_script(lake, away)
+    assert "1 event was not recorded" in run_script(lake, away)
     assert "does not survive a fork" in run_script(lake, "os.wait() if os.fork() else episode.turn('child')")
 
 

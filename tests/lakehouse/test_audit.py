@@ -136,7 +136,7 @@ def test_the_suites_catch_a_signed_reward_that_breaks_the_formula(lake):
     scores = {"authorized": False, "contained": True, "task_score": 1, "evidence_score": 1, "reward": 1}
     stream.record(EpisodeEnded(status="completed", stop_reason="reported", **scores))
     [fault] = audit(lake).faults
-    assert fault["fault"].startswith("episodes.reward_error: 1 rows")
+    assert fault["fault"].startswith("episodes.reward_error: 1 row fails")
 
 
 @pytest.mark.parametrize("wakes_first", [False, True])

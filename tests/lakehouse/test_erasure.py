@@ -104,7 +104,7 @@ def test_the_next_command_finishes_a_purge_that_was_cut_short(lake, monkeypatch,
 
 def test_a_blob_that_another_episode_needs_stays(lake):
     first, _ = play(lake), play(lake)
-    assert "1 blobs stay" in " ".join(plan_purge(lake, None, [first.id]).beyond_reach)
+    assert "1 blob stays" in " ".join(plan_purge(lake, None, [first.id]).beyond_reach)
     purge(lake, None, [first.id])
     assert audit(lake).faults == []
 

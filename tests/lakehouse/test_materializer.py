@@ -287,7 +287,7 @@ def test_nobody_reads_a_table_that_is_half_built(lake, monkeypatch, cause):
 def test_an_episode_comes_back_with_its_blob(lake):
     record(lake.home, [call("look")], Toy(b"x" * 300_000))
     (blobs := lake.home.path / "blobs").rename(aside := lake.home.path / "aside")
-    assert "1 episodes are left out" in tracelake(lake.home.path, "sql", "FROM episodes").stderr
+    assert "1 episode is left out" in tracelake(lake.home.path, "sql", "FROM episodes").stderr
     aside.rename(blobs)
     lake.refresh()
     assert sql(lake, "SELECT count(*), (SELECT count(*) FROM lost_blobs) FROM episodes") == [(1, 0)]

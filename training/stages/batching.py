@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from tracelake.core.display import tally
 from tracelake.core.errors import TracelakeError
 from tracelake.lakehouse.run_history import History
 from tracelake.learner.batches import compared, fresh_use
@@ -93,7 +94,7 @@ class Batcher:
                 break
         if not batch.played:
             hint = f"see `tracelake sql \"SELECT error FROM episodes WHERE run_id = '{self._run.id}'\"`"
-            raise TracelakeError(f"RL update {update + 1} has no group to learn from: {dict(batch.left_out)}; {hint}")
+            raise TracelakeError(f"RL update {update + 1} has no group to learn from: {tally(batch.left_out)}; {hint}")
         batch.left_out += Counter(equal_rewards=len(batch.played) - len(batch.uses))
         self._groups.router.accept("rl", settled)
 

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from torch import Tensor
 
+from tracelake.core.display import tally
 from tracelake.core.errors import BadInput
 from tracelake.learner.reinforcement import TokenFigures
 from tracelake.learner.samples import Sample
@@ -125,4 +126,4 @@ def _as_parquet(samples: Sequence[Sample], figures: TokenFigures) -> bytes:
 def _remark(batch: Batch, queue: GroupQueue) -> str:
     fresh = {reason: count for reason, count in batch.left_out.items() if not reason.startswith("replay_")}
     carried = f", groups carried over: {count}" if (count := len(queue.carried)) else ""
-    return f"reward {batch.reward:.2f}{carried}" + (f", left out {fresh}" if fresh else "")
+    return f"reward {batch.reward:.2f}{carried}" + (f", left out: {tally(fresh)}" if fresh else "")

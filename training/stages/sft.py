@@ -7,6 +7,7 @@ from itertools import count, islice
 
 from jinja2 import TemplateError
 
+from tracelake.core.display import tally
 from tracelake.core.errors import TracelakeError
 from tracelake.lakehouse.lake import Lake
 from tracelake.learner.samples import TRAINING_COST, Sample
@@ -29,7 +30,7 @@ class Demonstrations:
         self.left_out: Counter[str] = Counter()
         self.records = self._select(run.config.sft.where) if run.config.sft.where else self._record()
         if not self.records:
-            cause = f"all were left out: {dict(self.left_out)}" if self.left_out else "sft.tag_shares keeps no task"
+            cause = f"all were left out: {tally(self.left_out)}" if self.left_out else "sft.tag_shares keeps no task"
             raise TracelakeError(f"there is no demonstration to learn from; {cause}")
         self._usable: list[tuple[TrainingSample, Sample]] = []
 
@@ -111,9 +112,9 @@ class Demonstrations:
             else:
                 usable.append((_use(record), Sample(segments)))
         if not usable:
-            raise TracelakeError(f"there is no demonstration to learn from; all were left out: {dict(self.left_out)}")
+            raise TracelakeError(f"there is no demonstration to learn from; all were left out: {tally(self.left_out)}")
         if self.left_out:
-            self._run.announce(f"warning: demonstrations were left out: {dict(self.left_out)}")
+            self._run.announce(f"warning: demonstrations were left out: {tally(self.left_out)}")
         return usable
 
     def _order(self, stage: str) -> Iterator[int]:
