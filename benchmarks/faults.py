@@ -41,6 +41,7 @@ SMALL_DISK = "TRACELAKE_SMALL_DISK"
 DISK_BYTES = 768 * 2**20
 PATIENCE_SECONDS = 180
 PROCESSES = multiprocessing.get_context("forkserver")
+PRELOADED = ["pandas", "pyarrow.dataset", *(f"tracelake.{each}" for each in ("api.client", "stream.log.kafka"))]
 
 
 class Storm:
@@ -203,7 +204,7 @@ if __name__ == "__main__":
     if SMALL_DISK not in os.environ:
         mount = ["--size", str(DISK_BYTES), "--tmpfs", "/mnt", "--setenv", SMALL_DISK, "/mnt"]
         os.execvp("bwrap", ["bwrap", "--die-with-parent", "--dev-bind", "/", "/", *mount, sys.executable, *sys.argv])
-    PROCESSES.set_forkserver_preload(["__main__", "tracelake.stream.log.kafka"])
+    PROCESSES.set_forkserver_preload(PRELOADED)
     each = chosen.faults // len(chosen.logs)
     figures = {log: weather(log, each, chosen.seed, chosen.offset_check != "off") for log in chosen.logs}
     once, acknowledged = (sum(side[name] for side in figures.values()) for name in ("once", "acknowledged"))

@@ -32,7 +32,7 @@ from tracelake.stream.event import Event
 from tracelake.stream.log.base import Log, Offsets, Record
 from tracelake.stream.payloads import SIGNED_BY, read_record
 
-BATCH_RECORDS = 16_000
+BATCH_RECORDS, _FEWEST_RECORDS = 16_000, 256
 
 
 def ingest(tables: Tables) -> None:
@@ -43,7 +43,7 @@ def ingest(tables: Tables) -> None:
 def ingest_batch(tables: Tables, log: Log, goal: Offsets) -> bool:
     """Returns whether the goal is reached."""
     table = tables.table("events")
-    start, position = stored_offsets(table, log, goal), table.mark(POSITION)
+    start = stored_offsets(table, log, goal)
     if start == goal or _is_past(start, goal, log):
         return True
     try:
@@ -64,20 +64,54 @@ def ingest_batch(tables: Tables, log: Log, goal: Offsets) -> bool:
             arrived.setdefault(event.hash, (event, record))
     if dead:
         _bury(tables.table("dead_letters"), log, dead, batch.next_offsets)
-    for resent in stored_among(table, [event for event, _ in arrived.values()]):
-        arrived.pop(resent["hash"], None)
-    if batch.next_offsets != start:
-        new = [*arrived.values()]
-        marks = offset_marks(log, batch.next_offsets) | {POSITION: position + len(new)}
-        marks |= roster_marks(tables.home, table, (event for event, _ in new), marks[POSITION])
-        trust = tables.home.trust
-        if any(event.type == EpisodesPurged.type and is_trusted(event, trust) for event, _ in new):
-            marks[PURGE_SEEN] = marks[POSITION]
-        signed = {(event.signer, SIGNED_BY.get(event.type)) for event, _ in new if event.signer}
-        if is_all_trusted(table, trust) and all(trust.ever_allowed(signer, role) for signer, role in signed if role):
-            marks[ALL_TRUSTED] = trusted_up_to(marks[POSITION], trust)
-        table.commit(_event_rows(new, log, position), marks)
-    return all(batch.next_offsets[partition] >= end for partition, end in goal.items())
+    reached = _store(tables, table, log, [*arrived.values()], start, batch.next_offsets)
+    return all(reached[partition] >= end for partition, end in goal.items())
+
+
+def _store(
+    tables: Tables, table: Table, log: Log, arrived: Sequence[tuple[Event, Record]], start: Offsets, stop: Offsets
+) -> Offsets:
+    """Commit what nobody else stores meanwhile, and return the offsets reached.
+
+    If it read all again after a conflict, a process that is behind would lose every race to one that has other
+    partitions and little to do. So it keeps its batch, and commits less of it at once.
+    """
+    size, reached, first = len(arrived), start, [table]
+
+    def next_part() -> bool:
+        nonlocal size, reached
+        newest = first.pop() if first else tables.table("events")
+        stored = stored_offsets(newest, log, start)
+        # The table was made anew.
+        if any(stored[partition] < offset for partition, offset in start.items()):
+            reached = stored
+            return True
+        left = [(event, record) for event, record in arrived if record.offset >= stored[record.partition]]
+        part, rest = left[:size], left[size:]
+        ends = {partition: max(offset, stored[partition]) for partition, offset in stop.items()}
+        ends |= {record.partition: record.offset for _, record in reversed(rest)}
+        size = max(len(part) // 2, _FEWEST_RECORDS)
+        if ends != stored:
+            _commit(tables, newest, log, part, ends)
+        size, reached = 4 * size, ends
+        return not rest
+
+    until_done(next_part)
+    return reached
+
+
+def _commit(tables: Tables, table: Table, log: Log, arrived: Sequence[tuple[Event, Record]], ends: Offsets) -> None:
+    resent = {row["hash"] for row in stored_among(table, [event for event, _ in arrived])}
+    new, position = [each for each in arrived if each[0].hash not in resent], table.mark(POSITION)
+    marks = offset_marks(log, ends) | {POSITION: position + len(new)}
+    marks |= roster_marks(tables.home, table, (event for event, _ in new), marks[POSITION])
+    trust = tables.home.trust
+    if any(event.type == EpisodesPurged.type and is_trusted(event, trust) for event, _ in new):
+        marks[PURGE_SEEN] = marks[POSITION]
+    signed = {(event.signer, SIGNED_BY.get(event.type)) for event, _ in new if event.signer}
+    if is_all_trusted(table, trust) and all(trust.ever_allowed(signer, role) for signer, role in signed if role):
+        marks[ALL_TRUSTED] = trusted_up_to(marks[POSITION], trust)
+    table.commit(_event_rows(new, log, position), marks)
 
 
 def _is_past(start: Offsets, goal: Offsets, log: Log) -> bool:

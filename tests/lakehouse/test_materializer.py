@@ -85,6 +85,23 @@ def test_a_materializer_overtaken_just_before_its_commit_writes_nothing_twice(an
     assert sql(any_lake, "SELECT count(*) FROM dead_letters") == [(1,)]
 
 
+def test_a_materializer_that_is_behind_is_not_starved_by_a_quicker_one(any_lake, monkeypatch):
+    record(any_lake.home, tasks=TASKS)
+    commit, lost = Table.commit, []
+
+    def lose_unless_small(table, rows, *arguments, **options):
+        if table.name == "events" and len(rows) > 5:
+            commit(any_lake.table("events"), rows.slice(0, 0), {"another's partition": len(lost) + 1})
+            lost.append(len(rows))
+            assert len(lost) < 40
+        commit(table, rows, *arguments, **options)
+
+    monkeypatch.setattr(ingestion, "_FEWEST_RECORDS", 1)
+    monkeypatch.setattr(Table, "commit", lose_unless_small)
+    assert_exactly_once(any_lake, 6)
+    assert lost and audit(any_lake).faults == []
+
+
 @pytest.mark.parametrize("name", ["events", "turns", "episodes"])
 def test_a_crash_between_two_tables_shows_no_part_of_an_episode(lake, monkeypatch, name):
     lake.home.record_decision(IncidentClosed(incident_id="none", reason="So that the tables exist."))
