@@ -44,7 +44,8 @@ class FinalState:
         now = listing(tree)
         names = sorted(name for name in start.keys() | now.keys() if start.get(name) != now.get(name))
         # A folder that came or went with its files is no change of its own.
-        implied = {f"{parent}/" for name in names for parent in PurePosixPath(name[:_MAX_NAME_CHARS]).parents}
+        paths = map(PurePosixPath, {name[:_MAX_NAME_CHARS] for name in names})
+        implied = {f"{parent}/" for path in paths for parent in path.parents}
         changed = [name for name in names if name not in implied or (name in start and name in now)]
         state = cls(fingerprint(now), tuple(str(as_text(name[:_MAX_NAME_CHARS])) for name in changed))
         written = {name.rstrip("/"): tree[name.rstrip("/")] for name in names if name in now}

@@ -1,4 +1,5 @@
 import gc
+import json
 import multiprocessing
 import os
 import shutil
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 import forking
 import pytest
 from hypothesis import HealthCheck, settings
+from object_store import s3_server
 from toy_environment import Toy, ToyVerifier
 
 from tracelake.ingest.lakes import open_lake
@@ -41,11 +43,12 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """Parallel test processes share one broker."""
+    """Parallel test processes share one broker and one S3 server."""
     if config.getoption("numprocesses", None) and not hasattr(config, "workerinput"):
         config.add_cleanup((cleanup := ExitStack()).close)
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        os.environ["SHARED_BROKER"] = cleanup.enter_context(Broker(folder, port=0)).address
+        os.environ["SHARED_BROKER"] = cleanup.enter_context(Broker(folder / "broker", port=0)).address
+        os.environ["SHARED_S3"] = json.dumps(cleanup.enter_context(s3_server(folder)))
 
 
 def pytest_sessionfinish():
@@ -70,8 +73,9 @@ def broker(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def s3_variables(tmp_path_factory):
-    from object_store import s3_server
-
+    if variables := os.environ.get("SHARED_S3"):
+        yield json.loads(variables)
+        return
     with s3_server(tmp_path_factory.mktemp("s3")) as variables:
         yield variables
 

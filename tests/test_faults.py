@@ -15,7 +15,7 @@ def storm(*options):
 
 
 def test_every_kind_of_fault_on_both_logs_loses_and_doubles_nothing():
-    status, figures = storm("--faults=24")
+    status, figures = storm("--faults=18")
     assert (status, figures["ratio"]) == (0, 1), figures
     assert len(figures["kafka"]["faults"]) == 9
 

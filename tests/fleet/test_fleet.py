@@ -121,7 +121,7 @@ def test_a_worker_is_killed_and_then_the_learner_and_no_task_is_skipped_or_count
         learner.kill()
         learner.wait()
         outliving = holding(survivor_name)
-        learner = start("learner", "--resume", lost[0]["event"].run_id, by=spawn)
+        learner = start("learner", "--resume", lost[0]["event"].run_id, by=fork if lake.home.locations.kafka else spawn)
         wait_for(lambda: payloads(lake, "run.resumed"))
         (tmp_path / "survivor").unlink()
         assert learner.wait(240) == 0, learner.stderr.read()
