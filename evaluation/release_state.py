@@ -32,7 +32,7 @@ def causes(snapshot: Snapshot, release_id: str) -> list[str]:
         for query, words in (
             (_LEARNED, "A withdrawal took {} that it learned from"),
             (_WITHDRAWN, "A withdrawal took {} of its evidence"),
-            (_RESCORED, "A re-score changed {} of its evidence"),
+            (_RESCORED, "A re-score applied a new verifier or reward to {} of its evidence"),
         )
         for reason, count in snapshot.tuples(query, release_id)
     ]

@@ -4,7 +4,7 @@ import json
 import threading
 from concurrent.futures import Future, wait
 
-from tracelake.api.queries.remembered import LINEAGE, RESULTS, bind_tainted, remembered_rows
+from tracelake.api.queries.remembered import LINEAGE, RESULTS, bind_tainted, remembered, remembered_rows
 from tracelake.core.background import in_background
 from tracelake.core.errors import TracelakeError
 from tracelake.evaluation import release_limits
@@ -29,7 +29,6 @@ _CHECK_READS = "releases", "incidents", "withdrawals", "rescores", "capabilities
 _ALSO_READ = """
     SELECT (SELECT count(*) FROM stored_evaluations WHERE split = 'test'), count(DISTINCT (environment, revisions))
     FROM stored_episodes"""
-_UNKNOWN: Row = {"objections": [], "causes": [], "next_steps": []}
 
 
 class Releases:
@@ -37,7 +36,7 @@ class Releases:
 
     def __init__(self, lake: Lake) -> None:
         self._lake = _AsStored(lake.home, lake.reader.assemble)
-        self._checks: dict[str, tuple[object, Future[Row]]] = {}
+        self._checks: dict[str, tuple[object, Future[list[str]]]] = {}
         self._starting, self._checking = threading.Lock(), threading.Lock()
 
     def of(self, snapshot: Snapshot, version: str | None = None, *, patience: float) -> list[Row]:
@@ -49,17 +48,26 @@ class Releases:
         read = *map(self._lake.table, _CHECK_READS), remembered_rows(snapshot, RESULTS, _ALSO_READ)
         checks = {row["release_id"]: self._check(row, read) for row in rows if row["is_last"]}
         wait(checks.values(), patience)
-        for row in rows:
+        told = remembered(snapshot, _VIEW_READS, ("causes", version), lambda: [self._told(snapshot, r) for r in rows])
+        for row, known in zip(rows, told, strict=True):
             check = checks.get(row["release_id"])
-            found = check.result() if check and check.done() else None
+            found = self._outcome(row["release_id"], check) if check and check.done() else None
             if row["status"] == "released":
-                row["status"] = "checking" if found is None else "held" if found["objections"] else "released"
-            lifted = release_limits.lifted(json.loads(row["thresholds"]))
-            row |= (found or _UNKNOWN) | {"is_checked": found is not None, "lifted": lifted}
+                row["status"] = "checking" if found is None else "held" if found else "released"
+            row |= known | {"objections": found or [], "is_checked": found is not None}
+            row["lifted"] = release_limits.lifted(json.loads(row["thresholds"]))
             row["evidence_runs"] = evidence.get(row["release_id"], [])
         return rows
 
-    def _check(self, row: Row, read: object) -> Future[Row]:
+    def _told(self, snapshot: Snapshot, row: Row) -> Row:
+        """What the tables tell without a check."""
+        has_causes = row["status"] == "void" or (row["is_last"] and row["status"] != "released")
+        return {
+            "causes": causes(snapshot, row["release_id"]) if has_causes else [],
+            "next_steps": next_steps(self._lake.home, snapshot, row["policy_version"]) if row["is_last"] else [],
+        }
+
+    def _check(self, row: Row, read: object) -> Future[list[str]]:
         with self._starting:
             known = self._checks.get(name := row["release_id"])
             if not known or (known[0] != read and known[1].done()):
@@ -67,22 +75,20 @@ class Releases:
         # One that is still under way began too early to count.
         return known[1] if known[0] == read else Future()
 
-    def _checked(self, row: Row) -> Row:
-        lake, found = self._lake, dict(_UNKNOWN)
+    def _checked(self, row: Row) -> list[str]:
+        if row["status"] == "refused":
+            return []
         with self._checking:
-            try:
-                with lake.snapshot() as snapshot:
-                    found["causes"] = causes(snapshot, row["release_id"]) if row["status"] != "released" else []
-                    found["next_steps"] = next_steps(lake.home, snapshot, row["policy_version"])
-                if row["status"] != "refused":
-                    policy = as_signed(lake, row) if row["run_id"] else None
-                    found["objections"] = objections(lake, policy, Sources(lake))
-            except TracelakeError as error:
-                found["objections"] = [f"it could not be checked: {error}"]
-                # The cause may pass, so the next reader tries again.
-                with self._starting:
-                    self._checks[row["release_id"]] = None, self._checks[row["release_id"]][1]
-        return found
+            return objections(self._lake, as_signed(self._lake, row) if row["run_id"] else None, Sources(self._lake))
+
+    def _outcome(self, release_id: str, check: Future[list[str]]) -> list[str]:
+        try:
+            return check.result()
+        except TracelakeError as error:
+            # The cause may pass, so the next reader tries again.
+            with self._starting:
+                self._checks.pop(release_id, None)
+            return [f"it could not be checked: {error}"]
 
 
 class _AsStored(Lake):

@@ -15,8 +15,7 @@ function switchTheme() {
 // Changes only what differs, so that focus, scrolling, ticks and opened sections stay as the reader left them.
 function morph(old, fresh) {
   if (old.isEqualNode(fresh)) return;
-  // Such a form is the reader's to change.
-  if (old.nodeName === "FORM" && old.autocomplete === "off") return;
+  if (old.nodeName === "FORM" && old.autocomplete === "off") return addChoices(old, fresh);
   if (old.nodeName === "TBODY" && old.contains(document.activeElement) && idsOf(old) !== idsOf(fresh)) return hold(old, fresh);
   if (old.nodeName !== fresh.nodeName || old.nodeType !== Node.ELEMENT_NODE) return old.replaceWith(fresh);
   for (const { name } of [...old.attributes]) if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
@@ -34,6 +33,18 @@ function morph(old, fresh) {
     if (match) morph(match, child);
   }
   while (next) next = dropped(next);
+}
+
+// Such a form is the reader's to change, so it only gains menus and choices.
+function addChoices(old, fresh) {
+  let following = null;
+  for (const menu of [...fresh.querySelectorAll("select")].reverse()) {
+    const shown = old.elements[menu.name];
+    if (!shown) following?.closest("label").before(menu.closest("label"));
+    following = shown ?? menu;
+    const known = new Set([...following.options].map((option) => option.value));
+    [...menu.options].forEach((option, place) => known.has(option.value) || shown.add(option, place));
+  }
 }
 
 const idsOf = (list) => [...list.children].map((row) => row.id).join();
@@ -102,7 +113,8 @@ function keepFresh(main, indicator) {
       isStale = false;
       const began = performance.now();
       await draw();
-      isStale ||= isBehind();
+      // No event tells that the server has finished what it was still working out.
+      isStale ||= isBehind() || main.querySelector("[data-pending]") !== null;
       // A slow page is asked for less often.
       await new Promise((go) => setTimeout(go, Math.max(PACE_MS, 3 * (performance.now() - began))));
     }

@@ -163,6 +163,7 @@ def test_a_live_list_leaves_the_readers_choice_and_focus_alone(lake, page):
     with Recorder(lake.home.path, dataset="aaa") as recorder, recorder.episode():
         expect(page.locator("#running")).to_contain_text("1 running")
     expect(page.locator("#heading")).to_contain_text("3 match")
+    expect(page.get_by_label("Dataset").locator("option")).to_have_text(["any", "aaa", "mmm"])
     expect(page.get_by_label("Dataset")).to_have_value("mmm")
     assert (page.locator(":focus").inner_text(), page.locator(":focus").bounding_box()["y"]) == (focused, top)
     expect(page.get_by_role("status")).to_contain_text("paused")
