@@ -21,6 +21,7 @@ from tracelake.ingest.lakes import open_lake
 from tracelake.ingest.otel.span_masking import SpanMasker
 from tracelake.lakehouse import status
 from tracelake.lakehouse.lake import Lake, OfflineLake
+from tracelake.lakehouse.liveness import UNENDED, unended_episode
 from tracelake.lakehouse.materializer import rows
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.lakehouse.reading import EPISODE_OF
@@ -107,7 +108,7 @@ class Reader:
         row = next(iter(lake.query("FROM episodes WHERE episode_id = ?", episode_id)), {})
         opinions = lake.rows("opinions", "FROM opinions WHERE episode_id = ? ORDER BY time", episode_id)
         if record is None:
-            cause = "was purged" if row.get("purged") else "has not ended, or its events do not verify"
+            cause = "was purged" if row.get("purged") else _why_no_record(lake, episode_id)
             raise TracelakeError(f"{episode_id} {cause}")
         by_table = rows.of_episode(record)
         turns, steps = (rows.as_stored(name, by_table[name]) for name in ("turns", "steps"))
@@ -174,6 +175,15 @@ class Reader:
     def _warn_of_omissions(self) -> None:
         for text in status.omissions(self._lake):
             self._note(f"warning: {text}")
+
+
+def _why_no_record(lake: Lake, episode_id: str) -> str:
+    with lake.snapshot() as snapshot:
+        if not (found := unended_episode(lake.reader, snapshot, episode_id)):
+            return "has events that do not verify; run `tracelake audit`"
+    record, state = found
+    turns = display.counted(len(record.turns), "turn")
+    return f"is {state}. {UNENDED[state]} Its page in `tracelake serve` shows the {turns} recorded."
 
 
 def home_option(path: Path) -> str:

@@ -13,14 +13,21 @@ from tracelake.lakehouse.reading import EventReader
 from tracelake.lakehouse.table import Table
 from tracelake.lakehouse.tables import Tables
 from tracelake.lakehouse.watermarks import POSITION, stored_offsets
+from tracelake.stream.chain import chain_so_far
 from tracelake.stream.control_events import RunEnded, RunResumed
-from tracelake.stream.episode_events import EpisodeStarted
+from tracelake.stream.episode_events import EpisodeEnded, EpisodeStarted
+from tracelake.stream.episode_record import EpisodeRecord
 from tracelake.stream.home import Home
 from tracelake.stream.payloads import read_payload
 from tracelake.stream.watch import trusted_records
 
 SILENT_FOR = timedelta(hours=6)
 """After so long an episode is given up, if there is no way to ask after its process."""
+UNENDED = {
+    "running": "It has not ended.",
+    "lost": "It never ended, and the process that was recording it is gone.",
+}
+_UNFINISHED = EpisodeEnded(status="truncated", stop_reason="not ended")
 _CHANGES = [RunEnded.type, RunResumed.type]
 
 
@@ -62,12 +69,13 @@ class LostRuns:
 
 def lost_episodes(reader: EventReader, snapshot: Snapshot, unended: Sequence[Row]) -> set[str]:
     """Each row has an `episode_id`, its `run_id`, and a `time` at which it was heard from."""
-    lost: set[str] = set()
+    lost, long_ago = set[str](), datetime.now(UTC) - SILENT_FOR
     if any(each["run_id"] for each in unended):
         stopped = {name for (name,) in snapshot.tuples("SELECT run_id FROM runs WHERE status IN ('lost', 'failed')")}
-        lost |= {each["episode_id"] for each in unended if each["run_id"] in stopped}
+        in_runs = (each for each in unended if each["run_id"])
+        lost |= {each["episode_id"] for each in in_runs if each["run_id"] in stopped or each["time"] < long_ago}
     if alone := {each["episode_id"]: each["time"] for each in unended if not each["run_id"]}:
-        home, locks, long_ago = reader.home, FileLocks(reader.home.path), datetime.now(UTC) - SILENT_FOR
+        home, locks = reader.home, FileLocks(reader.home.path)
         query = "FROM events WHERE type = ? AND stream_id IN ?"
         for _, event in reader.intact(snapshot.rows(query, EpisodeStarted.type, [*alone])):
             lock = None
@@ -78,6 +86,19 @@ def lost_episodes(reader: EventReader, snapshot: Snapshot, unended: Sequence[Row
             if not locks.is_held(lock) if lock and (home.path / lock).exists() else alone[event.stream_id] < long_ago:
                 lost.add(event.stream_id)
     return lost
+
+
+def unended_episode(reader: EventReader, snapshot: Snapshot, episode_id: str) -> tuple[EpisodeRecord, str] | None:
+    """What there is of one that has no whole record, and its state in `UNENDED`. None if its events are at fault."""
+    if snapshot.tuples("SELECT 1 FROM stored_episodes WHERE episode_id = ?", episode_id):
+        return None
+    stream = reader.streams(snapshot, [episode_id]).get(episode_id, [])
+    chain = chain_so_far([event for _, event in stream if event.type != EpisodeEnded.type], reader.home.trust)
+    if not chain or chain[0].type != EpisodeStarted.type:
+        return None
+    heard = {"episode_id": episode_id, "run_id": chain[0].run_id, "time": max(event.time for _, event in stream)}
+    state = "lost" if lost_episodes(reader, snapshot, [heard]) else "running"
+    return EpisodeRecord.of(chain, reader.home.blobs, _UNFINISHED), state
 
 
 def way_on(run: Row) -> str | None:

@@ -87,12 +87,9 @@ def get_run(state: State, run_id: str) -> Response:
 
 @router.get("/episodes", responses=replying(shapes.EPISODES))
 def list_episodes(state: State, filters: Annotated[episodes.Filters, Query()]) -> Response:
-    """One page of ended `episodes`, the `total` that match, and those that are `running`."""
+    """One page of ended `episodes`, the `total` that match, and those that are `running` or `lost`."""
     with state.tables(confined=bool(filters.where)) as snapshot:
-        return _json(
-            episodes.episodes(snapshot, filters)
-            | {"running": episodes.running(state.lake.reader, snapshot, filters.run)}
-        )
+        return _json(episodes.episodes(snapshot, filters) | episodes.unended(state.lake.reader, snapshot, filters.run))
 
 
 @router.get("/episodes/{episode_id}", responses=replying(shapes.EPISODE))

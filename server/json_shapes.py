@@ -77,7 +77,7 @@ EPISODES = fields(
     total=INTEGER,
     success_rate=NUMBER,
     episodes=many(row("episodes", **_DESCRIBED, excerpt=TEXT)),
-    running=many(fields(episode_id=TEXT, run_id=TEXT, time=TEXT)),
+    **dict.fromkeys(("running", "lost"), many(fields(episode_id=TEXT, run_id=TEXT, time=TEXT))),
 )
 EPISODE = fields(
     episode=row("episodes", **_DESCRIBED),

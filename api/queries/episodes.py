@@ -1,7 +1,6 @@
 """Finding episodes, and reading one."""
 
 import json
-from datetime import UTC, datetime
 from itertools import product
 from typing import Annotated, Literal
 
@@ -10,15 +9,14 @@ from pydantic import BaseModel, Field
 from tracelake.api.queries.explaining import causes, evidence_chain, name_of
 from tracelake.api.queries.search import mentioning, search_among
 from tracelake.core.errors import NotFound
-from tracelake.lakehouse.liveness import SILENT_FOR, lost_episodes
+from tracelake.lakehouse.liveness import lost_episodes, unended_episode
 from tracelake.lakehouse.materializer.conversation import ConversationRows
 from tracelake.lakehouse.materializer.rows import stored_episode
 from tracelake.lakehouse.query import Row, Snapshot
 from tracelake.lakehouse.reading import EventReader
 from tracelake.replay.final_diff import final_diff
 from tracelake.replay.sources import Sources
-from tracelake.stream.chain import chain_so_far
-from tracelake.stream.episode_events import FOREIGN_SOURCES, EpisodeEnded
+from tracelake.stream.episode_events import FOREIGN_SOURCES
 from tracelake.stream.episode_record import EpisodeRecord
 
 RESULTS = {
@@ -46,7 +44,6 @@ _ORDERS = {
     "worst": "reward",
     "longest": "steps DESC",
 }
-_UNFINISHED = EpisodeEnded(status="truncated", stop_reason="not ended")
 _MAX_RUNNING, _MAX_CHOICES = 200, 200
 
 
@@ -138,38 +135,40 @@ def choices(snapshot: Snapshot) -> dict[str, list[str]]:
 
 
 def running(reader: EventReader, snapshot: Snapshot, run_id: str = "") -> list[Row]:
-    """Those that began lately, have not ended, and are not lost."""
-    trust, since = reader.home.trust, datetime.now(UTC) - SILENT_FOR
-    unpaired = """SELECT stream_id, bool_and(seq = 0) FROM part
-                  WHERE type IN ('episode.started', 'episode.ended') AND time > ?
+    return unended(reader, snapshot, run_id)["running"]
+
+
+def unended(reader: EventReader, snapshot: Snapshot, run_id: str = "") -> dict[str, list[Row]]:
+    """The newest of those that are `running`, and of those that are `lost`, each with the `time` of its last event."""
+    unpaired = """SELECT stream_id, bool_and(seq = 0) FROM part WHERE type IN ('episode.started', 'episode.ended')
                   GROUP BY stream_id HAVING bool_and(seq = 0) = bool_or(seq = 0)"""
-    # To the hour, so that it stays the same question for a while.
-    ends = snapshot.gathered("events", unpaired, since.replace(minute=0, second=0, microsecond=0))
+    trust, ends = reader.home.trust, snapshot.gathered("events", unpaired)
     if not (begun := [name for name, is_start in ends if is_start and (name, False) not in ends]):
-        return []
+        return {"running": [], "lost": []}
     signers = [key for key in (*(each.public for each in trust.key), *trust.joined) if trust.allows(key, "worker")]
-    query = f"""SELECT stream_id AS episode_id, run_id, time FROM events
-                WHERE type = 'episode.started' AND time > $1 AND signer IN $2 AND salt IS NOT NULL
-                    AND ($3 = '' OR run_id = $3) AND stream_id IN (FROM begun)
+    query = f"""SELECT stream_id AS episode_id, arg_min(run_id, seq) AS run_id, max(time) AS time FROM events
+                WHERE stream_id BETWEEN $1 AND $2 AND stream_id IN (FROM begun) AND ($4 = '' OR run_id = $4)
                     AND stream_id NOT IN (SELECT episode_id FROM stored_episodes SEMI JOIN begun ON name = episode_id)
-                ORDER BY time DESC LIMIT {10 * _MAX_RUNNING}"""
+                GROUP BY stream_id HAVING bool_or(type = 'episode.started' AND signer IN $3 AND salt IS NOT NULL)
+                ORDER BY min(events.time) DESC LIMIT {10 * _MAX_RUNNING}"""
     snapshot.list_as("begun", begun)
-    unended = snapshot.rows(query, since, [*signers, ""], run_id)
-    lost = lost_episodes(reader, snapshot, unended)
-    return [each for each in unended if each["episode_id"] not in lost][:_MAX_RUNNING]
+    rows = snapshot.rows(query, min(begun), max(begun), [*signers, ""], run_id)
+    lost = lost_episodes(reader, snapshot, rows)
+    return {
+        "running": [each for each in rows if each["episode_id"] not in lost][:_MAX_RUNNING],
+        "lost": [each for each in rows if each["episode_id"] in lost][:_MAX_RUNNING],
+    }
 
 
 def episode(reader: EventReader, sources: Sources, snapshot: Snapshot, episode_id: str, *, reveal: bool) -> Row:
     """From its signed events. Of one that is quarantined, it gives no content without `reveal`."""
     rows = snapshot.rows("FROM episodes WHERE episode_id = ?", episode_id)
-    record, is_running = _record(reader, snapshot, episode_id)
+    record, state = _record(reader, snapshot, episode_id)
     if record is None and not rows:
         raise NotFound(f"No episode has the id {episode_id}.")
     summary = rows[0] if rows else stored_episode(record)  # type: ignore[arg-type]
-    if is_running:
-        heard = "SELECT $1 AS episode_id, $2 AS run_id, max(time) AS time FROM events WHERE stream_id = $1"
-        is_lost = lost_episodes(reader, snapshot, snapshot.rows(heard, episode_id, summary["run_id"]))
-        summary |= {"status": "lost" if is_lost else "running", "stop_reason": None, "ended_at": None}
+    if state:
+        summary |= {"status": state, "stop_reason": None, "ended_at": None}
     incidents = snapshot.rows("FROM incidents WHERE episode_id = ?", episode_id)
     is_quarantined = summary["quarantined"] or bool(incidents) or bool(record and record.ended.contained is False)
     found = {
@@ -237,12 +236,8 @@ def transcript(record: EpisodeRecord) -> Row:
     return record.started.model_dump(include={"messages", "tools"}) | {"turns": turns}
 
 
-def _record(reader: EventReader, snapshot: Snapshot, episode_id: str) -> tuple[EpisodeRecord | None, bool]:
-    """With whether it is still running."""
-    home = reader.home
-    stream = reader.streams(snapshot, [episode_id]).get(episode_id, [])
-    if whole := reader.record_of(episode_id, stream):
-        return whole[1], False
-    chain = chain_so_far([event for _, event in stream if event.type != EpisodeEnded.type], home.trust)
-    is_episode = bool(chain) and chain[0].type == "episode.started"
-    return EpisodeRecord.of(chain, home.blobs, _UNFINISHED) if is_episode else None, is_episode
+def _record(reader: EventReader, snapshot: Snapshot, episode_id: str) -> tuple[EpisodeRecord | None, str | None]:
+    """With its state, if it has not ended."""
+    if whole := reader.record_of(episode_id, reader.streams(snapshot, [episode_id]).get(episode_id, [])):
+        return whole[1], None
+    return unended_episode(reader, snapshot, episode_id) or (None, None)

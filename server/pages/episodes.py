@@ -8,6 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from tracelake.api.queries import episodes, groups
 from tracelake.api.queries.search import MAX_CHARS
 from tracelake.core.errors import BadInput
+from tracelake.lakehouse.liveness import UNENDED
 from tracelake.lakehouse.query import Row
 from tracelake.server.json_routes import Page
 from tracelake.server.rendering import page
@@ -23,10 +24,7 @@ _TURNS_A_PAGE = 200
 def episodes_page(request: Request, state: State, filters: Annotated[episodes.Filters, Query()]) -> Response:
     found: Row = {"total": 0, "success_rate": None, "episodes": [], "error": None}
     with state.tables(confined=bool(filters.where)) as snapshot:
-        more = {
-            "choices": episodes.choices(snapshot),
-            "running": episodes.running(state.lake.reader, snapshot, filters.run),
-        }
+        more = {"choices": episodes.choices(snapshot), **episodes.unended(state.lake.reader, snapshot, filters.run)}
         try:
             found |= episodes.episodes(snapshot, filters)
         except BadInput as error:
@@ -52,7 +50,7 @@ def episode_page(
         number = 1 + next((place for place, turn in enumerate(turns) if holds(turn, text)), 0) // _TURNS_A_PAGE
     shown = turns[(number - 1) * _TURNS_A_PAGE : number * _TURNS_A_PAGE]
     steps = [step | {"turn": turn["turn"]} for turn in turns for step in turn["steps"]]
-    found |= {"turns": shown, "steps": steps, "timeline": timeline(shown), "usage": usage(turns)}
+    found |= {"turns": shown, "steps": steps, "timeline": timeline(shown), "usage": usage(turns), "unended": UNENDED}
     found |= {"number": number, "size": _TURNS_A_PAGE, "sought": text, "whole": whole, "is_revealed": reveal}
     return page(request, "episode", 200, author="dashboard" if state.token else getpass.getuser(), **found)
 

@@ -9,6 +9,7 @@ from serving import serving
 
 import tracelake as library
 from tracelake.api.queries import episodes
+from tracelake.core.errors import TracelakeError
 from tracelake.ingest import Recorder
 from tracelake.lakehouse.lake import OfflineLake
 from tracelake.replay.sources import Sources
@@ -53,12 +54,19 @@ def test_a_killed_run_and_recorder_are_lost_to_every_reader(lake):
             }
 
         assert (states(), len(server.json("/api/episodes")["running"])) == ({"running"}, 2)
+        with pytest.raises(TracelakeError, match="is running"):
+            home.episode(recorded)
         holder.kill()
         holder.wait()
         assert (states(), server.json("/api/episodes")["running"]) == ({"lost"}, [])
         assert b'tracelake_runs{status="lost"} 1' in server.ask("/metrics").body
         assert b"tracelake resume r --home " in server.ask("/runs/r").body
         assert b'id="lost"' in server.ask(f"/episodes/{recorded}").body
+        listed = server.ask("/episodes").body.decode()
+        assert ">2 lost<" in listed and f'href="/episodes/{recorded}"' in listed
+        assert [each["episode_id"] for each in server.json("/api/episodes?run=r")["lost"]] == [played.id]
+        with pytest.raises(TracelakeError, match=r"is lost\. It never ended"):
+            home.episode(recorded)
     assert as_json(path, "sql", STATUS) == [{"status": "lost"}]
     assert "tracelake resume r --home " in tracelake(path, "status").stdout
     assert lake.rows("runs", STATUS) == [{"status": "running"}]
