@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from tracelake.stream.event import Versions
 
-REVISION = 16
+REVISION = 17
 """Of the derived tables and the rules that fill them. With another, they are built again."""
 _TIME = pa.timestamp("us", "UTC")
 _TYPES = {

@@ -34,8 +34,9 @@ def _rows(turns: Sequence[Row]) -> Iterator[Row]:
             calls = (step | {"kind": "call", "turn": turn["turn"], "agent": agent} for step in turn["steps"])
             rows += [turn | {"kind": "turn"}, *calls]
         if agent:
-            heading = {"kind": "agent", "agent": agent, "turn": own[0]["turn"], "started_at": None, "seconds": None}
-            yield heading | _span(rows) | usage(own)
+            heading = {"kind": "agent", "agent": agent, "turn": own[0]["turn"], "started_at": None}
+            # With no start known, one is taken to have followed another.
+            yield heading | {"seconds": sum(map(_seconds, rows)) or None} | _span(rows) | usage(own)
         yield from rows
 
 

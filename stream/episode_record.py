@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import cached_property
 from itertools import groupby, repeat
 from operator import attrgetter
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from tracelake.core.errors import MalformedEvent
 from tracelake.stream.blobs import Blobs
@@ -45,6 +45,8 @@ class Turn:
     """From the event before its action to that action."""
     compaction: ContextCompacted | None = None
     """The last of those between this turn and the next."""
+    call_times: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """By step, `started_at` and `seconds` of a call's span. It has them even if it has no result to observe."""
 
     @property
     def prefix(self) -> str | None:

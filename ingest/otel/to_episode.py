@@ -1,6 +1,7 @@
 """An episode, put together from whichever spans of its trace have come. Their order of arrival does not matter."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tracelake.core.errors import MalformedEvent
 from tracelake.ingest.dialects.conversation import Said
@@ -137,10 +138,12 @@ class _Reading:
         self.unread += [each.call.unread for each in slots if each.call.unread and each.call.arguments is None]
         said = {"text": reply.text, "reasoning": reply.reasoning or None, "calls": calls, "agent": agent}
         action = ActionProposed.model_validate((model.facts if model else {}) | said | {"imitate": bool(is_recorded)})
-        results = [*filter(None, (_observation(each, step) for step, each in enumerate(slots, self._steps + 1)))]
+        steps = dict(enumerate(slots, self._steps + 1))
+        results = [*filter(None, (_observation(each, step) for step, each in steps.items()))]
+        times = {step: _timing(each) for step, each in steps.items()}
         self._steps += len(slots)
         news = [Said(each.role, [part for part in each.parts if not isinstance(part, Result)]) for each in draft.told]
-        return Turn(action, observations=results + self._told(news, agent))
+        return Turn(action, observations=results + self._told(news, agent), call_times=times)
 
     def _answered(self, slots: list[Slot], results: list[Result]) -> list[Slot]:
         """The calls that ran, as a span of their own or a result shows."""
@@ -184,10 +187,13 @@ def _observation(slot: Slot, step: int) -> ObservationReturned | None:
     if not results and failure is None:
         return None
     text = next((each.text for each in results if each.text), failure or "")
-    when = timing(time_of(run.span.start_ns), time_of(run.span.end_ns)) if run else {}
     return ObservationReturned(
-        step=step, text=text, is_error=failure is not None or any(each.is_error for each in results), **when
+        step=step, text=text, is_error=failure is not None or any(each.is_error for each in results), **_timing(slot)
     )
+
+
+def _timing(slot: Slot) -> dict[str, Any]:
+    return timing(time_of(slot.run.span.start_ns), time_of(slot.run.span.end_ns)) if slot.run else {}
 
 
 def _ended(tree: SpanTree, score: float | None) -> EpisodeEnded:

@@ -90,4 +90,4 @@ def _step_row(record: EpisodeRecord, turn: Turn, place: int, step: Step) -> Row:
         "is_error": step.is_error,
         "started_at": turn.decided_at[place] if step.ruling else result and result.started_at,
         "seconds": result and result.seconds,
-    }
+    } | turn.call_times.get(step.number, {})

@@ -17,6 +17,7 @@ from tracelake.ingest.otel.otlp import json_spans
 from tracelake.ingest.otel.receiver import JSON, receive
 from tracelake.ingest.otel.spans import SpanSealer, sealed_span, signed_records
 from tracelake.ingest.otel.to_episode import assemble
+from tracelake.lakehouse.materializer.conversation import ConversationRows
 from tracelake.server.otlp_grpc import serving_grpc
 from tracelake.stream.episode_events import SpanReceived
 from tracelake.stream.home import Home
@@ -133,6 +134,13 @@ def test_sub_agents_that_run_at_once_keep_their_own_prompts_and_calls(read):
     assert [(each.turn, each.observation) for each in record.steps()] == [(1, "red"), (2, "blue")]
     told = [(each.agent, each.text) for turn in record.turns for each in turn.observations if each.agent]
     assert told == [("red", "Go, red."), ("blue", "Go, blue.")]
+
+
+def test_a_call_with_no_result_keeps_its_time_and_gets_no_empty_result(read):
+    record = read(span("root", 0, ""), chat("ask", 1, [ASKED], REPLY), made("run", 2, TOOL, end=6))
+    [step] = ConversationRows(record).steps
+    assert (step["started_at"].second, step["seconds"], step["observation"]) == (2, 4, None)
+    assert record.replies(record.turns[0]) == []
 
 
 def test_what_may_be_a_call_is_named_and_what_was_left_out_is_not_imitated(read):

@@ -41,6 +41,15 @@ def timed_trace(home):
     return stream.id
 
 
+def trace_with_durations_only(home):
+    stream = home.journal().new_stream("ep", None)
+    stream.add(events.EpisodeStarted(source="recorder"))
+    stream.add(events.ActionProposed(calls=(call("run"),), agent="scout", seconds=1.5))
+    stream.add(events.ObservationReturned(step=1, text="\x1b[31mERROR\x1b[0m disk full", seconds=3))
+    stream.record(events.EpisodeEnded(status="completed", stop_reason="ended"))
+    return stream.id
+
+
 def train_on(home, played, penalty):
     digest, costs = "0" * 64, {"loss": 0, "gradient_norm": 0, "learning_rate": 1, "action_tokens": 1}
     policy = {"policy_version": "p", "parent": None, "step": 1, "stage": "rl", "weights_hash": digest, "attempt": 1}
@@ -72,6 +81,7 @@ def site(tmp_path_factory):
             "good": record(home, [look, SOLVE, report], group="g")[0].episode_id,
             "case": record(home, calls, triage, tasks=["test-0"])[0].episode_id,
             "timed": timed_trace(home),
+            "durations": trace_with_durations_only(home),
         }
         lake.refresh()
         with serving(home.path) as server:
@@ -138,6 +148,8 @@ def test_the_timeline_adds_up_sub_agents_and_long_output_keeps_its_end(site):
     assert "Took 30.0 s Tokens in 300 Tokens out 6 Cost $3.00" in words(site, path, "figures")
     assert "Sub-agent scout 20.0 s 200 5 $2.00" in words(site, path, "timeline")
     assert b'<rect x="33.13%" width="66.87%"' in site.ask(path).body
+    durations = words(site, f"/episodes/{site.ids['durations']}", "timeline")
+    assert "Took Sub-agent scout 4.5 s Turn 1 1.5 s run 3.0 s" in durations
     shown = words(site, path)
     assert "line 9 8,980 more lines" in shown and "line 8999" in shown and "binary data" in shown
     assert "[32m" not in shown and "line 5000" not in shown
