@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from markupsafe import Markup, escape
 
-from tracelake.api.queries.search import spellings
+from tracelake.api.queries.search import COLOUR_CODES, spellings
 from tracelake.core.display import counted, for_a_page, is_binary
 
 _END_LINES, _END_CHARS, _MAX_MIDDLE_CHARS = 10, 1200, 20_000
-# Only those that set a colour or clear a line. Any other sequence stays in sight.
-_COLOUR = re.compile(r"\x1b\[[0-9;:]{0,40}[mK]|\x1b\(B")
+_COLOUR = re.compile(COLOUR_CODES)
 
 
 class Folded(NamedTuple):
@@ -51,7 +50,7 @@ def holds(value: object, sought: str) -> bool:
     """Whether any text in it has what was searched for."""
     if isinstance(value, dict | list):
         return any(holds(each, sought) for each in (value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and bool(_pattern(sought).search(value))
+    return isinstance(value, str) and any(map(_pattern(sought).search, {value, _COLOUR.sub("", value)}))
 
 
 def marked(text: str, sought: str = "") -> Markup:

@@ -7,6 +7,8 @@ from tracelake.core.types import as_text
 from tracelake.lakehouse.query import Row, Snapshot
 
 MAX_CHARS = 1000
+COLOUR_CODES = r"\x1b\[[0-9;:]{0,40}[mK]|\x1b\(B"
+"""Only those that set a colour or clear a line. Any other sequence stays in sight."""
 _CHARS_BEFORE, _CHARS_AFTER = 30, 50
 _TEXTS = {
     "stored_other_messages": ["text"],
@@ -18,7 +20,8 @@ _FOUND = f"""
     WITH hits AS (
         SELECT episode_id, count(*) AS matches, min(position) AS position, arg_min(role, position) AS role,
             arg_min(text, position) AS text
-        FROM messages WHERE regexp_matches(text, $1, 'i') {{among}} GROUP BY episode_id
+        FROM (SELECT * REPLACE ({{text}} AS text) FROM messages)
+        WHERE regexp_matches(text, $1, 'i') {{among}} GROUP BY episode_id
     ), placed AS (
         SELECT *, regexp_extract(text, $1, 0, 'i') AS found, instr(text, found) AS place FROM hits
     )
@@ -35,14 +38,15 @@ def search(snapshot: Snapshot, text: str, where: str | None = None, limit: int |
 def search_among(snapshot: Snapshot, text: str, episode_ids: list[str] | None, limit: int | None = None) -> list[Row]:
     snapshot.list_as("searched", episode_ids or ())
     among = "" if episode_ids is None else "AND episode_id IN (FROM searched)"
-    return snapshot.rows(_FOUND.format(among=among, limit=f"LIMIT {limit:d}" if limit else ""), _pattern(text))
+    query = _FOUND.format(text=_searched("text"), among=among, limit=f"LIMIT {limit:d}" if limit else "")
+    return snapshot.rows(query, _pattern(text))
 
 
 def mentioning(snapshot: Snapshot, text: str) -> set[str]:
     """The same episodes as `search` finds, also the quarantined. Asked again, it reads only what is new."""
     found = set[str]()
     for table, texts in _TEXTS.items():
-        matches = " OR ".join(f"regexp_matches({each}, $1, 'i')" for each in texts)
+        matches = " OR ".join(f"regexp_matches({_searched(each)}, $1, 'i')" for each in texts)
         rows = snapshot.gathered(table, f"SELECT DISTINCT episode_id FROM part WHERE {matches}", _pattern(text))
         found.update(episode_id for (episode_id,) in rows)
     return found
@@ -54,6 +58,12 @@ def spellings(text: str) -> list[str]:
     forms = {text, *(json.dumps(each, ensure_ascii=plain)[1:-1] for each in cases for plain in (True, False))}
     different = {each.lower(): each for each in sorted(forms)} | {text.lower(): text}
     return [*different.values()]
+
+
+def _searched(text: str) -> str:
+    """In SQL: the text without its colour codes if it matches so, and else as it is. Few texts have any to take out."""
+    plain = f"regexp_replace({text}, '{COLOUR_CODES}', '', 'g')"
+    return f"if(contains({text}, chr(27)), if(regexp_matches({plain}, $1, 'i'), {plain}, {text}), {text})"
 
 
 def _pattern(text: str) -> str:

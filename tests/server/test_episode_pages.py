@@ -17,7 +17,7 @@ from tracelake.core.display import duration
 from tracelake.ingest.lakes import open_lake
 from tracelake.sandbox.registry import load_environment
 from tracelake.sandbox.tools import call
-from tracelake.server.texts import folded, marked
+from tracelake.server.texts import folded, holds, marked
 from tracelake.stream import control_events as control
 from tracelake.stream import episode_events as events
 from tracelake.stream.home import Home
@@ -118,14 +118,16 @@ def test_the_list_names_filters_and_highlights(site):
 
 
 def test_the_list_finds_what_search_does_also_in_episodes_that_came_since(site):
-    texts = ("which+PORT", "bash+{", "cat+x", "sshd_", "port+22", "pondering")
-    assert [len(listed(site, f"text={each}")) for each in texts] == [1, 1, 1, 1, 0, 0]
+    texts = ("which+PORT", "bash+{", "cat+x", "sshd_", "port+22", "pondering", "error+disk", "[31mERROR")
+    assert [len(listed(site, f"text={each}")) for each in texts] == [1, 1, 1, 1, 0, 0, 1, 1]
     later = chat(task_id="later")
     later["messages"][-1]["reasoning"] = "Pondering."
     import_records(open_lake(site.home), later, dataset="later")
     for text in texts:
         found = [each["episode_id"] for each in site.json(f"/api/search?q={text}")["episodes"]]
         assert found and listed(site, f"text={text}") == found
+    assert b"<mark>ERROR disk</mark> full" in site.ask("/episodes?text=error+disk").body
+    assert holds({"steps": [LOG]}, "line 1\r\nline 2")
     assert b'value="later"' in site.ask("/episodes").body
 
 
