@@ -1,6 +1,7 @@
 """What every route does with an address that is not quite right: a short id, or a parameter that it does not know."""
 
-from urllib.parse import quote
+from collections.abc import Iterable
+from urllib.parse import quote, urlencode
 
 from fastapi import Request
 from fastapi.dependencies.utils import get_flat_params
@@ -18,7 +19,8 @@ _IDS = {
     "version": """SELECT policy_version FROM policies
                   WHERE starts_with(policy_version, $1) OR run_id || ':' || step = $1""",
 }
-"""By the name of a route's path parameter."""
+"""By the name of a route's parameter."""
+_IDS["run"] = _IDS["run_id"]
 
 
 def unknown_parameters(request: Request) -> str | None:
@@ -36,14 +38,22 @@ async def refuse_unknown_parameters(request: Request) -> None:
         raise BadInput(fault)
 
 
-def short_id(request: Request) -> tuple[str, str] | None:
-    """The path parameter that may be the start of an id, and its value."""
-    return next(((name, start) for name, start in request.path_params.items() if name in _IDS), None)
+def short_ids(request: Request) -> list[tuple[str, str]]:
+    """The parameters, of the path or the query, that may be the start of an id, with their values."""
+    given = [*request.path_params.items(), *request.query_params.multi_items()]
+    return [(name, start) for name, start in given if name in _IDS and start][:_MOST_COMPLETIONS]
 
 
 def completions(request: Request, snapshot: Snapshot, name: str, start: str) -> dict[str, str]:
     """The ids that begin so, each with this request's address for it. Empty if the id is whole already."""
+
+    def address(whole: str) -> str:
+        def completed(pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+            return [(name, whole) if pair == (name, start) else pair for pair in pairs]
+
+        segments = {key: quote(value, safe="") for key, value in completed(request.path_params.items())}
+        path = request.app.url_path_for(request.scope["route"].name, **segments)
+        return f"{path}?{urlencode(completed(request.query_params.multi_items()))}".rstrip("?")
+
     found = [each for (each,) in snapshot.tuples(f"{_IDS[name]} ORDER BY 1 LIMIT {_MOST_COMPLETIONS}", start)]
-    route = request.scope["route"].name
-    paths = {each: request.app.url_path_for(route, **{name: quote(each, safe="")}) for each in found}
-    return {} if start in found else {each: f"{path}?{request.url.query}".rstrip("?") for each, path in paths.items()}
+    return {} if start in found else {each: address(each) for each in found}

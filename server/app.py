@@ -97,12 +97,15 @@ def _explained(request: Request, error: Exception) -> Response:
                 str(error),
             )
     meant: dict[str, str] = {}
-    if isinstance(error, NotFound) and (short := addresses.short_id(request)):
+    if isinstance(error, NotFound) and (shorts := addresses.short_ids(request)):
         with suppress(TracelakeError), request.app.state.state.tables() as snapshot:
-            meant = addresses.completions(request, snapshot, *short)
+            # One at a time: the address that it leads to completes the next.
+            for name, start in shorts:
+                if meant := addresses.completions(request, snapshot, name, start):
+                    why = f"Several ids start with {start}."
+                    break
         if len(meant) == 1:
             return RedirectResponse(next(iter(meant.values())))
-        why = f"Several ids start with {short[1]}." if meant else why
     if "text/html" in request.headers.get("accept", ""):
         return page(request, "error", status, why=why, code=status, meant=meant)
     return JSONResponse({"error": why}, status, headers)

@@ -66,6 +66,9 @@ class Filters(BaseModel):
 
 
 def episodes(snapshot: Snapshot, filters: Filters) -> Row:
+    known = "SELECT 1 FROM runs WHERE run_id = $1", "SELECT 1 FROM stored_episodes WHERE run_id = $1 LIMIT 1"
+    if filters.run and not any(snapshot.tuples(each, filters.run) for each in known):
+        raise NotFound(f"No run is named {filters.run}.")
     snapshot.list_as("hidden", hidden := snapshot.quarantined())
     chosen = {f"{column} = ?": getattr(filters, name) for name, column in FACETS.items()}
     chosen["list_contains(tags, ?)"] = filters.tag

@@ -1,5 +1,6 @@
 """The attempts at one task, and how two of them differ."""
 
+from collections.abc import Collection
 from itertools import zip_longest
 
 from tracelake.api.queries.episodes import LISTED, described, transcript
@@ -34,8 +35,7 @@ def with_transcripts(reader: EventReader, snapshot: Snapshot, members: list[Row]
 def pair(members: list[Row], first: str, second: str) -> list[Row]:
     """Those that are named. Otherwise the best and the worst of those that can be shown."""
     by_id = {each["episode_id"]: each for each in members}
-    if strangers := [each for each in (first, second) if each and each not in by_id]:
-        raise NotFound(f"{strangers[0]} is not in this group.")
+    first, second = (each and _member_named(by_id, each) for each in (first, second))
     shown = [each for each in members if not each["is_concealed"] and not each["purged"]]
     scored = [each for each in shown if each["reward"] is not None]
     best = by_id.get(first) or next(
@@ -43,6 +43,13 @@ def pair(members: list[Row], first: str, second: str) -> list[Row]:
     )
     others = (each for each in [*reversed(scored), *shown, *members] if each is not best)
     return [best, by_id.get(second) or next(others, best)]
+
+
+def _member_named(ids: Collection[str], start: str) -> str:
+    found = [start] if start in ids else [each for each in ids if each.startswith(start)]
+    if len(found) != 1:
+        raise NotFound(f"Several ids in this group start with {start}." if found else f"{start} is not in this group.")
+    return found[0]
 
 
 def first_difference(one: Row, other: Row) -> Row | None:

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from tracelake.api.queries import episodes, groups
 from tracelake.api.queries.search import MAX_CHARS
-from tracelake.core.errors import BadInput
+from tracelake.core.errors import BadInput, NotFound
 from tracelake.lakehouse.liveness import UNENDED
 from tracelake.lakehouse.query import Row
 from tracelake.server.json_routes import Page
@@ -27,6 +27,8 @@ def episodes_page(request: Request, state: State, filters: Annotated[episodes.Fi
         more = {"choices": episodes.choices(snapshot), **episodes.unended(state.lake.reader, snapshot, filters.run)}
         try:
             found |= episodes.episodes(snapshot, filters)
+        except NotFound:
+            raise
         except BadInput as error:
             found["error"] = str(error)
     return page(request, "episodes", 200, filters=filters, **found, **more)

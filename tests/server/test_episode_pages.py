@@ -173,8 +173,19 @@ def test_a_group_opens_on_its_best_and_its_worst_attempt(site):
     assert site.ask("/groups?id=g").body.count(b'class="changed"') == 2
     assert f"A {idle} failure reward 0 B {good}" in words(site, f"/groups?id=g&a={idle}&b={good}")
     assert site.ask(f"/groups?id=g&a={site.ids['case']}").status == 404
+    assert f"A {idle} failure" in words(site, f"/groups?id=g&a={idle[:-1]}")
+    assert b"Several ids" in site.ask("/groups?id=g&a=ep-").body
     same = site.json("/api/groups?id=g")[0]["transcript"]
     assert first_difference(same, same) is None and first_difference(same, {"turns": same["turns"][:1]})["turn"] == 2
+
+
+def test_the_start_of_a_run_s_id_does_in_a_query_unless_it_is_an_id_itself(site):
+    for name in ("toy", "toy-2", "other"):
+        site.home.record_decision(control.RunStarted(config={}, platform={}), name)
+    for path in ("/episodes?order=best&", "/api/episodes?", "/evaluations?", "/compare?run=toy&"):
+        assert site.ask(f"{path}run=ot").headers["Location"] == f"{path}run=other"
+    assert [site.ask(f"/episodes?run={each}").status for each in ("toy", "none")] == [200, 404]
+    assert b'href="/episodes?run=toy-2"' in site.ask("/episodes?run=to", Accept="text/html").body
 
 
 def test_a_wide_result_shows_fewer_rows_and_says_so(site):
