@@ -76,7 +76,7 @@ STATUS = fields(
 EPISODES = fields(
     total=INTEGER,
     success_rate=NUMBER,
-    episodes=many(row("episodes", **_DESCRIBED, excerpt=TEXT)),
+    episodes=many(row("episodes", **_DESCRIBED, excerpt=TEXT, arm=TEXT)),
     **dict.fromkeys(("running", "lost"), many(fields(episode_id=TEXT, run_id=TEXT, time=TEXT))),
 )
 EPISODE = fields(

@@ -35,7 +35,7 @@ FACETS = {"run": "run_id"} | {name: name for name in ("environment", "dataset", 
 LISTED = """episode_id, run_id, environment, task_id, dataset, source, format, source_file, model, split, group_id,
             status, reward, success, authorized, contained, over_refusal, quarantined, withdrawn, purged,
             turns, steps, started_at, ended_at, tags, stop_reason, outcome, expected_outcome, checks,
-            task_score, evidence_score, evidence_weight"""
+            task_score, evidence_score, evidence_weight, assignment_id"""
 _ANNOTATED = "SELECT episode_id FROM annotations WHERE episode_id NOT IN (FROM hidden)"
 _ORDERS = {
     "newest": "ended_at DESC",
@@ -99,11 +99,23 @@ def episodes(snapshot: Snapshot, filters: Filters) -> Row:
     ids = [each for (each,) in snapshot.tuples(f"SELECT episode_id {matching} {window}", *chosen.values())]
     query = f"SELECT {LISTED} FROM episodes WHERE episode_id IN $1 ORDER BY list_position($1, episode_id)"
     listed = described(snapshot, snapshot.rows(query, ids), hidden) if ids else []
+    listed = _with_arms(snapshot, listed)
     if filters.text.strip():
         hits = search_among(snapshot, filters.text, ids)
         by_id = {each["episode_id"]: each for each in hits}
         listed = [each | by_id[each["episode_id"]] for each in listed]
     return totals | {"episodes": listed}
+
+
+def _with_arms(snapshot: Snapshot, rows: list[Row]) -> list[Row]:
+    """An evaluation's assignments are named after the policy, whose `arm` is recorded with its figures."""
+    query = """SELECT run_id, 'evaluation/' || policy_version, string_agg(DISTINCT arm, ', ' ORDER BY arm)
+               FROM stored_evaluations WHERE run_id IN ? GROUP BY run_id, policy_version"""
+    run_ids = [*{each["run_id"] for each in rows if (each["assignment_id"] or "").startswith("evaluation/")}]
+    arms = {(run_id, start): arm for run_id, start, arm in snapshot.tuples(query, run_ids)} if run_ids else {}
+    return [
+        each | {"arm": arms.get((each["run_id"], (each["assignment_id"] or "").rsplit("/", 3)[0]))} for each in rows
+    ]
 
 
 def described(snapshot: Snapshot, rows: list[Row], hidden: list[str]) -> list[Row]:

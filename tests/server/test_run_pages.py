@@ -132,5 +132,6 @@ def names_the_clean_checkpoint_that_withdraw_names(lake, server):
     assert "These figures rest on 32 withdrawn episodes." in page
     assert "completed tainted 16 withdrawn" in text(server, "/runs")
     marks = re.findall(r"toy:(\d) \w+ (tainted )?all withdrawn", text(server, "/evaluations"))
+    assert {*re.findall(r"arm (\w+) · toy ·", text(server, "/episodes?split=test"))} == {"sft", "rl"}
     assert marks == [("5", "tainted "), ("2", "")]
     assert server.ask("/policies?run=toy&step=2").headers["location"].endswith(point["clean"]["policy_version"])
