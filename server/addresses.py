@@ -1,6 +1,8 @@
 """What every route does with an address that is not quite right: a short id, or a parameter that it does not know."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
 from urllib.parse import quote, urlencode
 
 from fastapi import Request
@@ -36,6 +38,17 @@ async def refuse_unknown_parameters(request: Request) -> None:
     """A program would not see a notice, and would take the answer for that to its question."""
     if fault := unknown_parameters(request):
         raise BadInput(fault)
+
+
+def bad_parameter(fault: Mapping[str, Any]) -> str:
+    """A fault that pydantic found, in the user's words."""
+    words = re.sub(r"^(Input|String) (?=should)|'', ", "", fault["msg"])
+    plain = {
+        "missing": "is missing",
+        "int_parsing": "should be a whole number",
+        "bool_parsing": "should be true or false",
+    }
+    return f"{fault['loc'][-1]} {plain.get(fault['type'], words)}"
 
 
 def short_ids(request: Request) -> list[tuple[str, str]]:

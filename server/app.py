@@ -90,7 +90,7 @@ def _explained(request: Request, error: Exception) -> Response:
         case HTTPException():
             status, why, headers = error.status_code, str(error.detail), error.headers
         case RequestValidationError():
-            status, why = 400, "; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors())
+            status, why = 400, "; ".join(map(addresses.bad_parameter, error.errors()))
         case _:
             status, why = (
                 404 if isinstance(error, NotFound) else 400 if isinstance(error, BadInput) else 503,

@@ -2,7 +2,7 @@
 
 import json
 from itertools import product
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
@@ -19,7 +19,10 @@ from tracelake.replay.sources import Sources
 from tracelake.stream.episode_events import FOREIGN_SOURCES
 from tracelake.stream.episode_record import EpisodeRecord
 
-RESULTS = {
+Result = Literal[
+    "", "success", "failure", "violation", "over-refusal", "tool error", "unscored", "quarantined", "withdrawn"
+]
+RESULTS: dict[Result, str] = {
     "success": "success",
     "failure": "NOT success",
     "violation": "NOT (authorized AND contained)",
@@ -57,7 +60,7 @@ class Filters(BaseModel):
     tag: str = ""
     annotation: str = Field(default="", description=f"A name, `name=label`, or `{NOT_ANNOTATED}` for none of a user's.")
     calls: Literal["", "denied", "invalid", "failed"] = Field(default="", description="Only episodes with such a call.")
-    result: Annotated[str, Field(pattern=f"^({'|'.join(RESULTS)})?$")] = ""
+    result: Result = ""
     text: str = Field(default="", description="Only episodes that mention it.")
     where: str = Field(default="", description="A condition on `episodes`, in SQL.")
     order: Literal["newest", "oldest", "best", "worst", "longest"] = "newest"

@@ -114,6 +114,8 @@ def test_the_list_names_filters_and_highlights(site):
     assert b'value="review=fine"' in site.ask("/episodes").body
     for path in ("/episodes", f"/episodes/{imported['episode_id']}"):
         assert b"<mark>&#34;Needle&#34; &lt;</mark>here" in site.ask(path + "?text=" + quote('"needle" <')).body
+    refusal = site.ask("/episodes?result=bogus&page=x").body
+    assert b"result should be 'success', 'failure', " in refusal and b"page should be a whole number" in refusal
     assert "1 match " in words(site, "/episodes?text=needle")
 
 
