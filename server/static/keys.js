@@ -17,10 +17,40 @@ function onKey(event) {
     const place = stops.indexOf(target.closest("[data-stop]") ?? target.closest("tr")?.querySelector("[data-stop]"));
     stops[place < 0 ? 0 : place + (key === "j" ? 1 : -1)]?.focus();
   } else if (key === "n" || key === "p") {
-    const listed = JSON.parse(sessionStorage.listed ?? "[]");
-    const place = listed.findIndex((each) => new URL(each).pathname === location.pathname);
-    const next = place >= 0 && listed[place + (key === "n" ? 1 : -1)];
-    if (next) saving.then((isSaved) => (isSaved ? location.assign(next) : (saving = Promise.resolve(true))));
+    saving.then((isSaved) => (isSaved ? move(key === "n" ? 1 : -1) : (saving = Promise.resolve(true))));
+  }
+}
+
+const episodesIn = (list) => [...list.querySelectorAll(".episodes .name")].map((each) => each.getAttribute("href"));
+const notice = Object.assign(document.createElement("p"), { className: "card notice", role: "alert" });
+
+async function move(by) {
+  const listed = JSON.parse(sessionStorage.listed ?? "[]");
+  const place = listed.findIndex((each) => new URL(each, location).pathname === location.pathname);
+  if (!document.getElementById("transcript")) return;
+  let why = `This is the ${by > 0 ? "last episode of the list" : "first episode of the page"} that you came from.`;
+  if (place < 0) why = "Open an episode from a list, and n and p move along that list.";
+  else if (place + by === listed.length) await extend(listed).catch(() => (why = "The rest of the list could not be fetched."));
+  if (place >= 0 && listed[place + by]) return location.assign(listed[place + by]);
+  notice.textContent = why;
+  main.before(notice);
+  notice.scrollIntoView({ block: "center" });
+}
+
+// The same page first: labels may have taken episodes out of a filtered list, so that later ones moved up.
+async function extend(listed) {
+  for (let address = sessionStorage.listAddress; address; ) {
+    const reply = await fetch(address);
+    if (!reply.ok) throw new Error(reply.statusText);
+    const list = new DOMParser().parseFromString(await reply.text(), "text/html");
+    const found = episodesIn(list);
+    const unseen = found.slice(found.findLastIndex((each) => listed.includes(each)) + 1);
+    if (unseen.length) {
+      listed.push(...unseen);
+      return Object.assign(sessionStorage, { listed: JSON.stringify(listed), listAddress: address });
+    }
+    const next = list.querySelector("#pager [rel=next]");
+    address = next && new URL(next.getAttribute("href"), address).href;
   }
 }
 
@@ -70,7 +100,7 @@ main.addEventListener("click", ({ target }) => {
   const form = document.getElementById("annotate");
   if (label) save(form, label);
   if (takeBack) annotate(form, { name: takeBack, value: null, author });
-  if (target.closest(".episodes a")) sessionStorage.listed = JSON.stringify([...main.querySelectorAll(".episodes .name")].map((each) => each.href));
+  if (target.closest(".episodes a")) Object.assign(sessionStorage, { listed: JSON.stringify(episodesIn(main)), listAddress: location.href });
 });
 addEventListener("pageshow", recall);
 if (!location.hash) document.querySelector("#transcript mark")?.scrollIntoView({ block: "center" });

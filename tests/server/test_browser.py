@@ -177,12 +177,17 @@ def test_a_live_list_leaves_the_readers_choice_and_focus_alone(lake, page):
     expect(page.locator("#list tbody tr")).to_have_count(3)
     expect(page.get_by_label("Dataset")).to_have_value("")
 
-    second = page.locator("#list .name").nth(1).get_attribute("href")
+    second, third = (page.locator("#list .name").nth(place).get_attribute("href") for place in (1, 2))
+    page.goto("/episodes?size=1&annotation=(none)")
     page.locator("#list .name").first.click()
     page.wait_for_url("**/episodes/*")
     page.keyboard.type("gn")
     page.wait_for_url(f"**{second}")
     assert sql(lake, "SELECT name, text FROM annotations WHERE kind = 'user'") == [("review", "good")]
+    page.keyboard.press("n")
+    page.wait_for_url(f"**{third}")
+    page.keyboard.press("n")
+    expect(page.get_by_role("alert")).to_contain_text("the last episode")
 
     lake.home.record_decision(control_events.RunStarted(config={}, platform={}, kind="evaluation"), "ticked")
     page.goto("/runs")
