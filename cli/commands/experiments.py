@@ -19,9 +19,12 @@ if TYPE_CHECKING:
     from tracelake.api.client import Client
     from tracelake.api.results import RunResult
 
-_QUERIES = {
+_SFT_QUERIES = {"How loss fell": "SELECT step, stage, loss FROM updates WHERE run_id = '{run}' ORDER BY 1"}
+_RL_QUERIES = {
     "How reward rose": "SELECT step, reward, entropy FROM updates WHERE run_id = '{run}' AND stage = 'rl' ORDER BY 1",
     "What it learned from": "SELECT origin, lag, count(*) FROM samples WHERE run_id = '{run}' GROUP BY ALL ORDER BY 2",
+}
+_ARM_QUERIES = {
     "Where each arm fails; `tracelake show` prints an episode": (
         "SELECT stage, tags, avg(success::INT) AS success, arg_min(episode_id, reward) AS worst FROM episodes e "
         "JOIN policies ON policy_version = versions.policy WHERE e.run_id = '{run}' AND split <> 'train' "
@@ -120,6 +123,13 @@ def _resuming(run_id: str, from_step: int | None, overrides: list[str] | None) -
     return lambda home: home.resume(run_id)
 
 
+def suggested_queries(stages: set[str], *, is_evaluated: bool) -> dict[str, str]:
+    """By their questions, for a run that made updates in these stages."""
+    if "rl" in stages:
+        return _RL_QUERIES | _ARM_QUERIES
+    return (_SFT_QUERIES if stages else {}) | (_ARM_QUERIES if is_evaluated else {})
+
+
 def _lead(common: Common, work: Callable[["Client"], "RunResult"], *, outside_workers: bool = False) -> None:
     """Under torchrun only the first rank does the work, and the others train beside it."""
     from tracelake.api.reader import home_option
@@ -145,5 +155,6 @@ def _lead(common: Common, work: Callable[["Client"], "RunResult"], *, outside_wo
     print_rates(evaluations)
     print_planted(result.disclosures["safety"]["planted_instructions"])
     say(f"\nThe report is {result.report}\n\nQueries to try:")
-    for question, query in _QUERIES.items():
+    stages = {each["stage"] for each in result.disclosures["claim"]["training"]}
+    for question, query in suggested_queries(stages, is_evaluated=bool(evaluations)).items():
         say(f'  # {question}\n  tracelake sql{home_option(common.home_path)} "{query.format(run=result.run_id)}"')

@@ -46,7 +46,7 @@ def reproduce(
         restored = sum(each.restored for each in result.steps)
         say(
             f"{counted(len(result.steps), 'checkpoint was', 'checkpoints were')} rebuilt: {counts}."
-            + (f" {restored} missing ones are back." if restored else "")
+            + (f" {counted(restored, 'missing one is', 'missing ones are')} back." if restored else "")
         )
     if not result.passed:
         raise typer.Exit(1)

@@ -7,6 +7,7 @@ from playing import sql
 from running import checkpoint, folder_of, from_folder, quietly, run, weights
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tracelake.cli.commands.experiments import suggested_queries
 from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.evaluation.report.writing import write_report
 from tracelake.ingest.lakes import open_lake
@@ -126,7 +127,9 @@ def test_by_default_a_long_run_keeps_a_few_checkpoints_and_can_get_the_others_ba
 
     run(lake, *from_folder(toy_model), "stages=sft", "sft.updates=24", "sft.steps_per_update=1")
     assert kept() == [0, 4, 8, 12, 16, 20, 21, 22, 23, 24]
-    tracelake(lake.home.path, "reproduce", "toy", "--restore", "5")
+    [query] = suggested_queries({"sft"}, is_evaluated=False).values()
+    assert len(sql(lake, query.format(run="toy"))) == 24
+    assert "1 missing one is back." in tracelake(lake.home.path, "reproduce", "toy", "--restore", "5").stdout
     assert kept() == [0, 4, 5, 8, 12, 16, 20, 21, 22, 23, 24]
     tracelake(lake.home.path, "eval", "toy:2", "--tasks=1")
     fork(lake, 19)
