@@ -17,6 +17,7 @@ from tracelake.api.queries.releases import Releases
 from tracelake.replay.corrections.rescoring import plan_rescoring, record_rescoring
 from tracelake.replay.corrections.withdrawal import plan_withdrawal, record_withdrawal, resume_commands
 from tracelake.replay.sources import Sources
+from tracelake.server.rendering import _templates
 from tracelake.stream import control_events as control
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -122,7 +123,8 @@ def names_the_clean_checkpoint_that_withdraw_names(lake, server):
         [at_once] = unchecked.of(snapshot, patience=0)
     found, page = release(server, "void")
     assert not at_once["is_checked"] and all(at_once[each] == found[each] for each in ("causes", "next_steps"))
-    assert "being checked" not in page
+    cards = _templates(lake.home.path).get_template("release.html.jinja").module.release_cards
+    assert "data-pending>It is being checked" in cards([at_once | {"measures": {}}]) and "being checked" not in page
     assert found["next_steps"] == ["tracelake resume toy --from-step 2"]
     assert "that it learned from: spoiled" in page and "32 episodes of its evidence: leaked" in page
     for path in ("/lineage", f"/policies/{plan.tainted[-1]['policy_version']}", "/runs/toy"):
