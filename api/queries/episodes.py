@@ -149,7 +149,7 @@ def choices(snapshot: Snapshot) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {name: [] for name in (*FACETS, "tag")} | {"annotation": [NOT_ANNOTATED]}
     for name, value in sorted(each for each in pairs.union(snapshot.tuples(query, hidden)) if each[1]):
         found[name].append(value)
-    return {"result": [*RESULTS], "calls": [*CALLS]} | {name: each[:_MAX_CHOICES] for name, each in found.items()}
+    return {"result": [*RESULTS], "calls": [*CALLS], **{name: each[:_MAX_CHOICES] for name, each in found.items()}}
 
 
 def running(reader: EventReader, snapshot: Snapshot, run_id: str = "") -> list[Row]:
