@@ -103,7 +103,7 @@ def episodes(snapshot: Snapshot, filters: Filters) -> Row:
     query = f"SELECT {LISTED} FROM episodes WHERE episode_id IN $1 ORDER BY list_position($1, episode_id)"
     listed = described(snapshot, snapshot.rows(query, ids), hidden) if ids else []
     listed = _with_arms(snapshot, listed)
-    if filters.text.strip():
+    if filters.text.strip() and ids:
         hits = search_among(snapshot, filters.text, ids)
         by_id = {each["episode_id"]: each for each in hits}
         listed = [each | by_id[each["episode_id"]] for each in listed]

@@ -5,11 +5,13 @@ import json
 from tracelake.core.errors import BadInput
 from tracelake.core.types import as_text
 from tracelake.lakehouse.query import Row, Snapshot
+from tracelake.lakehouse.table import quoted
 
 MAX_CHARS = 1000
 COLOUR_CODES = r"\x1b\[[0-9;:]{0,40}[mK]|\x1b\(B"
 """Only those that set a colour or clear a line. Any other sequence stays in sight."""
 _CHARS_BEFORE, _CHARS_AFTER = 30, 50
+_FEW_EPISODES = 500
 _TEXTS = {
     "stored_other_messages": ["text"],
     "stored_turns": ["text", "reasoning"],
@@ -20,8 +22,8 @@ _FOUND = f"""
     WITH hits AS (
         SELECT episode_id, count(*) AS matches, min(position) AS position, arg_min(role, position) AS role,
             arg_min(text, position) AS text
-        FROM (SELECT * REPLACE ({{text}} AS text) FROM messages)
-        WHERE regexp_matches(text, $1, 'i') {{among}} GROUP BY episode_id
+        FROM (SELECT * REPLACE ({{text}} AS text) FROM messages {{among}})
+        WHERE regexp_matches(text, $1, 'i') GROUP BY episode_id
     ), placed AS (
         SELECT *, regexp_extract(text, $1, 0, 'i') AS found, instr(text, found) AS place FROM hits
     )
@@ -36,8 +38,13 @@ def search(snapshot: Snapshot, text: str, where: str | None = None, limit: int |
 
 
 def search_among(snapshot: Snapshot, text: str, episode_ids: list[str] | None, limit: int | None = None) -> list[Row]:
-    snapshot.list_as("searched", episode_ids or ())
-    among = "" if episode_ids is None else "AND episode_id IN (FROM searched)"
+    among = ""
+    if episode_ids and len(episode_ids) <= _FEW_EPISODES:
+        # Spelled out, they reach the Parquet reader, which then skips the other episodes' text.
+        among = f"WHERE episode_id IN ({', '.join(map(quoted, episode_ids))})"
+    elif episode_ids is not None:
+        snapshot.list_as("searched", episode_ids)
+        among = "WHERE episode_id IN (FROM searched)"
     query = _FOUND.format(text=_searched("text"), among=among, limit=f"LIMIT {limit:d}" if limit else "")
     return snapshot.rows(query, _pattern(text))
 
