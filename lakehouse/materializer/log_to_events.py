@@ -53,7 +53,7 @@ def ingest_batch(tables: Tables, log: Log, goal: Offsets) -> bool:
             return False
         way_on = "The records between are lost to the tables; `tracelake materialize --skip-gap` accepts that"
         raise LogGap(f"{error}. {way_on}") from None
-    arrived: dict[str, tuple[Event, Record]] = {}
+    arrived: list[tuple[Event, Record]] = []
     dead: list[Row] = []
     for record in batch.records:
         try:
@@ -61,10 +61,10 @@ def ingest_batch(tables: Tables, log: Log, goal: Offsets) -> bool:
         except MalformedEvent as error:
             dead.append(_dead_letter(log, record, str(error)))
         else:
-            arrived.setdefault(event.hash, (event, record))
+            arrived.append((event, record))
     if dead:
         _bury(tables.table("dead_letters"), log, dead, batch.next_offsets)
-    reached = _store(tables, table, log, [*arrived.values()], start, batch.next_offsets)
+    reached = _store(tables, table, log, arrived, start, batch.next_offsets)
     return all(reached[partition] >= end for partition, end in goal.items())
 
 
@@ -101,8 +101,13 @@ def _store(
 
 
 def _commit(tables: Tables, table: Table, log: Log, arrived: Sequence[tuple[Event, Record]], ends: Offsets) -> None:
-    resent = {row["hash"] for row in stored_among(table, [event for event, _ in arrived])}
-    new, position = [each for each in arrived if each[0].hash not in resent], table.mark(POSITION)
+    """Only here are second copies dropped, as offsets may pass one only if its event is stored by then."""
+    firsts: dict[str, tuple[Event, Record]] = {}
+    for event, record in arrived:
+        firsts.setdefault(event.hash, (event, record))
+    for resent in stored_among(table, [event for event, _ in firsts.values()]):
+        firsts.pop(resent["hash"], None)
+    new, position = [*firsts.values()], table.mark(POSITION)
     marks = offset_marks(log, ends) | {POSITION: position + len(new)}
     marks |= roster_marks(tables.home, table, (event for event, _ in new), marks[POSITION])
     trust = tables.home.trust

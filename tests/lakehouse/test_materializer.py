@@ -20,13 +20,13 @@ from tracelake.lakehouse.schemas import DERIVED, SCHEMAS
 from tracelake.lakehouse.status import omissions
 from tracelake.lakehouse.table import Superseded, Table
 from tracelake.lakehouse.upkeep.relocation import move_tables
-from tracelake.lakehouse.watermarks import POSITION
+from tracelake.lakehouse.watermarks import POSITION, stored_offsets
 from tracelake.replay.corrections.standing import Standing
 from tracelake.sandbox.tools import call
 from tracelake.stream.control_events import EpisodesWithdrawn, IncidentClosed
 from tracelake.stream.episode_events import EpisodeEnded, EpisodeStarted
 from tracelake.stream.event import Event
-from tracelake.stream.home import Home
+from tracelake.stream.home import Home, Locations
 from tracelake.stream.journal import Journal
 from tracelake.stream.keys import SigningKey
 
@@ -100,6 +100,30 @@ def test_a_materializer_that_is_behind_is_not_starved_by_a_quicker_one(any_lake,
     monkeypatch.setattr(Table, "commit", lose_unless_small)
     assert_exactly_once(any_lake, 6)
     assert lost and audit(any_lake).faults == []
+
+
+def test_no_offset_passes_a_second_copy_before_its_event_is_stored(lake, broker, monkeypatch):
+    """Another process may read the partitions in the other order, and take that copy for the first."""
+    lake.home.remember(Locations(kafka=broker.address))
+    record(lake.home)
+    log, commit, checked = lake.home.log, Table.commit, []
+    log._send([{"topic": log._topic, "partition": each.partition ^ 1, "value": each.value} for each in logged(log)])
+    records = logged(log)
+
+    def lose_once_and_check(table, rows, *arguments, **options):
+        if not checked:
+            checked.append(commit(lake.table("events"), rows.slice(0, 0), {"another's partition": 1}))
+        commit(table, rows, *arguments, **options)
+        reached = stored_offsets(lake.table("events"), log, log.ends())
+        passed = {Event.decode(each.value).hash for each in records if each.offset < reached[each.partition]}
+        with lake.stored("events") as snapshot:
+            assert sorted(passed) == [each for (each,) in snapshot.tuples("SELECT hash FROM events ORDER BY 1")]
+        checked.append(len(passed))
+
+    monkeypatch.setattr(ingestion, "_FEWEST_RECORDS", 1)
+    monkeypatch.setattr(Table, "commit", lose_once_and_check)
+    ingestion.ingest(lake)
+    assert len(checked) > 2 and checked[-1] == len(records) // 2
 
 
 @pytest.mark.parametrize("name", ["events", "turns", "episodes"])
