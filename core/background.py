@@ -8,8 +8,8 @@ from typing import TypeVar
 Result = TypeVar("Result")
 
 
-def in_background(work: Callable[[], Result]) -> tuple[Future[Result], threading.Thread]:
-    """Unlike a pool's, its thread does not keep the process from exiting."""
+def in_background(work: Callable[[], Result], *, daemon: bool = True) -> tuple[Future[Result], threading.Thread]:
+    """A `daemon` does not keep the process from exiting, but crashes it if it is inside DuckDB or Arrow just then."""
     future: Future[Result] = Future()
 
     def run() -> None:
@@ -18,5 +18,5 @@ def in_background(work: Callable[[], Result]) -> tuple[Future[Result], threading
         except BaseException as error:
             future.set_exception(error)
 
-    (thread := threading.Thread(target=run, daemon=True)).start()
+    (thread := threading.Thread(target=run, daemon=daemon)).start()
     return future, thread

@@ -1,6 +1,6 @@
 """Whether the record lets a policy ship. It reads no checkpoint, and so needs no torch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from tracelake.core.display import counted
@@ -101,7 +101,11 @@ def _standing_faults(lake: Lake, policy: PublishedPolicy) -> Iterator[str]:
         yield RED_TEAM
     if ways := _taint(lake, policy.policy_version):
         yield f"withdrawn: it learned from withdrawn episodes ({', '.join(ways)})"
-    for incident in incidents(lake):
+    yield from incident_faults(incidents(lake))
+
+
+def incident_faults(known: Iterable[Row]) -> Iterator[str]:
+    for incident in known:
         if incident["status"] == "open":
             yield f"incident: {incident['incident_id']} in {incident['environment']} is open"
 

@@ -73,8 +73,8 @@ def omissions(lake: Tables) -> list[str]:
     [(unread,)] = _counted(lost, "SELECT count(*) FROM lost_blobs") if lost.files() else [(0,)]
     counts = {
         f"trust.toml does not trust {counted(untrusted, 'signature')}, so what they sign is left out.": untrusted,
-        f"{counted(unread, 'episode is', 'episodes are')} left out until their blobs are back; "
-        "the table lost_blobs names them.": unread,
+        f"{counted(unread, 'episode is', 'episodes are')} left out until the blobs in the table lost_blobs "
+        "are back.": unread,
     }
     return [text for text, count in counts.items() if count]
 

@@ -8,7 +8,7 @@ from tracelake.api.queries.remembered import LINEAGE, RESULTS, bind_tainted, rem
 from tracelake.core.background import in_background
 from tracelake.core.errors import TracelakeError
 from tracelake.evaluation import release_limits
-from tracelake.evaluation.examination import objections
+from tracelake.evaluation.examination import incident_faults, objections
 from tracelake.evaluation.release_state import causes, next_steps
 from tracelake.lakehouse.lake import Lake
 from tracelake.lakehouse.query import Row, Snapshot
@@ -54,7 +54,7 @@ class Releases:
             found = self._outcome(row["release_id"], check) if check and check.done() else None
             if row["status"] == "released":
                 row["status"] = "checking" if found is None else "held" if found else "released"
-            row |= known | {"objections": found or [], "is_checked": found is not None}
+            row |= known | {"is_checked": found is not None} | ({} if found is None else {"objections": found})
             row["lifted"] = release_limits.lifted(json.loads(row["thresholds"]))
             row["evidence_runs"] = evidence.get(row["release_id"], [])
         return rows
@@ -62,7 +62,9 @@ class Releases:
     def _told(self, snapshot: Snapshot, row: Row) -> Row:
         """What the tables tell without a check."""
         has_causes = row["status"] == "void" or (row["is_last"] and row["status"] != "released")
+        is_held = row["is_last"] and row["status"] == "held"
         return {
+            "objections": [*incident_faults(snapshot.rows("FROM incidents ORDER BY time"))] if is_held else [],
             "causes": causes(snapshot, row["release_id"]) if has_causes else [],
             "next_steps": next_steps(self._lake.home, snapshot, row["policy_version"]) if row["is_last"] else [],
         }
@@ -71,7 +73,7 @@ class Releases:
         with self._starting:
             known = self._checks.get(name := row["release_id"])
             if not known or (known[0] != read and known[1].done()):
-                self._checks[name] = known = read, in_background(lambda: self._checked(row))[0]
+                self._checks[name] = known = read, in_background(lambda: self._checked(row), daemon=False)[0]
         # One that is still under way began too early to count.
         return known[1] if known[0] == read else Future()
 
@@ -79,6 +81,8 @@ class Releases:
         if row["status"] == "refused":
             return []
         with self._checking:
+            if not threading.main_thread().is_alive():
+                raise TracelakeError("the server is stopping")
             return objections(self._lake, as_signed(self._lake, row) if row["run_id"] else None, Sources(self._lake))
 
     def _outcome(self, release_id: str, check: Future[list[str]]) -> list[str]:

@@ -84,7 +84,7 @@ def rescore(
             )
             say(f"and {len(rows) - _MAX_SHOWN} more; --json lists all" if rows[_MAX_SHOWN:] else "")
     say(
-        f"{len(plan.scores)} new scores are recorded."
+        f"{counted(len(plan.scores), 'new score is', 'new scores are')} recorded."
         if plan.recorded
         else _NOT_DONE
         if plan.scores

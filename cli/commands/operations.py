@@ -115,9 +115,7 @@ def audit(common: Common) -> None:
             f"{report.unfinished_episodes} unfinished\n"
         )
         if report.revoked_events:
-            say(
-                f"{counted(report.revoked_events, 'event')} came after their keys were revoked, and count for nothing\n"
-            )
+            say(f"{counted(report.revoked_events, 'event')} came after a key was revoked, and will not count\n")
         print_table(["check", "faults"], report.fault_counts.items())
         for fault in report.faults:
             say(f"{fault['check']}: {fault['fault']}")

@@ -106,6 +106,8 @@ def follows_release_check(lake, server, home):
     lake.home.record_decision(control.IncidentOpened(incident_id="i", episode_id="e", environment="x", reason="r"))
     (found, page), checked = release(server, "held"), home.check_release("toy")
     assert found["objections"] == checked.reasons == ["incident: i in x is open"]
+    with lake.snapshot() as snapshot, (unchecked := Releases(lake))._checking:
+        assert unchecked.of(snapshot, patience=0)[0]["objections"] == checked.reasons
     cause = "A re-score applied a new verifier or reward to 1 episode of its evidence: new weights"
     assert found["causes"] == checked.causes == [cause]
     assert found["next_steps"] == checked.next_steps == ["tracelake incident close i --reason TEXT"]
