@@ -15,6 +15,7 @@ import duckdb
 import pyarrow as pa
 from duckdb.sqltypes import VARCHAR, DuckDBPyType
 
+from tracelake.core.background import in_background
 from tracelake.core.errors import BadInput, StorageFailed, TracelakeError
 from tracelake.core.outages import Result
 from tracelake.core.recent import Recent
@@ -69,7 +70,7 @@ class Snapshot:
         # Each is bound when a query first names it, since binding them all takes longer than most queries do.
         self._tables = {stored_name(each.name) if views else each.name: each for each in tables}
         self._unbound: dict[str, Table | str] = dict(self._tables)
-        self._expired, self._concealed = threading.Event(), ""
+        self._expired, self._reading, self._concealed = threading.Event(), threading.Lock(), ""
         self._lost_runs, self._lost = lost_runs, list[str]()
         if views:
             self._unbound |= VIEWS | _shortcuts({each.name: each for each in tables})
@@ -198,12 +199,26 @@ class Snapshot:
             casts = ["" if (to := _printable(each)) == each else f"::{to}" for each in result.types]
             if any(casts):
                 result = result.project(", ".join(f"#{place}{cast}" for place, cast in enumerate(casts, 1)))
-            return _told_apart(names), self._tuples(result.to_arrow_reader(256))
+            reader = self._stoppable(lambda: result.to_arrow_reader(256))
+            self._closing.callback(self._abandon, reader)
+            return _told_apart(names), self._tuples(reader)
 
     def select_table(self, query: str, *parameters: object) -> pa.Table:
         with _blamed_on_query():
-            table = self._selected(query, parameters).to_arrow_reader(2**17).read_all()
+            table = self._stoppable(lambda: self._selected(query, parameters).to_arrow_reader(2**17).read_all())
         return table.rename_columns(_told_apart(table.column_names))
+
+    def _stoppable(self, work: Callable[[], Result]) -> Result:
+        """Python hears Ctrl-C only when DuckDB returns, so DuckDB works in another thread."""
+        if threading.current_thread() is not threading.main_thread():
+            return work()
+        future, thread = in_background(work, daemon=False)
+        try:
+            return future.result()
+        finally:
+            while not future.done():
+                self.connection.interrupt()
+                thread.join(0.05)
 
     def _selected(self, query: str, parameters: Sequence[object]) -> duckdb.DuckDBPyRelation:
         assert self._confined
@@ -227,11 +242,21 @@ class Snapshot:
             if among is not None:
                 wanted = self.connection.from_arrow(pa.table({"episode_id": pa.array(list(among), pa.string())}))
                 episodes = episodes.join(wanted, "episode_id", "semi")
-            return [episode_id for (episode_id,) in episodes.select("episode_id").order("episode_id").fetchall()]
+            return [each for (each,) in self._stoppable(episodes.select("episode_id").order("episode_id").fetchall)]
+
+    def _abandon(self, reader: pa.RecordBatchReader) -> None:
+        """A query goes on when its rows are not read to the end, and whoever frees it then would wait for it."""
+        self.connection.interrupt()
+        with self._reading:
+            reader.close()
 
     def _tuples(self, reader: pa.RecordBatchReader) -> Iterator[tuple[object, ...]]:
+        def next_batch() -> pa.RecordBatch | None:
+            with self._reading:
+                return next(reader, None)
+
         with _blamed_on_query():
-            for batch in reader:
+            while (batch := self._stoppable(next_batch)) is not None:
                 if self._expired.is_set():
                     raise duckdb.InterruptException
                 yield from zip(*(each.to_pylist() for each in batch.columns), strict=True)

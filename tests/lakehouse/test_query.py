@@ -1,3 +1,5 @@
+import signal
+import threading
 from unittest.mock import Mock
 
 import pytest
@@ -96,6 +98,23 @@ def test_ctrl_c_during_a_query_stays_an_interrupt(lake, monkeypatch):
     with lake.snapshot() as snapshot, pytest.raises(KeyboardInterrupt):
         monkeypatch.setattr(snapshot, "execute", Mock(side_effect=RuntimeError("Query interrupted")))
         snapshot.tuples("SELECT 1")
+
+
+@pytest.mark.parametrize("read", [lambda s, query: s.select_table(query), lambda s, query: list(s.select(query)[1])])
+@pytest.mark.parametrize("at_once", [0, 300_000])
+def test_ctrl_c_stops_a_users_endless_query(lake, read, at_once):
+    before, snapshot = signal.signal(signal.SIGUSR1, signal.default_int_handler), lake.snapshot()
+    give_up = Mock(side_effect=snapshot.connection.interrupt)
+    (last_resort := threading.Timer(30, give_up)).start()
+    try:
+        with pytest.raises(KeyboardInterrupt), snapshot:
+            snapshot.select_table("SELECT 1")
+            threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]).start()
+            read(snapshot, f"FROM range(1e15::BIGINT) WHERE range < {at_once} OR hash(range) = 1")
+    finally:
+        last_resort.cancel()
+        signal.signal(signal.SIGUSR1, before)
+    give_up.assert_not_called()
 
 
 def test_a_reader_whose_goal_others_have_passed_does_not_race_them_further(lake):
