@@ -20,6 +20,18 @@ def timeline(turns: Sequence[Row]) -> list[Row]:
     return rows
 
 
+def took(episode: Row, turns: Sequence[Row]) -> float | None:
+    """A trace that was recorded after the fact is written in less time than its own steps took."""
+    if not episode["ended_at"]:
+        return None
+    rows = [each for each in _rows(turns) if each["kind"] != "agent"]
+    # With no start known, one is taken to have followed another.
+    own: float = _span(rows).get("seconds", sum(map(_seconds, rows)))
+    if episode["source"] == "import" and not _span(rows):
+        return own or None
+    return max(own, float((episode["ended_at"] - episode["started_at"]).total_seconds()))
+
+
 def usage(turns: Sequence[Row]) -> Row:
     """A sum is None if no turn has that figure. `unpriced` counts the turns that the cost leaves out."""
     known = {name: [each[name] for each in turns if each[name] is not None] for name in _USAGE}

@@ -14,7 +14,7 @@ from tracelake.server.json_routes import Page
 from tracelake.server.rendering import page
 from tracelake.server.state import State
 from tracelake.server.texts import holds
-from tracelake.server.timeline import timeline, usage
+from tracelake.server.timeline import timeline, took, usage
 
 router = APIRouter()
 _TURNS_A_PAGE = 200
@@ -54,6 +54,7 @@ def episode_page(
     steps = [step | {"turn": turn["turn"]} for turn in turns for step in turn["steps"]]
     found |= {"turns": shown, "steps": steps, "timeline": timeline(shown), "usage": usage(turns), "unended": UNENDED}
     found |= {"number": number, "size": _TURNS_A_PAGE, "sought": text, "whole": whole, "is_revealed": reveal}
+    found["took"] = took(found["episode"], turns)
     return page(request, "episode", 200, author="dashboard" if state.token else getpass.getuser(), **found)
 
 

@@ -154,6 +154,7 @@ def test_the_timeline_adds_up_sub_agents_and_long_output_keeps_its_end(site):
     assert b'<rect x="33.13%" width="66.87%"' in site.ask(path).body
     durations = words(site, f"/episodes/{site.ids['durations']}", "timeline")
     assert "Took Sub-agent scout 4.5 s Turn 1 1.5 s run 3.0 s" in durations
+    assert "Took 4.5 s" in words(site, f"/episodes/{site.ids['durations']}", "figures")
     shown = words(site, path)
     assert "line 9 8,980 more lines" in shown and "line 8999" in shown and "binary data" in shown
     assert "[32m" not in shown and "line 5000" not in shown
