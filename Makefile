@@ -13,7 +13,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: install
 	$(BIN)/tracelake run quickstart
-	$(BIN)/tracelake release "$$($(BIN)/tracelake sql --csv "$(NEWEST_RUN)" | tail -n 1)"
+	@# A refusal, with its reasons, is as good an end to the demo as a release.
+	$(BIN)/tracelake release "$$($(BIN)/tracelake sql --csv "$(NEWEST_RUN)" | tail -n 1)" || test $$? = 1
 	@printf '\nTo put tracelake on your PATH: source .venv/bin/activate\ndocs/tutorial.md goes on from here.\n'
 
 # The pilot's policy works on a copy of the sample folder, and its diff is printed.
