@@ -2,24 +2,23 @@
 
 import glob
 import re
-import tempfile
 import threading
-import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, lru_cache, partial
-from itertools import count
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Self
 
 import duckdb
 import pyarrow as pa
-from duckdb.sqltypes import VARCHAR, DuckDBPyType
 
 from tracelake.core.background import in_background
-from tracelake.core.errors import BadInput, StorageFailed, TracelakeError
+from tracelake.core.errors import BadInput, TracelakeError
 from tracelake.core.outages import Result
 from tracelake.core.recent import Recent
 from tracelake.core.storage import Folder
+from tracelake.lakehouse.databases import database_of_its_own, last_confined_database, shared_database
+from tracelake.lakehouse.query_errors import blamed_on_query, damage_reported
+from tracelake.lakehouse.result_columns import printable, told_apart
 from tracelake.lakehouse.schemas import SCHEMAS, TEXT_TABLES
 from tracelake.lakehouse.table import Table, quoted
 from tracelake.lakehouse.views import VIEWS, stored_name
@@ -33,14 +32,7 @@ _AMENDED_BY = {"turns": ["prices"], "episodes": ["rescores", "withdrawals", "lab
 _NONE_TAINTED = "SELECT policy_version, run_id, step, stage, []::VARCHAR[] AS ways FROM policies WHERE false"
 """For a home with no withdrawal, since the real view takes long to plan."""
 _CONTENT_COLUMNS = "error", "checks", "metadata", "agent_error", "refusals"
-_GARBLED = re.compile(r"\b(INTERVAL|TIMESTAMP_NS|TIME_NS|TIME WITH TIME ZONE|UHUGEINT|BIGNUM|BIT|VARIANT|GEOMETRY)\b")
-_SETTINGS: dict[str, Any] = {
-    "autoinstall_known_extensions": False,
-    "autoload_known_extensions": False,
-    "python_enable_replacements": False,
-    # Left on, it would keep the files themselves in memory, up to most of the machine's.
-    "enable_external_file_cache": False,
-}
+_gathered = Recent[object, tuple[frozenset[str], frozenset[tuple[Any, ...]]]](300_000)
 
 
 class Snapshot:
@@ -62,9 +54,9 @@ class Snapshot:
         local = (each for each in tables if isinstance(each.storage, Folder))
         files = tuple(file for each in local for file in each.files()) if confined else None
         if memory:
-            self._database = self._closing.enter_context(_database_of_its_own(files, memory))
+            self._database = self._closing.enter_context(database_of_its_own(files, memory))
         else:
-            self._database = _shared_database() if files is None else _last_confined_database(files)
+            self._database = shared_database() if files is None else last_confined_database(files)
         self.connection = self._closing.enter_context(self._database.connection.cursor())
         self.connection.execute("SET enable_progress_bar = false")
         # Each is bound when a query first names it, since binding them all takes longer than most queries do.
@@ -157,7 +149,7 @@ class Snapshot:
         self._closing.__exit__(*error)
 
     def execute(self, query: str, *parameters: object) -> duckdb.DuckDBPyConnection:
-        with _damage_reported():
+        with damage_reported():
             self._bind(query)
             return self.connection.execute(query, parameters)
 
@@ -178,14 +170,14 @@ class Snapshot:
             # Half of a result cannot be taken back, so one that may have to be asked for again is read whole first.
             yield from self.arrow(query, *parameters).to_batches(rows)
             return
-        with _damage_reported():
+        with damage_reported():
             yield from self.relation(query, *parameters).to_arrow_reader(rows)
 
     def arrow(self, query: str, *parameters: object) -> pa.Table:
         return self._outlast(lambda: self.relation(query, *parameters).to_arrow_table())
 
     def _outlast(self, work: Callable[[], Result]) -> Result:
-        return self._storage.outlast(_damage_reported()(work))
+        return self._storage.outlast(damage_reported()(work))
 
     def relation(self, query: str, *parameters: object) -> duckdb.DuckDBPyRelation:
         self._bind(query)
@@ -194,19 +186,19 @@ class Snapshot:
     def select(self, query: str) -> tuple[list[str], Iterator[tuple[object, ...]]]:
         """Run a user's query, and return its column names and its rows."""
         result = self._selected(query, ())
-        with _blamed_on_query():
+        with blamed_on_query():
             names = result.columns
-            casts = ["" if (to := _printable(each)) == each else f"::{to}" for each in result.types]
+            casts = ["" if (to := printable(each)) == each else f"::{to}" for each in result.types]
             if any(casts):
                 result = result.project(", ".join(f"#{place}{cast}" for place, cast in enumerate(casts, 1)))
             reader = self._stoppable(lambda: result.to_arrow_reader(256))
             self._closing.callback(self._abandon, reader)
-            return _told_apart(names), self._tuples(reader)
+            return told_apart(names), self._tuples(reader)
 
     def select_table(self, query: str, *parameters: object) -> pa.Table:
-        with _blamed_on_query():
+        with blamed_on_query():
             table = self._stoppable(lambda: self._selected(query, parameters).to_arrow_reader(2**17).read_all())
-        return table.rename_columns(_told_apart(table.column_names))
+        return table.rename_columns(told_apart(table.column_names))
 
     def _stoppable(self, work: Callable[[], Result]) -> Result:
         """Python hears Ctrl-C only when DuckDB returns, so DuckDB works in another thread."""
@@ -224,7 +216,7 @@ class Snapshot:
         assert self._confined
         # If it names no table, that may be a typing mistake, and DuckDB can suggest the right name.
         self._bind(query if _words(query) & (self._tables.keys() | VIEWS.keys()) else "show")
-        with _blamed_on_query():
+        with blamed_on_query():
             statements = self.connection.extract_statements(query)
             if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
                 raise BadInput("SQL only reads: give exactly one SELECT (in a PIVOT, list the values with IN)")
@@ -236,7 +228,7 @@ class Snapshot:
     def _episodes_where(self, condition: str, among: Collection[str] | None) -> list[str]:
         assert self._confined
         self._bind(f"episodes {condition}")
-        with _blamed_on_query():
+        with blamed_on_query():
             # Parsed as one expression, so that it can close no bracket and add no clause.
             episodes = self.connection.view("episodes").filter(duckdb.SQLExpression(condition))
             if among is not None:
@@ -255,7 +247,7 @@ class Snapshot:
             with self._reading:
                 return next(reader, None)
 
-        with _blamed_on_query():
+        with blamed_on_query():
             while (batch := self._stoppable(next_batch)) is not None:
                 if self._expired.is_set():
                     raise duckdb.InterruptException
@@ -316,98 +308,5 @@ def _shortcuts(tables: dict[str, Table]) -> dict[str, str]:
     }
 
 
-class _Database:
-    """Starting one takes longer than most queries, so snapshots share it. Each cursor has its own temporary views."""
-
-    def __init__(self, allowed_files: Sequence[str] | None = None, memory: str | None = None) -> None:
-        closing = ExitStack()
-        self.close = weakref.finalize(self, closing.close)
-        # As the process exits, a thread in the background may still be using it.
-        closing.enter_context(suppress(duckdb.Error))
-        spill = closing.enter_context(tempfile.TemporaryDirectory(prefix="tracelake-"))
-        limits = {"temp_directory": spill} | ({"memory_limit": memory} if memory else {})
-        self.connection = closing.enter_context(duckdb.connect(config=_SETTINGS | limits))
-        # A table's files never change, and most of a small query is reading their footers.
-        self.connection.execute("SET GLOBAL parquet_metadata_cache = true; SET GLOBAL TimeZone = 'UTC'")
-        if allowed_files is not None:
-            self.connection.execute("SET allowed_paths = ?", [[*{*allowed_files, *map(glob.escape, allowed_files)}]])
-            self.connection.execute("SET allowed_configs = ['enable_progress_bar']")
-            self.connection.execute("SET enable_external_access = false; SET lock_configuration = true")
-
-
-_shared_database, _last_confined_database = cache(_Database), lru_cache(maxsize=1)(_Database)
-_idle: dict[bool, tuple[object, _Database]] = {}
-"""By whether it is confined."""
-_gathered = Recent[object, tuple[frozenset[str], frozenset[tuple[Any, ...]]]](300_000)
-
-
-@contextmanager
-def _database_of_its_own(files: tuple[str, ...] | None, memory: str) -> Iterator[_Database]:
-    """A limit on memory holds for a whole database. The last one that ended well serves the next page too."""
-    with ExitStack() as closing:
-        made_for, database = _idle.pop(files is not None, (None, None))
-        database = database if database and made_for == (files, memory) else _Database(files, memory)
-        closing.callback(database.close)
-        yield database
-        closing.pop_all()
-        _idle[files is not None] = (files, memory), database
-
-
 def _words(query: str) -> set[str]:
     return set(re.findall(r"\w+", query.lower()))
-
-
-def _printable(kind: DuckDBPyType) -> DuckDBPyType:
-    """With text in place of each type that Arrow or Python would garble."""
-    if kind.id not in ("list", "array", "struct", "map"):
-        return VARCHAR if kind.id != "enum" and _GARBLED.search(str(kind)) else kind
-    before = {name: each for name, each in kind.children if isinstance(each, DuckDBPyType)}
-    if (parts := {name: _printable(each) for name, each in before.items()}) == before:
-        return kind
-    if kind.id == "struct":
-        return duckdb.struct_type(parts)
-    return duckdb.map_type(*parts.values()) if kind.id == "map" else duckdb.list_type(*parts.values())
-
-
-def _told_apart(names: list[str]) -> list[str]:
-    """A join may give two columns one name, and a JSON object would keep only one of them."""
-    different: list[str] = []
-    for name in names:
-        numbered = (f"{name}_{number}" for number in count(1) if f"{name}_{number}" not in (*names, *different))
-        different.append(next(numbered) if name in different else name)
-    return different
-
-
-@contextmanager
-def _interruptible() -> Iterator[None]:
-    """DuckDB swallows what a signal's handler raises."""
-    try:
-        yield
-    except RuntimeError as error:
-        if str(error) != "Query interrupted":
-            raise
-        raise KeyboardInterrupt from None
-
-
-@contextmanager
-def _blamed_on_query() -> Iterator[None]:
-    try:
-        with _interruptible():
-            yield
-    except (duckdb.Error, pa.ArrowException, OSError, OverflowError, TypeError, ValueError) as error:
-        # Arrow's words for a failure of the bucket, which DuckDB passes on.
-        if "AWS Error" in str(error):
-            raise StorageFailed(f"a table could not be read: {error}") from error
-        raise BadInput(f"SQL: {error}") from None
-
-
-@contextmanager
-def _damage_reported() -> Iterator[None]:
-    try:
-        with _interruptible():
-            yield
-    except duckdb.OutOfMemoryException as error:
-        raise TracelakeError(f"a query ran out of memory: {str(error).partition(chr(10))[0]}") from error
-    except (duckdb.Error, OSError) as error:
-        cure = "Try again if a clean-up was under way. A damaged derived table is rebuilt once its folder is deleted"
-        raise StorageFailed(f"a table could not be read: {error}. {cure}") from error
