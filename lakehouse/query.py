@@ -3,6 +3,7 @@
 import glob
 import re
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -122,14 +123,15 @@ class Snapshot:
                 self._outlast(partial(self._bind_one, name, table))
 
     @contextmanager
-    def time_limit(self, seconds: float) -> Iterator[None]:
-        ended, expired = threading.Event(), self._expired
+    def time_limit(self, seconds: float, is_stopping: Callable[[], bool]) -> Iterator[None]:
+        ended, expired, deadline = threading.Event(), self._expired, time.monotonic() + seconds
 
         def interrupt() -> None:
             # Again and again, since an interrupt between two queries is lost.
-            while not ended.wait(0.05 if expired.is_set() else seconds):
-                expired.set()
-                self.connection.interrupt()
+            while not ended.wait(0.05):
+                if is_stopping() or time.monotonic() > deadline:
+                    expired.set()
+                    self.connection.interrupt()
 
         (watch := threading.Thread(target=interrupt, daemon=True)).start()
         try:
@@ -137,6 +139,8 @@ class Snapshot:
         except TracelakeError:
             if not expired.is_set():
                 raise
+            if is_stopping():
+                raise TracelakeError("the server is stopping") from None
             raise BadInput(f"SQL: stopped at the time limit of {seconds:g} seconds") from None
         finally:
             ended.set()

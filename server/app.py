@@ -67,7 +67,7 @@ class _Server(uvicorn.Server):
         self._feed = feed
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        # Streams never end by themselves, and the server waits for its requests.
+        # The server waits for its requests, and streams and long queries would not end by themselves.
         self._feed.is_closing = True
         super().handle_exit(sig, frame)
 

@@ -43,7 +43,7 @@ class AppState:
         """
         tables, lost = self.lake.tables_now(), self.lake.lost_runs.among
         snapshot = Snapshot(tables, views=True, confined=confined, memory="1GB", lost_runs=lost)
-        with snapshot, snapshot.time_limit(self.query_seconds):
+        with snapshot, snapshot.time_limit(self.query_seconds, lambda: self.feed.is_closing):
             yield snapshot
 
     @contextmanager

@@ -1,6 +1,8 @@
 import json
 import re
 import subprocess
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import quote
 
@@ -178,6 +180,19 @@ def test_a_real_prometheus_scrapes_it_and_runs_every_rule_and_panel(server, tmp_
         re.findall(r"tracelake_\w+", (STATIC / "alerts.yml").read_text() + (STATIC / "grafana.json").read_text())
     )
     assert used <= set(re.findall(r"# TYPE (\w+)", text.decode()))
+
+
+def test_a_server_that_is_stopped_ends_its_queries(tmp_path):
+    with (
+        serving(tmp_path, "--query-seconds=3600") as server,
+        closing(HTTPConnection(server.url.removeprefix("http://"), timeout=30)) as connection,
+    ):
+        connection.request("GET", "/api/sql?q=" + quote("SELECT sum(hash(range)) FROM range(1e15::BIGINT)"))
+        # By the time that this is answered, the server has read the earlier request.
+        server.json("/api/status")
+        server.process.terminate()
+        reply = connection.getresponse()
+        assert (reply.status, json.load(reply)) == (503, {"error": "the server is stopping"})
 
 
 def test_the_alerts_fire_when_they_should(tmp_path):
