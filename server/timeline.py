@@ -25,11 +25,12 @@ def took(episode: Row, turns: Sequence[Row]) -> float | None:
     if not episode["ended_at"]:
         return None
     rows = [each for each in _rows(turns) if each["kind"] != "agent"]
-    # With no start known, one is taken to have followed another.
-    own: float = _span(rows).get("seconds", sum(map(_seconds, rows)))
-    if episode["source"] == "import" and not _span(rows):
-        return own or None
-    return max(own, float((episode["ended_at"] - episode["started_at"]).total_seconds()))
+    clock: float = (episode["ended_at"] - episode["started_at"]).total_seconds()
+    if span := _span(rows):
+        return float(max(span["seconds"], clock)) or None
+    # With no start known, calls may have run side by side, so the clock counts unless one step alone outlasts it.
+    was_live = episode["source"] != "import" and clock >= max(map(_seconds, rows), default=0)
+    return clock if was_live else sum(map(_seconds, rows)) or None
 
 
 def usage(turns: Sequence[Row]) -> Row:

@@ -18,6 +18,7 @@ from tracelake.ingest.lakes import open_lake
 from tracelake.sandbox.registry import load_environment
 from tracelake.sandbox.tools import call
 from tracelake.server.texts import folded, holds, marked
+from tracelake.server.timeline import took
 from tracelake.stream import control_events as control
 from tracelake.stream import episode_events as events
 from tracelake.stream.home import Home
@@ -145,6 +146,24 @@ def test_an_investigation_shows_its_chain_and_its_false_claims(site):
     chain = words(site, f"/episodes/{site.ids['case']}", "case")
     assert re.search(r"The alert T7141 first printed by step 1 T7141 grebe elm.*covers the alert This reaches", chain)
     assert "T1 no such record" in chain
+
+
+@pytest.mark.parametrize(
+    ("source", "clock", "calls", "is_stamped", "expected"),
+    [
+        ("recorder", 1.25, [1, 1, 1], False, 1.25),
+        ("recorder", 0.01, [1, 1, 1], False, 3),
+        ("import", 5, [1, 1], False, 2),
+        ("import", 5, [None], False, None),
+        ("import", 0, [None], True, None),
+    ],
+)
+def test_an_episode_took_what_its_clock_says_only_if_that_saw_its_calls(source, clock, calls, is_stamped, expected):
+    began = datetime(2026, 1, 1, tzinfo=UTC)
+    steps = [{"started_at": None, "seconds": each} for each in calls]
+    turn = {"agent": None, "turn": 0, "started_at": began if is_stamped else None, "seconds": None, "steps": steps}
+    episode = {"source": source, "started_at": began, "ended_at": began + timedelta(seconds=clock)}
+    assert took(episode, [turn]) == expected
 
 
 def test_the_timeline_adds_up_sub_agents_and_long_output_keeps_its_end(site):
