@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := $(filter-out tracelake,$(patsubst %/py.typed,%,$(wildcard */py.typed)))
 NEWEST_RUN := SELECT arg_max(run_id, started_at) FROM runs WHERE run_id LIKE 'quickstart-%'
+REFUSAL := SELECT 'refused' AS outcome FROM releases WHERE NOT granted AND time > (SELECT max(started_at) FROM runs)
 # These start no broker, container or browser, and train no run.
 QUICK := core stream ingest/test_formats.py ingest/test_recorder.py lakehouse/test_query.py sandbox/test_gate.py \
 	policy/test_chat.py policy/test_tool_calls.py environments/test_access_policy.py rollout/test_driving.py \
@@ -13,8 +14,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: install
 	$(BIN)/tracelake run quickstart
-	@# A refusal, with its reasons, is as good an end to the demo as a release.
-	$(BIN)/tracelake release "$$($(BIN)/tracelake sql --csv "$(NEWEST_RUN)" | tail -n 1)" || test $$? = 1
+	@# A refusal, with its reasons, is as good an end to the demo as a release. An error is not.
+	$(BIN)/tracelake release "$$($(BIN)/tracelake sql --csv "$(NEWEST_RUN)" | tail -n 1)" \
+		|| $(BIN)/tracelake sql --csv "$(REFUSAL)" | grep -q ^refused
 	@printf '\nTo put tracelake on your PATH: source .venv/bin/activate\ndocs/tutorial.md goes on from here.\n'
 
 # The pilot's policy works on a copy of the sample folder, and its diff is printed.
