@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import sys
 from collections.abc import Callable
 
@@ -135,6 +136,9 @@ def main() -> None:
             else f"error: {error}"
         )
         sys.exit(1)
+    finally:
+        # Python would print a traceback for a Ctrl-C while it shuts down.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Putting the routes together, and serving them."""
 
+import signal
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from importlib.metadata import version
@@ -67,6 +68,10 @@ class _Server(uvicorn.Server):
         self._feed = feed
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit and sig == signal.SIGINT:
+            # uvicorn would cancel each request, with a traceback. What was acknowledged is durable already.
+            signal.signal(sig, signal.SIG_DFL)
+            signal.raise_signal(sig)
         # The server waits for its requests, and streams and long queries would not end by themselves.
         self._feed.is_closing = True
         super().handle_exit(sig, frame)
