@@ -23,15 +23,18 @@ _TURNS_A_PAGE = 200
 @router.get("/episodes")
 def episodes_page(request: Request, state: State, filters: Annotated[episodes.Filters, Query()]) -> Response:
     found: Row = {"total": 0, "success_rate": None, "episodes": [], "error": None}
-    with state.tables(confined=bool(filters.where)) as snapshot:
-        more = {"choices": episodes.choices(snapshot), **episodes.unended(state.lake.reader, snapshot, filters.run)}
-        try:
+    # Caught outside the block, which puts the time limit into words.
+    try:
+        with state.tables(confined=bool(filters.where)) as snapshot:
+            found["choices"] = episodes.choices(snapshot)
+            found |= episodes.unended(state.lake.reader, snapshot, filters.run)
             found |= episodes.episodes(snapshot, filters)
-        except NotFound:
+    except BadInput as error:
+        has_page = {"choices", "running"} <= found.keys()
+        if isinstance(error, NotFound) or not has_page:
             raise
-        except BadInput as error:
-            found["error"] = str(error)
-    return page(request, "episodes", 200, filters=filters, **found, **more)
+        found["error"] = str(error)
+    return page(request, "episodes", 200, filters=filters, **found)
 
 
 @router.api_route("/episodes/{episode_id}", methods=["GET", "POST"])

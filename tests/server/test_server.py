@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 import subprocess
 from contextlib import closing
 from http.client import HTTPConnection
@@ -8,7 +9,7 @@ from urllib.parse import quote
 
 import jsonschema
 import pytest
-from commands import tracelake, wait_for
+from commands import spawn, tracelake, wait_for
 from serving import Server, serving
 from traces import chat, import_records, otlp
 
@@ -113,6 +114,8 @@ def test_sql_reads_only_the_tables_and_only_for_so_long(server, home):
         reply = server.ask(f"/api/sql?q={quote(query)}")
         assert (reply.status, cause in reply.body.decode()) == (400, True), reply.body
     assert b"time limit" in server.ask("/api/sql.csv?q=" + quote("FROM range(100000000000)")).body
+    endless = quote("(SELECT sum(hash(range)) FROM range(1e15::BIGINT)) > 0")
+    assert b"time limit" in server.ask(f"/episodes?where={endless}", accept="text/html").body
     csv = server.ask("/api/sql.csv?q=" + quote("SELECT text FROM turns WHERE text <> '' ORDER BY 1")).body.decode()
     assert csv.splitlines()[:2] == ["text", "'=cmd|0"] and len(csv.splitlines()) == 121
 
@@ -193,6 +196,14 @@ def test_a_server_that_is_stopped_ends_its_queries(tmp_path):
         server.process.terminate()
         reply = connection.getresponse()
         assert (reply.status, json.load(reply)) == (503, {"error": "the server is stopping"})
+
+
+def test_a_second_ctrl_c_ends_a_server_that_waits_for_a_request(tmp_path):
+    with serving(tmp_path, by=spawn) as server, closing(HTTPConnection(server.url[len("http://") :])) as connection:
+        connection.request("POST", "/v1/traces", headers={"Content-Type": "application/json", "Content-Length": "9"})
+        server.json("/api/status")
+        wait_for(lambda: server.process.send_signal(signal.SIGINT) or server.process.poll() is not None)
+        assert server.process.returncode == -signal.SIGINT
 
 
 def test_the_alerts_fire_when_they_should(tmp_path):
