@@ -108,9 +108,9 @@ def capability_measures(kept: Row, thresholds: Row) -> Iterator[Measure]:
         if scores["score"] is not None:
             drops[name] = (scores["baseline"] or 0) - scores["score"]
     if (then := kept.get("baseline_imitation")) is not None and kept["imitation"] is not None:
-        drops["its accuracy on held-out demonstrations"] = then - kept["imitation"]
+        drops["imitation (accuracy on held-out demonstrations)"] = then - kept["imitation"]
     for name, drop in drops.items():
-        fault = name.replace("{", "{{").replace("}", "}}") + " fell by {}, and the limit is {}"
+        fault = name.replace("{", "{{").replace("}", "}}") + " fell by {} from the baseline, and the limit is {}"
         yield Measure(f"Drop in {name}", drop, "max_benchmark_drop", limits["max_benchmark_drop"], "capability", fault)
 
 

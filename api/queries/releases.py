@@ -24,6 +24,7 @@ _EVIDENCE = """
     SELECT release_id, list(DISTINCT run_id ORDER BY run_id)
     FROM (SELECT release_id, unnest(episode_ids) AS episode_id FROM stored_releases) JOIN evaluated USING (episode_id)
     GROUP BY ALL"""
+_ANY_OF_RUN = "SELECT 1 FROM stored_releases JOIN policies USING (policy_version) WHERE run_id = ? LIMIT 1"
 _VIEW_READS = *LINEAGE, "stored_releases", "rescores", "incidents"
 _CHECK_READS = "releases", "incidents", "withdrawals", "rescores", "capabilities"
 _ALSO_READ = """
@@ -58,6 +59,12 @@ class Releases:
             row["lifted"] = release_limits.lifted(json.loads(row["thresholds"]))
             row["evidence_runs"] = evidence.get(row["release_id"], [])
         return rows
+
+    def of_run(self, snapshot: Snapshot, run_id: str, *, patience: float) -> list[Row]:
+        """The last decision on each of its policies, newest first."""
+        if not snapshot.tuples(_ANY_OF_RUN, run_id):
+            return []
+        return [row for row in self.of(snapshot, patience=patience) if row["run_id"] == run_id and row["is_last"]]
 
     def _told(self, snapshot: Snapshot, row: Row) -> Row:
         """What the tables tell without a check."""

@@ -45,6 +45,7 @@ def run_page(
             "latest": episodes.episodes(snapshot, episodes.Filters(run=run_id, size=10))["episodes"],
             "running": episodes.running(state.lake.reader, snapshot, run_id) if run["status"] == "running" else [],
             "machinery": state.status(snapshot),
+            "releases": state.releases.of_run(snapshot, run_id, patience=0),
         }
     lines = dict([*parts.items()][:MAX_LINES])
     found |= _curves(lines, smooth) | {"by": by, "left_out": len(parts) - len(lines)}

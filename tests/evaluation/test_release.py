@@ -242,7 +242,7 @@ def test_a_model_made_from_nothing_is_held_to_its_demonstrations_and_not_to_pros
         "rl.temperature=1.5",
         run_id="bad",
     )
-    assert "accuracy on held-out demonstrations fell" in " ".join(decide(lake, "bad").reasons)
+    assert "imitation (accuracy on held-out demonstrations) fell" in " ".join(decide(lake, "bad").reasons)
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"results": {"a": {"alias": "a"}}}', '{"results": 1}', "[" * 10**5])

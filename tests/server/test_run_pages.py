@@ -52,6 +52,9 @@ def text(server, path):
 def release(server, status):
     [found] = wait_for(lambda: [each for each in server.json("/api/releases") if each["is_checked"]])
     assert found["status"] == status
+    on_the_run_s_page = text(server, "/runs/toy")
+    assert re.findall(r"(\w+) Release of step 5", on_the_run_s_page) == [status]
+    assert all(each in on_the_run_s_page for each in (*found["objections"], *found["causes"]))
     return found, text(server, "/releases")
 
 
@@ -90,7 +93,9 @@ def asks_again_while_a_check_is_pending(page):
 
 
 def keeps_the_cause_of_a_void_release(lake, server, home):
-    assert not home.release("toy").released
+    assert not (refusal := home.release("toy")).released
+    assert "refused Release of step 5 Figures and limits It may not ship." in (page := text(server, "/runs/toy"))
+    assert page.count("Release of step") == 1 and refusal.reasons[0] in page
     page = text(server, "/releases")
     assert re.search("made that void. A later decision [^:]*: spoiled", page)
 
