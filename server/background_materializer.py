@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from tracelake.core.errors import TracelakeError
@@ -31,6 +32,7 @@ class BackgroundMaterializer:
         self._wanted = 1
         self._rest_ends = self._lull_ends = math.inf
         self._stopping = False
+        self._process: BaseProcess | None = None
         self.trouble: str | None = None
         """Why the tables are not moving, if they are not."""
         self._thread = threading.Thread(target=self._run, name="tracelake-materializer", daemon=True)
@@ -43,6 +45,8 @@ class BackgroundMaterializer:
             self._stopping = True
             self._changed.notify_all()
         self._thread.join(_PATIENCE_SECONDS)
+        if self._thread.is_alive() and self._process:
+            self._process.kill()
 
     def expect(self) -> None:
         """The server has just logged spans. A round begins once no more come."""
@@ -66,6 +70,7 @@ class BackgroundMaterializer:
             with ours, suppress(EOFError, OSError):
                 with theirs:
                     process.start()
+                self._process = process
                 while self._next_turn():
                     ours.send(None)
                     self._heard(ours.recv())
@@ -112,7 +117,9 @@ class ServedLake(Lake):
 
 def _work(home_path: Path, scratch_tables: Storage | None, server: Connection) -> None:
     """It ends when the server does, however that ends."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A terminal or a service manager signals the whole group, and the server still has requests to answer.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     collect_less_often()
     tune_for_queries()
     with suppress(EOFError, ConnectionError):

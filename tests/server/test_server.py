@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 import jsonschema
+import psutil
 import pytest
 from commands import spawn, tracelake, wait_for
 from serving import Server, serving
@@ -196,6 +197,17 @@ def test_a_server_that_is_stopped_ends_its_queries(tmp_path):
         server.process.terminate()
         reply = connection.getresponse()
         assert (reply.status, json.load(reply)) == (503, {"error": "the server is stopping"})
+
+
+def test_the_materializer_outlasts_a_signal_to_the_server_s_group(tmp_path):
+    with serving(tmp_path, by=spawn) as server:
+        # It has set its handlers by the time that it has made the tables.
+        wait_for(lambda: any(tmp_path.rglob("_delta_log")))
+        [child] = (each for each in psutil.Process(server.pid).children() if "spawn_main" in str(each.cmdline()))
+        child.terminate()
+        server.json("/api/status")
+        assert child.status() != psutil.STATUS_ZOMBIE
+    assert not child.is_running()
 
 
 def test_a_second_ctrl_c_ends_a_server_that_waits_for_a_request(tmp_path):
