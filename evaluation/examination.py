@@ -134,6 +134,6 @@ def _capability_faults(kept: Row | None, thresholds: Row) -> Iterator[str]:
     yield from (each.reason() for each in capability_measures(kept, thresholds) if not each.is_met)
     missing = [name for name, scores in kept["benchmarks"].items() if scores["score"] is None]
     if kept["baseline_imitation"] is not None and kept["imitation"] is None:
-        missing.append("its accuracy on held-out demonstrations")
+        missing.append("imitation")
     for name in missing:
         yield f"evidence: its baseline has a result for {name}, and it has none; see `tracelake baseline --attach`"

@@ -24,7 +24,9 @@ _EVIDENCE = """
     SELECT release_id, list(DISTINCT run_id ORDER BY run_id)
     FROM (SELECT release_id, unnest(episode_ids) AS episode_id FROM stored_releases) JOIN evaluated USING (episode_id)
     GROUP BY ALL"""
-_ANY_OF_RUN = "SELECT 1 FROM stored_releases JOIN policies USING (policy_version) WHERE run_id = ? LIMIT 1"
+_DECIDED = """
+    SELECT policy_version FROM policies SEMI JOIN stored_releases USING (policy_version)
+    WHERE run_id = ? ORDER BY step DESC"""
 _VIEW_READS = *LINEAGE, "stored_releases", "rescores", "incidents"
 _CHECK_READS = "releases", "incidents", "withdrawals", "rescores", "capabilities"
 _ALSO_READ = """
@@ -61,10 +63,9 @@ class Releases:
         return rows
 
     def of_run(self, snapshot: Snapshot, run_id: str, *, patience: float) -> list[Row]:
-        """The last decision on each of its policies, newest first."""
-        if not snapshot.tuples(_ANY_OF_RUN, run_id):
-            return []
-        return [row for row in self.of(snapshot, patience=patience) if row["run_id"] == run_id and row["is_last"]]
+        """The last decision on each of its policies, from the latest step back."""
+        decided = (self.of(snapshot, version, patience=patience) for (version,) in snapshot.tuples(_DECIDED, run_id))
+        return [row for rows in decided for row in rows if row["is_last"]]
 
     def _told(self, snapshot: Snapshot, row: Row) -> Row:
         """What the tables tell without a check."""

@@ -85,7 +85,9 @@ def release(
     common: Common,
     words: Annotated[list[str], typer.Argument(metavar="[check] POLICY", help="With `check`, only examine it again.")],
     thresholds: Annotated[Path | None, typer.Option(metavar="FILE", help="By default HOME/release.toml.")] = None,
-    overrides: Overrides = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a limit, such as min_success=0.9.")
+    ] = None,
     environments: Environments = None,
 ) -> None:
     """Decide, and sign, whether a policy may ship. Exits 1 with each reason if it may not."""
