@@ -83,8 +83,8 @@ def episodes(snapshot: Snapshot, filters: Filters) -> Row:
     if filters.calls:
         conditions.append(f"episode_id IN (SELECT episode_id FROM stored_steps WHERE {CALLS[filters.calls]})")
     if filters.text.strip():
-        snapshot.list_as("mentioning", mentioning(snapshot, filters.text).difference(hidden))
-        conditions.append("episode_id IN (FROM mentioning)")
+        snapshot.stand_in("mentioning", mentioning(snapshot, filters.text))
+        conditions.append("episode_id IN (FROM mentioning) AND episode_id NOT IN (FROM hidden)")
     if filters.where.strip():
         # An error message may quote the value that caused it.
         snapshot.conceal_quarantined()

@@ -1,7 +1,11 @@
 """Finding the episodes that mention a text."""
 
 import json
+from itertools import starmap
 
+import pyarrow as pa
+
+from tracelake.api.queries.remembered import remembered
 from tracelake.core.errors import BadInput
 from tracelake.core.types import as_text
 from tracelake.lakehouse.query import Row, Snapshot
@@ -49,14 +53,18 @@ def search_among(snapshot: Snapshot, text: str, episode_ids: list[str] | None, l
     return snapshot.rows(query, _pattern(text))
 
 
-def mentioning(snapshot: Snapshot, text: str) -> set[str]:
+def mentioning(snapshot: Snapshot, text: str) -> pa.Table:
     """The same episodes as `search` finds, also the quarantined. Asked again, it reads only what is new."""
-    found = set[str]()
-    for table, texts in _TEXTS.items():
+
+    def in_table(table: str, texts: list[str]) -> frozenset[tuple[str]]:
         matches = " OR ".join(f"regexp_matches({_searched(each)}, $1, 'i')" for each in texts)
-        rows = snapshot.gathered(table, f"SELECT DISTINCT episode_id FROM part WHERE {matches}", _pattern(text))
-        found.update(episode_id for (episode_id,) in rows)
-    return found
+        return snapshot.gathered(table, f"SELECT DISTINCT episode_id FROM part WHERE {matches}", _pattern(text))
+
+    def in_any() -> pa.Table:
+        rows = frozenset[tuple[str]]().union(*starmap(in_table, _TEXTS.items()))
+        return pa.table({"episode_id": pa.array([each for (each,) in rows], pa.string())})
+
+    return remembered(snapshot, [*_TEXTS], ("mentioning", text), in_any)
 
 
 def spellings(text: str) -> list[str]:
