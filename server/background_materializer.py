@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -63,6 +64,10 @@ class BackgroundMaterializer:
             return self._ended >= wanted and not self.trouble
 
     def _run(self) -> None:
+        # A terminal or a service manager signals the whole group, and the server still has requests to answer.
+        # The child has this thread's mask from its first instant. Starting the tracker later would clear the mask.
+        resource_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
         while not self._stopping:
             places = self._home.path, self._home.scratch_tables
             ours, theirs = multiprocessing.Pipe()
@@ -76,7 +81,8 @@ class BackgroundMaterializer:
                     self._heard(ours.recv())
                 return
             self._heard(self.trouble or "the materializer died. Starting it again.")
-            time.sleep(_RESTART_SECONDS)
+            with self._changed:
+                self._changed.wait_for(lambda: self._stopping, _RESTART_SECONDS)
 
     def _next_turn(self) -> bool:
         """False when it is time to stop."""
@@ -117,9 +123,6 @@ class ServedLake(Lake):
 
 def _work(home_path: Path, scratch_tables: Storage | None, server: Connection) -> None:
     """It ends when the server does, however that ends."""
-    # A terminal or a service manager signals the whole group, and the server still has requests to answer.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
     collect_less_often()
     tune_for_queries()
     with suppress(EOFError, ConnectionError):

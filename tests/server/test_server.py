@@ -201,11 +201,12 @@ def test_a_server_that_is_stopped_ends_its_queries(tmp_path):
 
 def test_the_materializer_outlasts_a_signal_to_the_server_s_group(tmp_path):
     with serving(tmp_path, by=spawn) as server:
-        # It has set its handlers by the time that it has made the tables.
-        wait_for(lambda: any(tmp_path.rglob("_delta_log")))
-        [child] = (each for each in psutil.Process(server.pid).children() if "spawn_main" in str(each.cmdline()))
+        children = psutil.Process(server.pid).children
+        # As early as can be, while it is still importing.
+        wait_for(lambda: any("spawn_main" in str(each.cmdline()) for each in children()))
+        [child] = (each for each in children() if "spawn_main" in str(each.cmdline()))
         child.terminate()
-        server.json("/api/status")
+        wait_for(lambda: any(tmp_path.rglob("_delta_log")))
         assert child.status() != psutil.STATUS_ZOMBIE
     assert not child.is_running()
 
