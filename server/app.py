@@ -19,7 +19,7 @@ from tracelake.replay.sources import Sources
 from tracelake.server import addresses, json_routes, pages
 from tracelake.server.background_materializer import BackgroundMaterializer, ServedLake
 from tracelake.server.feed import Feed
-from tracelake.server.listening import guarded, listening, token_for, url_of
+from tracelake.server.listening import Server, guarded, listening, token_for, url_of
 from tracelake.server.otlp_route import OtlpRoute
 from tracelake.server.rendering import page
 from tracelake.server.state import AppState
@@ -58,13 +58,12 @@ def serve(
                 if grpc_port is not None:
                     raise
                 note(f"warning: {error}")
-        ready(url_of(host, listener), grpc_address)
-        _Server(config, feed).run([listener])
+        _Server(config, lambda: ready(url_of(host, listener), grpc_address), feed).run([listener])
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, feed: Feed) -> None:
-        super().__init__(config)
+class _Server(Server):
+    def __init__(self, config: uvicorn.Config, ready: Callable[[], None], feed: Feed) -> None:
+        super().__init__(config, ready)
         self._feed = feed
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
-import uvicorn
 import uvloop
 from mcp.server.stdio import stdio_server
 from starlette.responses import JSONResponse
@@ -16,7 +15,7 @@ from tracelake.core.background import in_background
 from tracelake.rollout.mcp.proxy import gated
 from tracelake.rollout.mcp.serving import over_http
 from tracelake.sandbox.gate import Approver
-from tracelake.server.listening import guarded, listening, token_for, url_of
+from tracelake.server.listening import Server, guarded, listening, token_for, url_of
 from tracelake.stream.home import Home
 
 Note = Callable[[str], None]
@@ -38,8 +37,8 @@ def on_http(
 
     async def serve() -> None:
         async with gated(home, scope, servers, note, approver) as server, over_http(server) as app:
-            ready(f"{url_of(address[0], listener)}/mcp")
-            await uvicorn.Server(guarded(_only_at("/mcp", app), token)).serve([listener])
+            url = f"{url_of(address[0], listener)}/mcp"
+            await Server(guarded(_only_at("/mcp", app), token), lambda: ready(url)).serve([listener])
 
     with listening(*address) as listener:
         uvloop.run(serve())

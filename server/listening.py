@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Callable
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -51,3 +52,15 @@ def guarded(app: ASGIApp, token: str | None, *, has_login: bool = False) -> uvic
         # A trainer's client may not answer a ping while its model is busy.
         ws_ping_timeout=None,
     )
+
+
+class Server(uvicorn.Server):
+    """It calls `ready` once it handles signals, since whoever learns its address may stop it at once."""
+
+    def __init__(self, config: uvicorn.Config, ready: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._ready = ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._ready()

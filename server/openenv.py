@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-import uvicorn
 from fastapi import FastAPI, Request, WebSocket, WebSocketDisconnect
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field, JsonValue, NonNegativeInt, RootModel
@@ -22,7 +21,7 @@ from tracelake.rollout.hosting import Host
 from tracelake.rollout.scoring import Stop
 from tracelake.sandbox.environment import Environment
 from tracelake.sandbox.registry import load_task
-from tracelake.server.listening import guarded, listening, token_for, url_of
+from tracelake.server.listening import Server, guarded, listening, token_for, url_of
 from tracelake.stream.episode_events import ToolSpec
 from tracelake.stream.event import Identifier
 
@@ -88,8 +87,7 @@ def serve(
     """Until it is interrupted."""
     token, host = token_for(address[0]), client.host(name, budget={"turns": turns} if turns else None)
     with listening(*address) as listener:
-        ready(url_of(address[0], listener))
-        uvicorn.Server(guarded(_app(host, sessions), token)).run([listener])
+        Server(guarded(_app(host, sessions), token), lambda: ready(url_of(address[0], listener))).run([listener])
 
 
 def _app(host: Host, sessions: int) -> FastAPI:

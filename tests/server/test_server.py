@@ -211,6 +211,13 @@ def test_the_materializer_outlasts_a_signal_to_the_server_s_group(tmp_path):
     assert not child.is_running()
 
 
+def test_a_server_can_be_stopped_as_soon_as_it_gives_its_address(tmp_path):
+    with spawn(tmp_path, "serve", "--port=0", "--json") as process:
+        process.stdout.readline()
+        process.terminate()
+        assert (process.communicate(timeout=30)[1], process.returncode) == ("", 0)
+
+
 def test_a_second_ctrl_c_ends_a_server_that_waits_for_a_request(tmp_path):
     with serving(tmp_path, by=spawn) as server, closing(HTTPConnection(server.url[len("http://") :])) as connection:
         connection.request("POST", "/v1/traces", headers={"Content-Type": "application/json", "Content-Length": "9"})
