@@ -1,7 +1,6 @@
 """Finding the episodes that mention a text."""
 
 import json
-from itertools import starmap
 
 import pyarrow as pa
 
@@ -56,15 +55,14 @@ def search_among(snapshot: Snapshot, text: str, episode_ids: list[str] | None, l
 def mentioning(snapshot: Snapshot, text: str) -> pa.Table:
     """The same episodes as `search` finds, also the quarantined. Asked again, it reads only what is new."""
 
-    def in_table(table: str, texts: list[str]) -> frozenset[tuple[str]]:
-        matches = " OR ".join(f"regexp_matches({_searched(each)}, $1, 'i')" for each in texts)
-        return snapshot.gathered(table, f"SELECT DISTINCT episode_id FROM part WHERE {matches}", _pattern(text))
-
-    def in_any() -> pa.Table:
-        rows = frozenset[tuple[str]]().union(*starmap(in_table, _TEXTS.items()))
+    def find() -> pa.Table:
+        rows = set[tuple[str]]()
+        for table, texts in _TEXTS.items():
+            matches = " OR ".join(f"regexp_matches({_searched(each)}, $1, 'i')" for each in texts)
+            rows |= snapshot.gathered(table, f"SELECT DISTINCT episode_id FROM part WHERE {matches}", _pattern(text))
         return pa.table({"episode_id": pa.array([each for (each,) in rows], pa.string())})
 
-    return remembered(snapshot, [*_TEXTS], ("mentioning", text), in_any)
+    return remembered(snapshot, [*_TEXTS], ("mentioning", text), find)
 
 
 def spellings(text: str) -> list[str]:
