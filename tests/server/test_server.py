@@ -203,10 +203,10 @@ def test_the_materializer_outlasts_a_signal_to_the_server_s_group(tmp_path):
     with serving(tmp_path, by=spawn) as server:
         children = psutil.Process(server.pid).children
         # As early as can be, while it is still importing.
-        wait_for(lambda: any("spawn_main" in str(each.cmdline()) for each in children()))
-        [child] = (each for each in children() if "spawn_main" in str(each.cmdline()))
+        [child] = wait_for(lambda: [each for each in children() if "spawn_main" in str(each.cmdline())])
         child.terminate()
         wait_for(lambda: any(tmp_path.rglob("_delta_log")))
+        server.json("/api/status")
         assert child.status() != psutil.STATUS_ZOMBIE
     assert not child.is_running()
 
