@@ -60,7 +60,8 @@ class Measure:
 
     def reason(self, subject: str = "") -> str:
         assert self.value is not None
-        return f"{self.ground}: {subject}{self.fault.format(self.spelled(self.value), self.spelled(self.limit))}"
+        fault = self.fault.format(self.spelled(self.value), self.spelled(self.limit))
+        return f"{self.ground}: {subject}{fault} ({self.setting})"
 
 
 def environment_measures(figures: Row, thresholds: Row) -> Iterator[Measure]:
