@@ -1,4 +1,4 @@
-"""Settings for a whole process. Only tracelake's own programs make them, never a call into the library."""
+"""Settings for a whole process. Only tracelake's own programs keep them, never a call into the library."""
 
 import atexit
 import ctypes
@@ -6,6 +6,8 @@ import gc
 import platform
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -29,6 +31,20 @@ def stop_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, interrupt)
     if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
         signal.signal(signal.SIGHUP, interrupt)
+
+
+@contextmanager
+def children_blocking(*signals: int) -> Iterator[None]:
+    """A process started inside has them blocked from its first instant. A handler would come only after its imports."""
+    from multiprocessing import resource_tracker
+
+    # Starting it later would clear the mask.
+    resource_tracker.ensure_running()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def tune_for_models() -> None:

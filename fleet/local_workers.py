@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tracelake.core.display import note
 from tracelake.core.errors import TracelakeError
-from tracelake.core.process import tune_for_models
+from tracelake.core.process import children_blocking, tune_for_models
 from tracelake.fleet.worker_process import WorkerProcess
 from tracelake.policy.config import Device
 from tracelake.policy.model import use_threads
@@ -37,8 +37,9 @@ def local_workers(
             raise TracelakeError("all of the run's worker processes have stopped")
 
     try:
-        for process in processes:
-            process.start()
+        with children_blocking(signal.SIGINT):
+            for process in processes:
+                process.start()
         yield check
     finally:
         ours.close()
@@ -50,7 +51,9 @@ def local_workers(
 def _serve(
     home_path: Path, slots: int, device: Device, given: Sequence[Environment], threads: int, parent: Connection
 ) -> None:
+    # Ctrl-C is the run's to answer. Episodes' commands would inherit the mask.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     tune_for_models()
     use_threads(threads)
     try:

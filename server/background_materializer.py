@@ -7,13 +7,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from tracelake.core.errors import TracelakeError
-from tracelake.core.process import collect_less_often, tune_for_queries
+from tracelake.core.process import children_blocking, collect_less_often, tune_for_queries
 from tracelake.core.storage import Storage
 from tracelake.ingest.lakes import open_lake
 from tracelake.ingest.rereading import read_episode
@@ -64,16 +63,13 @@ class BackgroundMaterializer:
             return self._ended >= wanted and not self.trouble
 
     def _run(self) -> None:
-        # A terminal or a service manager signals the whole group, and the server still has requests to answer.
-        # The child has this thread's mask from its first instant. Starting the tracker later would clear the mask.
-        resource_tracker.ensure_running()
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
         while not self._stopping:
             places = self._home.path, self._home.scratch_tables
             ours, theirs = multiprocessing.Pipe()
             process = multiprocessing.get_context("spawn").Process(target=_work, args=(*places, theirs), daemon=True)
             with ours, suppress(EOFError, OSError):
-                with theirs:
+                # A terminal or a service manager signals the whole group, and the server still has requests to answer.
+                with theirs, children_blocking(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                     process.start()
                 self._process = process
                 while self._next_turn():

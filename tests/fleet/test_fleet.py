@@ -1,8 +1,10 @@
 import json
+import os
 import signal
 import threading
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
+from multiprocessing.context import SpawnProcess
 
 import pytest
 from commands import TOY_EXPERIMENT, fork, spawn, tracelake, wait_for
@@ -223,7 +225,12 @@ def test_a_slow_group_is_carried_over_across_a_resume_and_the_run_reproduces(
     assert sql(lake, slow) == [(4, 3)] and reproduce(lake, "toy", 0, None, quietly).passed
 
 
-def test_run_starts_workers_of_its_own_when_staleness_is_allowed(lake, toy_model):
+def test_run_starts_workers_of_its_own_when_staleness_is_allowed(lake, toy_model, monkeypatch):
+    def start_and_press_ctrl_c(process, start=SpawnProcess.start):
+        start(process)
+        os.kill(process.pid, signal.SIGINT)
+
+    monkeypatch.setattr(SpawnProcess, "start", start_and_press_ctrl_c)
     run(lake, *from_folder(toy_model), "rl.staleness=2", "rl.updates=6", "evaluation.every=3")
     assert_each_assignment_counts_once(
         lake, groups=sql(lake, "SELECT count(DISTINCT group_id) FROM episodes")[0][0], size=4, bound=2
