@@ -1,9 +1,12 @@
 """The keys and values of many sequences, in a pool of bounded size. What several begin with is computed once."""
 
+import math
+import mmap
 from bisect import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from tracelake.core.sequences import shared_length
@@ -12,6 +15,7 @@ from tracelake.policy.backends.sequences import Read, Tokens
 _LENGTH_STEP = 256
 # A copy from another slot is not worth the search for fewer tokens than this.
 _COPIED_FROM = 4
+_MAPPED_FROM_BYTES = 2**23
 
 
 @dataclass(eq=False)
@@ -99,5 +103,12 @@ class KvCache:
         kept, used = len(self._slots), max((len(slot.tokens) for slot in self._slots), default=0)
         for place, old in enumerate(self.pools):
             # Batched attention reads the unused ends of slots too, and no mask hides a NaN.
-            self.pools[place] = new = old.new_zeros(allocated, old.shape[1], width, old.shape[3])
+            self.pools[place] = new = _zeros(old, allocated, old.shape[1], width, old.shape[3])
             new[:kept, :, :used] = old[:kept, :, :used]
+
+
+def _zeros(like: Tensor, *shape: int) -> Tensor:
+    """A mapping takes memory only where it is written, and returns it. The heap would keep each outgrown pool."""
+    if like.device.type != "cpu" or (size := math.prod(shape) * like.element_size()) < _MAPPED_FROM_BYTES:
+        return like.new_zeros(shape)
+    return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=like.dtype).view(shape)

@@ -114,6 +114,7 @@ def test_a_small_cache_and_short_passes_change_no_token(name, monkeypatch):
     policy = policy_of(name)
     expected = episodes(LocalGenerator(policy, "v", 1.0), opening=230)
     monkeypatch.setattr("tracelake.policy.backends.flat_decoder._PASS_TOKENS", 24)
+    monkeypatch.setattr("tracelake.policy.backends.kv_cache._MAPPED_FROM_BYTES", 1)
     for cache_bytes in (1, 2_500_000, None):
         found = episodes(generator := LocalGenerator(policy, "v", 1.0, cache_bytes=cache_bytes), opening=230)
         assert [each.token_ids for each in found.segments] == [each.token_ids for each in expected.segments]
