@@ -3,7 +3,6 @@
 import gc
 import json
 import os
-import signal
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -13,7 +12,6 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
-from tracelake.core.process import children_blocking
 from tracelake.core.types import SPLITS, Split, fingerprint
 from tracelake.lakehouse.lake import Lake
 from tracelake.rollout.context import EpisodeContext
@@ -98,8 +96,7 @@ class Validation:
         """Another process orders sets in another way."""
         task_ids = [task.id for task in self._sample]
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            with children_blocking(signal.SIGINT):
-                elsewhere = pool.submit(_starts, self._source, task_ids)
+            elsewhere = pool.submit(_starts, self._source, task_ids)
             for task_id, *starts in zip(task_ids, _starts(self.environment, task_ids), elsewhere.result(), strict=True):
                 if len(set(starts)) > 1:
                     yield f"{task_id}: the task or its starting state differs from one reset to the next"
