@@ -1,3 +1,4 @@
+import gc
 import signal
 import threading
 from unittest.mock import Mock
@@ -106,12 +107,15 @@ def test_ctrl_c_stops_a_users_endless_query(lake, read, at_once):
     before, snapshot = signal.signal(signal.SIGUSR1, signal.default_int_handler), lake.snapshot()
     give_up = Mock(side_effect=snapshot.connection.interrupt)
     (last_resort := threading.Timer(30, give_up)).start()
+    # Python drops an interrupt that lands in a finalizer, as of what an earlier test left.
+    gc.disable()
     try:
         with pytest.raises(KeyboardInterrupt), snapshot:
             snapshot.select_table("SELECT 1")
             threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]).start()
             read(snapshot, f"FROM range(1e15::BIGINT) WHERE range < {at_once} OR hash(range) = 1")
     finally:
+        gc.enable()
         last_resort.cancel()
         signal.signal(signal.SIGUSR1, before)
     give_up.assert_not_called()
